@@ -1,0 +1,1 @@
+"""Quantize, tune and serve large language models."""

@@ -1,0 +1,1 @@
+"""The Python interface, and the asynchronous client that servers use."""

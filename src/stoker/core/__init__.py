@@ -1,0 +1,1 @@
+"""Plain data and errors that every other layer shares."""

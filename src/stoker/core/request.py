@@ -1,0 +1,56 @@
+"""What goes into the engine and what comes out of it. Every protocol translates to these.
+
+All of it is tokens, already validated, and fit to cross a socket as MessagePack.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+MAX_STOP_IDS = 256
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class Sampler(Struct, frozen=True, array_like=True):
+    """How one sequence's tokens are drawn, with every default resolved."""
+
+    temperature: float = 0.0  # 0 is greedy.
+    top_k: int = 0  # 0 keeps every token; at most the vocabulary's size.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # Over the prompt and the output.
+    presence_penalty: float = 0.0  # Over the output alone.
+    frequency_penalty: float = 0.0  # Over the output alone.
+    seed: int = 0  # 0 <= seed < 2**64
+    min_tokens: int = 0  # No stop id is drawn until the output is this long.
+
+
+class Request(Struct, array_like=True):
+    """A prompt to continue. The prompt and the output together never pass the context."""
+
+    id: int
+    prompt_ids: list[int]
+    max_tokens: int | None = None  # Counts `output_ids`. None runs to the end of the context.
+    sampler: Sampler = Sampler()
+    stop_ids: list[int] = []  # The model's EOS ids are among them unless they are ignored.
+    output_ids: list[int] = []  # Earlier output to resume from; it is not sent back again.
+
+
+class Finish(Struct, array_like=True):
+    """The last word on a request. Each request gets exactly one."""
+
+    request_id: int
+    reason: FinishReason
+    num_cached_tokens: int = 0  # Prompt tokens that the prefix index supplied.
+
+
+class Deltas(Struct, array_like=True):
+    """What one step produced: `token_ids[i]` extends request `request_ids[i]`.
+
+    A stop id is delivered like any token, together with its request's `Finish`.
+    """
+
+    request_ids: list[int] = []
+    token_ids: list[int] = []
+    finishes: list[Finish] = []

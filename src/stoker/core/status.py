@@ -1,0 +1,54 @@
+"""What an engine reports about itself."""
+
+from msgspec import Struct
+
+
+class Capacity(Struct, frozen=True, kw_only=True):
+    """The limits that a worker was built for, and that every plan must respect."""
+
+    num_pages: int  # Pages are numbered from 0. One sequence of `max_seq_len` always fits.
+    page_size: int  # In tokens.
+    max_batch_size: int  # Slots are numbered from 0.
+    max_num_tokens: int  # New positions in one step.
+    max_seq_len: int  # Prompt plus output.
+
+
+class ModelCost(Struct, frozen=True, kw_only=True):
+    """The work that a token needs, from which a card's speed limit follows."""
+
+    layer_params: int  # Matrix elements that each token meets inside the layers.
+    layer_bytes: int
+    head_params: int
+    head_bytes: int
+    kv_bytes_per_token: int
+    attention_width: int  # Layers x query heads x head size.
+
+
+class EngineInfo(Struct, frozen=True, kw_only=True):
+    """Facts fixed at start-up."""
+
+    device: str  # "cpu" or "cuda:N"
+    device_name: str
+    dtype: str
+    quantization: str | None
+    kv_cache_dtype: str
+    vocab_size: int  # The number of logits, which may exceed the tokenizer's size.
+    model_max_seq_len: int  # Above `capacity.max_seq_len` when the context had to shrink.
+    capacity: Capacity
+    cost: ModelCost
+    weight_bytes: int
+    workspace_bytes: int
+    kv_cache_bytes: int
+
+
+class EngineStats(Struct, kw_only=True):
+    """The scheduler's gauges now, and its counts since start-up."""
+
+    num_waiting: int = 0
+    num_running: int = 0
+    num_used_pages: int = 0
+    total_steps: int = 0
+    total_pauses: int = 0
+    total_prompt_tokens: int = 0
+    total_cached_tokens: int = 0
+    total_output_tokens: int = 0

@@ -1,0 +1,1 @@
+"""The one loop, and the thread or process that hosts it."""

@@ -1,0 +1,1 @@
+"""Each operation's PyTorch reference, its kernels and their tactics."""

@@ -1,0 +1,1 @@
+"""Decides what each step computes, from counts and page numbers alone."""

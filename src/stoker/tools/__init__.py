@@ -1,0 +1,1 @@
+"""Offline tools built on the Python interface."""
