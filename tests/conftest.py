@@ -1,0 +1,62 @@
+"""Models that tests share. Imports are lazy, so a test pays only for what it uses."""
+
+import pytest
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs an NVIDIA GPU")
+
+
+def download(name):
+    from stoker.checkpoint.hub import resolve_model
+
+    return resolve_model(name)
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return download("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def pythia():
+    return download("EleutherAI/pythia-14m")
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return download("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """A random float32 Llama with grouped queries, 256 tokens, no EOS and no tokenizer."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=256,
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=512,
+        # Large enough that attention is far from uniform, so that positions decide the tokens.
+        initializer_range=0.2,
+        bos_token_id=None,
+        eos_token_id=None,
+    )
+    folder = tmp_path_factory.mktemp("tiny_llama")
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model = LlamaForCausalLM(config)
+        for name, weight in model.named_parameters():
+            if "norm" in name:
+                weight.uniform_(0.5, 1.5)
+    model.save_pretrained(folder)
+    return folder
