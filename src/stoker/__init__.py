@@ -1,1 +1,47 @@
-"""Quantize, tune and serve large language models."""
+"""Quantize, tune and serve large language models.
+
+Names are imported on first use, so that the command line and the front ends start quickly.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from stoker.api.llm import LLM
+    from stoker.api.outputs import CompletionOutput, RequestOutput
+    from stoker.core.config import CapacitySchedulerPolicy, KvCacheConfig, SchedulerConfig
+    from stoker.core.errors import ConfigError, EngineError, ModelError, RequestError, StokerError
+    from stoker.core.sampling import SamplingParams
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "CapacitySchedulerPolicy",
+    "CompletionOutput",
+    "ConfigError",
+    "EngineError",
+    "KvCacheConfig",
+    "ModelError",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "SchedulerConfig",
+    "StokerError",
+    "__version__",
+]
+
+_HOMES = ("core.errors", "core.config", "core.sampling", "api.outputs", "api.llm")  # Light first.
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in _HOMES:
+            if value := getattr(import_module(f"stoker.{home}"), name, None):
+                globals()[name] = value
+                return value
+    raise AttributeError(f"module 'stoker' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,7 +1,26 @@
 """What a user can set about an engine. Names follow TensorRT-LLM's where it has one."""
 
+import os
+import re
 from dataclasses import dataclass, field
 from enum import StrEnum
+
+from stoker.core.checks import Checks
+from stoker.core.errors import ConfigError
+
+DTYPES = ("auto", "bfloat16", "float16", "float32")
+QUANTIZATIONS = ("fp8", "fp8_pc_pt")
+KV_CACHE_DTYPES = ("auto", "fp8")
+LOAD_FORMATS = ("auto", "dummy")
+
+_check = Checks(lambda message, _name: ConfigError(message))
+_store = object.__setattr__  # The classes are frozen.
+
+
+def _check_limits(config: object, **least_by_name: int) -> None:
+    for name, least in least_by_name.items():
+        if (value := getattr(config, name)) is not None:
+            _store(config, name, _check.integer(name, value, least))
 
 
 class CapacitySchedulerPolicy(StrEnum):
@@ -21,10 +40,28 @@ class KvCacheConfig:
     tokens_per_block: int | None = None  # A power of two up to 128; chosen by device when unset.
     dtype: str = "auto"  # "auto" or "fp8"
 
+    def __post_init__(self) -> None:
+        _check.flag("enable_block_reuse", self.enable_block_reuse)
+        _check.choice("The KV cache's dtype", self.dtype, KV_CACHE_DTYPES)
+        _check_limits(self, max_tokens=2, tokens_per_block=1)
+        if self.tokens_per_block not in (None, 1, 2, 4, 8, 16, 32, 64, 128):
+            expected = "a power of two up to 128"
+            raise _check.refuse("tokens_per_block", expected, self.tokens_per_block)
+        name = "free_gpu_memory_fraction"
+        _store(self, name, _check.number(name, self.free_gpu_memory_fraction, 0, 1))
+        if self.free_gpu_memory_fraction == 0:
+            raise _check.refuse(name, "above 0", 0)
+
 
 @dataclass(frozen=True, kw_only=True)
 class SchedulerConfig:
     capacity_scheduler_policy: CapacitySchedulerPolicy = CapacitySchedulerPolicy.MAX_UTILIZATION
+
+    def __post_init__(self) -> None:
+        policy = self.capacity_scheduler_policy
+        name = policy.lower().replace("-", "_") if isinstance(policy, str) else policy
+        name = _check.choice("The scheduler policy", name, list(CapacitySchedulerPolicy))
+        _store(self, "capacity_scheduler_policy", CapacitySchedulerPolicy(name))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,3 +82,27 @@ class EngineConfig:
     disable_overlap_scheduler: bool = False
     kv_cache_config: KvCacheConfig = field(default_factory=KvCacheConfig)
     scheduler_config: SchedulerConfig = field(default_factory=SchedulerConfig)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.model, os.PathLike):
+            _store(self, "model", os.fspath(self.model))
+        if not isinstance(self.model, str) or not self.model.strip():
+            raise _check.refuse("model", "a Hugging Face name or a folder", self.model)
+        if not isinstance(self.revision, str | None):
+            raise _check.refuse("revision", "a branch, tag or commit", self.revision)
+        # Going through str() lets a torch.dtype or a torch.device stand for its name.
+        _store(self, "dtype", str(self.dtype).removeprefix("torch."))
+        _store(self, "device", str(self.device))
+        _check.choice("dtype", self.dtype, DTYPES)
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", self.device):
+            raise _check.refuse("device", "auto, cpu, cuda or cuda:N", self.device)
+        _check.choice("load_format", self.load_format, LOAD_FORMATS)
+        if self.quantization is not None:
+            _check.choice("quantization", self.quantization, QUANTIZATIONS)
+        _check_limits(self, max_batch_size=1, max_num_tokens=1, max_seq_len=2)
+        for name in ("enable_chunked_prefill", "enable_cuda_graphs", "disable_overlap_scheduler"):
+            _check.flag(name, getattr(self, name))
+        if not isinstance(self.kv_cache_config, KvCacheConfig):
+            raise _check.refuse("kv_cache_config", "a KvCacheConfig", self.kv_cache_config)
+        if not isinstance(self.scheduler_config, SchedulerConfig):
+            raise _check.refuse("scheduler_config", "a SchedulerConfig", self.scheduler_config)

@@ -1,0 +1,73 @@
+"""`stoker chat`: a conversation in the terminal."""
+
+import contextlib
+import logging
+import sys
+
+from stoker.cli.answer import (
+    MaxTokensFlag,
+    SeedFlag,
+    SystemFlag,
+    TemperatureFlag,
+    TopKFlag,
+    TopPFlag,
+    print_answer,
+)
+from stoker.cli.options import ChatTemplateFlag, TokenizerFlag, open_llm, with_engine_flags
+from stoker.core.config import EngineConfig
+from stoker.core.errors import ConfigError, RequestError
+from stoker.core.sampling import SamplingParams
+
+logger = logging.getLogger(__name__)
+
+
+@with_engine_flags
+def chat(
+    config: EngineConfig,
+    system: SystemFlag = None,
+    max_tokens: MaxTokensFlag = 1024,
+    temperature: TemperatureFlag = None,
+    top_p: TopPFlag = None,
+    top_k: TopKFlag = None,
+    seed: SeedFlag = None,
+    tokenizer: TokenizerFlag = None,
+    chat_template: ChatTemplateFlag = None,
+) -> None:
+    """Talk with a model. /clear starts afresh, Ctrl-C stops an answer, /exit or Ctrl-D leaves."""
+    params = SamplingParams(
+        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed
+    )
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    with open_llm(config, tokenizer=tokenizer, chat_template=chat_template) as llm:
+        if not llm.has_chat_template:
+            raise ConfigError(
+                "This model has no chat template. Give one with --chat-template FILE, "
+                "or continue text with `stoker generate`."
+            )
+        if sys.stdin.isatty():
+            with contextlib.suppress(ImportError):
+                import readline  # noqa: F401 (importing it gives input() editing and history)
+            logger.info("/clear starts afresh, Ctrl-C stops an answer, /exit or Ctrl-D leaves.")
+        messages = list(opening)
+        while (line := _read_line()) not in (None, "/exit", "/quit"):
+            if line == "/clear":
+                messages = list(opening)
+            elif line:
+                asked = [*messages, {"role": "user", "content": line}]
+                try:
+                    result = llm.chat_async(asked, params, streaming=True)
+                except RequestError as error:
+                    logger.error("%s (/clear starts a new conversation.)", error)
+                    continue
+                with contextlib.suppress(KeyboardInterrupt):
+                    print_answer(result)
+                messages = [*asked, {"role": "assistant", "content": result.outputs[0].text}]
+
+
+def _read_line() -> str | None:
+    try:
+        return input("> " if sys.stdin.isatty() else "").removeprefix("\ufeff").strip()
+    except EOFError:
+        return None
+    except UnicodeDecodeError:
+        raise RequestError("The input is not UTF-8 text. Save it as UTF-8.") from None

@@ -1,0 +1,56 @@
+"""`stoker generate`: stream one answer to standard output."""
+
+import logging
+from typing import Annotated
+
+import typer
+
+from stoker.cli.answer import (
+    MaxTokensFlag,
+    SeedFlag,
+    SystemFlag,
+    TemperatureFlag,
+    TopKFlag,
+    TopPFlag,
+    print_answer,
+)
+from stoker.cli.options import ChatTemplateFlag, TokenizerFlag, open_llm, with_engine_flags
+from stoker.core.config import EngineConfig
+from stoker.core.errors import ConfigError
+from stoker.core.sampling import SamplingParams
+
+logger = logging.getLogger(__name__)
+
+
+@with_engine_flags
+def generate(
+    config: EngineConfig,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to ask, or to continue.")],
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the text, without the chat template.")
+    ] = False,
+    system: SystemFlag = None,
+    max_tokens: MaxTokensFlag = 256,
+    temperature: TemperatureFlag = None,
+    top_p: TopPFlag = None,
+    top_k: TopKFlag = None,
+    seed: SeedFlag = None,
+    tokenizer: TokenizerFlag = None,
+    chat_template: ChatTemplateFlag = None,
+) -> None:
+    """Stream a model's answer to one prompt. It is greedy unless a sampling flag is set."""
+    params = SamplingParams(
+        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed
+    )
+    if raw and (system is not None or chat_template is not None):
+        raise ConfigError("--raw uses no chat template: leave out --system and --chat-template.")
+    with open_llm(config, tokenizer=tokenizer, chat_template=chat_template) as llm:
+        if not raw and system is None and not llm.has_chat_template:
+            logger.info("This model has no chat template, so it continues the prompt as text.")
+            raw = True
+        if raw:
+            print_answer(llm.generate_async(prompt, params, streaming=True))
+        else:
+            messages = [] if system is None else [{"role": "system", "content": system}]
+            messages.append({"role": "user", "content": prompt})
+            print_answer(llm.chat_async(messages, params, streaming=True))

@@ -1,0 +1,50 @@
+"""The `stoker` command. Commands import what is heavy only once they run."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import stoker
+from stoker.cli.chat import chat
+from stoker.cli.generate import generate
+from stoker.cli.serve import serve
+from stoker.core.errors import StokerError
+from stoker.core.logs import show_logs
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={
+        "token_normalize_func": lambda name: name.replace("_", "-"),
+        "help_option_names": ["-h", "--help"],
+    },
+)
+app.command()(serve)
+app.command()(generate)
+app.command()(chat)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"stoker {stoker.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True),
+    ] = False,
+) -> None:
+    """Quantize, tune and serve large language models. Flags take - or _ between words."""
+
+
+def main() -> None:
+    show_logs()
+    try:
+        app(prog_name="stoker")
+    except StokerError as error:
+        sys.exit(f"stoker: error: {error}")

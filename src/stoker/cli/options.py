@@ -1,0 +1,131 @@
+"""The flags that every command which starts an engine shares. Spellings follow trtllm-serve.
+
+A command takes them by declaring a first parameter `config: EngineConfig`:
+
+    @with_engine_flags
+    def command(config: EngineConfig, other: Annotated[int, typer.Option()] = 0) -> None: ...
+
+MODEL becomes its first argument. Declare flags with hyphens: the root command accepts underscores.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from stoker.core.config import (
+    DTYPES,
+    QUANTIZATIONS,
+    CapacitySchedulerPolicy,
+    EngineConfig,
+    KvCacheConfig,
+    SchedulerConfig,
+)
+
+if TYPE_CHECKING:
+    from stoker.api.llm import LLM
+
+TokenizerFlag = Annotated[
+    str | None, typer.Option(help="Take the tokenizer from this Hugging Face name or folder.")
+]
+ChatTemplateFlag = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A Jinja template to use for chat.")
+]
+
+
+def _flag(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Engine")
+
+
+def _switch(text: str, name: str) -> Any:
+    return _flag(text, f"--enable-{name}/--disable-{name}")
+
+
+def engine_config(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A Hugging Face name, or a folder.")
+    ],
+    revision: Annotated[str | None, _flag("The Hub branch, tag or commit.")] = None,
+    device: Annotated[str, _flag("auto, cpu, cuda or cuda:N.")] = "auto",
+    dtype: Annotated[str, _flag(f"One of {', '.join(DTYPES)}.")] = "auto",
+    quantization: Annotated[
+        str | None, _flag(f"Quantize while loading: {' or '.join(QUANTIZATIONS)}.")
+    ] = None,
+    load_format: Annotated[str, _flag("auto, or dummy for random weights.")] = "auto",
+    max_batch_size: Annotated[int | None, _flag("Most sequences running at once.")] = None,
+    max_num_tokens: Annotated[int | None, _flag("Most tokens computed in one step.")] = None,
+    max_seq_len: Annotated[int | None, _flag("The context: prompt plus output.")] = None,
+    kv_cache_dtype: Annotated[str, _flag("auto or fp8.")] = "auto",
+    free_gpu_memory_fraction: Annotated[
+        float,
+        _flag(
+            "The KV cache's share of the GPU memory left after loading.",
+            "--free-gpu-memory-fraction",
+            "--kv-cache-free-gpu-memory-fraction",
+        ),
+    ] = KvCacheConfig.free_gpu_memory_fraction,
+    kv_cache_max_tokens: Annotated[int | None, _flag("Most tokens in the KV cache.")] = None,
+    tokens_per_block: Annotated[int | None, _flag("Tokens in a page of the KV cache.")] = None,
+    scheduler_policy: Annotated[
+        str, _flag(f"{' or '.join(CapacitySchedulerPolicy)}.")
+    ] = CapacitySchedulerPolicy.MAX_UTILIZATION.value,
+    block_reuse: Annotated[bool, _switch("Reuse cached prefixes.", "block-reuse")] = True,
+    chunked_prefill: Annotated[
+        bool, _switch("Spread long prompts over steps.", "chunked-prefill")
+    ] = True,
+    cuda_graphs: Annotated[bool, _switch("Replay steps as CUDA graphs.", "cuda-graphs")] = True,
+    overlap_scheduler: Annotated[
+        bool, _switch("Plan the next step while one runs.", "overlap-scheduler")
+    ] = True,
+) -> EngineConfig:
+    return EngineConfig(
+        model=model,
+        revision=revision,
+        device=device,
+        dtype=dtype,
+        quantization=quantization,
+        load_format=load_format,
+        max_batch_size=max_batch_size,
+        max_num_tokens=max_num_tokens,
+        max_seq_len=max_seq_len,
+        enable_chunked_prefill=chunked_prefill,
+        enable_cuda_graphs=cuda_graphs,
+        disable_overlap_scheduler=not overlap_scheduler,
+        kv_cache_config=KvCacheConfig(
+            enable_block_reuse=block_reuse,
+            max_tokens=kv_cache_max_tokens,
+            free_gpu_memory_fraction=free_gpu_memory_fraction,
+            tokens_per_block=tokens_per_block,
+            dtype=kv_cache_dtype,
+        ),
+        scheduler_config=SchedulerConfig(
+            capacity_scheduler_policy=scheduler_policy  # type: ignore[arg-type]
+        ),
+    )
+
+
+def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces a command's first parameter, an `EngineConfig`, by MODEL and the engine's flags."""
+    shared = inspect.signature(engine_config).parameters
+    _, *own = inspect.signature(command, eval_str=True).parameters.values()
+    model, *flags = shared.values()
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (model, *own, *flags)]
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        config = engine_config(**{name: values.pop(name) for name in shared})
+        command(config, **values)
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {p.name: p.annotation for p in parameters}
+    return run
+
+
+def open_llm(config: EngineConfig, **options: Any) -> "LLM":
+    """Starts an `LLM` from the shared flags, and `options` such as `skip_tokenizer_init`."""
+    from stoker.api.llm import LLM
+
+    return LLM(**vars(config), **options)
