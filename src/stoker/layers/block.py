@@ -1,0 +1,56 @@
+"""A transformer block, in two halves: the one that mixes tokens, and the one that does not.
+
+The split lets the last block skip its second half for tokens that are not sampled. A block's
+output travels as `(delta, residual)`, so that the next norm does the addition.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from stoker.ops.operands import Activations, Attention, Batch, Fp8Input, Linear, Norm
+from stoker.ops.reference import ReferenceOps
+
+
+@dataclass(eq=False)
+class Block:
+    attention_norm: Norm
+    qkv: Linear
+    attention: Attention
+    attention_out: Linear
+    mlp_norm: Norm
+    mlp_in: Linear
+    mlp_out: Linear
+    parallel: bool = False  # The MLP reads the block's input, not attention's result.
+
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        return self.qkv, self.attention_out, self.mlp_in, self.mlp_out
+
+    def attend(
+        self, delta: Tensor | None, residual: Tensor, batch: Batch
+    ) -> tuple[Activations, Tensor]:
+        x, residual = batch.ops.add_norm(delta, residual, self.attention_norm)
+        return batch.ops.attention(batch.ops.linear(x, self.qkv), self.attention, batch), residual
+
+    def finish(
+        self, mixed: Activations, residual: Tensor, ops: ReferenceOps
+    ) -> tuple[Tensor, Tensor]:
+        attended = ops.linear(mixed, self.attention_out)
+        x, residual = ops.add_norm(None if self.parallel else attended, residual, self.mlp_norm)
+        delta = ops.linear(ops.linear(x, self.mlp_in), self.mlp_out)
+        return delta + attended if self.parallel else delta, residual
+
+    def fuse(self) -> None:
+        """Have each op write what the next one reads, once the layers' formats are final."""
+        self.attention_norm.output_format = self.qkv.input_format
+        self.mlp_norm.output_format = self.mlp_in.input_format
+        self.attention.output_format = _if_static(self.attention_out.input_format)
+        self.mlp_in.output_format = _if_static(self.mlp_out.input_format)
+        if not self.parallel:
+            self.attention_out.reader = self.mlp_out.reader = "norm"
+
+
+def _if_static(wanted: Fp8Input | None) -> Fp8Input | None:
+    """A token's own scale needs its whole row, which only a norm's kernel sees at once."""
+    return wanted if wanted is not None and wanted.scale is not None else None

@@ -1,0 +1,98 @@
+"""A decoder-only language model, and the interface through which a family describes one."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from stoker.core.errors import ModelError
+from stoker.layers.block import Block
+from stoker.layers.rotary import Rotary
+from stoker.layers.settings import Settings
+from stoker.layers.source import Source
+from stoker.ops.operands import Activations, Batch, Heads, Linear, Norm
+from stoker.ops.reference import ReferenceOps
+
+
+@dataclass(eq=False)
+class Embedding:
+    tokens: Tensor  # [vocabulary, hidden]
+    positions: Tensor | None = None  # [context, hidden], where positions are learned
+
+    def __call__(self, batch: Batch) -> Tensor:
+        x = self.tokens.index_select(0, batch.token_ids)
+        return x if self.positions is None else x + self.positions.index_select(0, batch.positions)
+
+
+@dataclass(eq=False)
+class Decoder:
+    embedding: Embedding
+    blocks: list[Block]
+    norm: Norm
+    head: Linear
+
+    @property
+    def size_bytes(self) -> int:
+        linears = [self.head, *(linear for block in self.blocks for linear in block.linears)]
+        tensors = [self.embedding.tokens, self.embedding.positions, *(x.weight for x in linears)]
+        return sum(x.nbytes for x in {id(x): x for x in tensors if x is not None}.values())
+
+    def attend(self, batch: Batch) -> tuple[Activations, Tensor]:
+        """Everything up to the last attention, which every token of a step needs."""
+        delta, residual = None, self.embedding(batch)
+        for block in self.blocks[:-1]:
+            delta, residual = block.finish(*block.attend(delta, residual, batch), batch.ops)
+        return self.blocks[-1].attend(delta, residual, batch)
+
+    def predict(
+        self, mixed: Activations, residual: Tensor, ops: ReferenceOps, logits: Tensor
+    ) -> None:
+        """The rest, for whichever rows of `attend`'s result are sampled."""
+        x, _ = ops.add_norm(*self.blocks[-1].finish(mixed, residual, ops), self.norm)
+        ops.logits(x, self.head, logits)
+
+
+class Family(ABC):
+    """Reads a config, then builds a decoder's parts one at a time from a source of weights."""
+
+    vocab_size: int
+    hidden_size: int
+    num_layers: int
+    max_seq_len: int
+    heads: Heads
+    rotary: Rotary | None = None
+    tied: bool
+    head_name = "lm_head"
+    base_prefix: str  # Checkpoints saved without a head leave this off every name.
+
+    @abstractmethod
+    def __init__(self, config: Settings) -> None: ...
+
+    @abstractmethod
+    def embedding(self, source: Source) -> Embedding: ...
+
+    @abstractmethod
+    def block(self, source: Source, index: int) -> Block: ...
+
+    @abstractmethod
+    def final_norm(self, source: Source) -> Norm: ...
+
+    def head(self, source: Source, embedding: Embedding) -> Linear:
+        """A stored head that differs from the embedding is used, even if the config says tied."""
+        if self.tied and not source.stores(f"{self.head_name}.weight"):
+            return Linear(embedding.tokens, reader="sampler")
+        head = source.linear({self.head_name: self.vocab_size}, self.hidden_size)
+        head.reader = "sampler"
+        if self.tied and head.weight_scale is None and torch.equal(head.weight, embedding.tokens):
+            head.weight = embedding.tokens
+        return head
+
+
+def split_heads(hidden_size: int, num_query: int, num_kv: int, dim: int | None = None) -> Heads:
+    if num_query % num_kv or (dim is None and hidden_size % num_query):
+        raise ModelError(
+            f"config.json: {num_query} attention heads do not fit "
+            f"{num_kv} key-value heads and a hidden size of {hidden_size}."
+        )
+    return Heads(num_query, num_kv, dim or hidden_size // num_query)

@@ -1,0 +1,84 @@
+"""Rotary position embeddings: frequencies from a config, and the table that attention reads."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from stoker.core.errors import ModelError
+from stoker.layers.settings import Settings
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: Tensor  # [rotated dims / 2]
+    magnitude: float
+    max_positions: int
+
+    def table(self, num_positions: int, device: torch.device) -> Tensor:
+        positions = torch.arange(num_positions, dtype=torch.float32, device=device)
+        angles = positions[:, None] * self.frequencies.to(device)
+        return torch.cat([angles.cos(), angles.sin()], 1) * self.magnitude
+
+
+def read_rotary(config: Settings, head_dim: int, *, theta: float, share: float = 1.0) -> Rotary:
+    """`theta` and `share` stand in where the config has no section that gives them."""
+    rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+    theta = rope.number("rope_theta", config.section("rope_parameters").number("rope_theta", theta))
+    dim = int(head_dim * rope.number("partial_rotary_factor", share))
+    if dim % 2 or not 0 < dim <= head_dim or theta <= 1:
+        raise ModelError(f"config.json: RoPE cannot turn {dim} of {head_dim} dims by base {theta}.")
+    frequencies = 1.0 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+    context = config.count("max_position_embeddings", 2048)
+    original = config.count(
+        "original_max_position_embeddings", rope.count("original_max_position_embeddings", context)
+    )
+
+    kind = rope.text("rope_type", rope.text("type", "default"))
+    if kind == "default":
+        return Rotary(frequencies, 1.0, context)
+    if kind not in ("linear", "llama3", "yarn"):
+        raise ModelError(
+            f"config.json: RoPE scaling {kind!r} is not supported. "
+            "Stoker runs linear, llama3 and yarn."
+        )
+    factor = rope.number("factor", context / original if kind == "yarn" else None)
+    if factor == 0:
+        raise ModelError("config.json: the RoPE scaling factor must be above 0.")
+    if kind == "linear":
+        return Rotary(frequencies / factor, 1.0, context)
+    if kind == "llama3":
+        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        turns = original * frequencies / (2 * math.pi)
+        kept = ((turns - low) / max(high - low, 1e-9)).clamp(0, 1)
+        return Rotary(torch.lerp(frequencies / factor, frequencies, kept), 1.0, context)
+    slowed = _yarn_ramp(rope, dim, theta, original)
+    return Rotary(
+        torch.lerp(frequencies, frequencies / factor, slowed),
+        _yarn_magnitude(rope, factor),
+        max(context, int(original * factor)),
+    )
+
+
+def _yarn_ramp(rope: Settings, dim: int, theta: float, original: int) -> Tensor:
+    """How much of the slowing each frequency takes: none if it turns often, all if rarely."""
+
+    def index_with(turns: float) -> float:
+        return dim * math.log(original / (turns * 2 * math.pi)) / (2 * math.log(theta))
+
+    low = index_with(rope.number("beta_fast", 0) or 32)
+    high = index_with(rope.number("beta_slow", 0) or 1)
+    if rope.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, dim - 1)
+    return ((torch.arange(dim // 2) - low) / ((high - low) or 0.001)).clamp(0, 1)
+
+
+def _yarn_magnitude(rope: Settings, factor: float) -> float:
+    def growth(strength: float) -> float:
+        return 1.0 + 0.1 * strength * math.log(max(factor, 1.0))
+
+    above, below = rope.number("mscale", 0), rope.number("mscale_all_dim", 0)
+    implied = growth(above) / growth(below) if above and below else growth(1)
+    return rope.number("attention_factor", implied)

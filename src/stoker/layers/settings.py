@@ -1,0 +1,65 @@
+"""Typed access to a model's config.json, with errors that name the key."""
+
+import math
+from typing import Any
+
+from stoker.core.errors import ModelError
+from stoker.ops.operands import Activation
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+class Settings:
+    """A key that is absent or null takes its default; without one, it is an error."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values = {key: value for key, value in values.items() if value is not None}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self._get(key, default, (int, float), "a positive whole number")
+        if not 1 <= value < 2**31 or value != int(value):
+            raise ModelError(f"config.json: {key} must be a positive whole number, not {value}.")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._get(key, default, (int, float), "a number")
+        if not 0 <= value < math.inf:
+            raise ModelError(f"config.json: {key} must be finite and not negative, not {value}.")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(self._get(key, default, (bool, int), "true or false"))
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return self._get(key, default, (str,), "a string")
+
+    def section(self, key: str) -> "Settings":
+        return Settings(self._get(key, {}, (dict,), "an object"))
+
+    def activation(self, key: str, default: str) -> Activation:
+        name = self.text(key, default)
+        if name not in _ACTIVATIONS:
+            raise ModelError(
+                f"config.json: {key} {name!r} is not supported. "
+                f"Stoker runs {', '.join(_ACTIVATIONS)}."
+            )
+        return _ACTIVATIONS[name]
+
+    def _get(self, key: str, default: Any, types: tuple[type, ...], wanted: str) -> Any:
+        value = self._values.get(key, default)
+        if value is None:
+            raise ModelError(f"config.json lacks {key}. Copy the file from the original model.")
+        if type(value) not in types:
+            raise ModelError(f"config.json: {key} must be {wanted}, not {value!r}.")
+        return value

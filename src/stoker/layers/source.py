@@ -1,0 +1,137 @@
+"""Where a model's tensors come from: a checkpoint, or a random generator."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from stoker.checkpoint.weights import Weights
+from stoker.core.errors import ModelError
+from stoker.layers.formats import merge_linears, reorder_outputs
+from stoker.ops.operands import FP8, Activation, Fp8Input, Linear, Norm
+
+
+class Source(ABC):
+    """Hands out layers by their checkpoint names, on the model's device and in its dtype."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    @abstractmethod
+    def tensor(self, name: str, *shape: int) -> Tensor: ...
+
+    def stores(self, name: str) -> bool:
+        return False
+
+    def kv_scales(self, attention: str) -> tuple[float, float] | None:
+        return None
+
+    def norm(self, name: str, width: int, eps: float, *, centered: bool = False) -> Norm:
+        bias = self.tensor(f"{name}.bias", width) if centered else None
+        return Norm(self.tensor(f"{name}.weight", width), eps, bias, centered)
+
+    def linear(
+        self,
+        outputs: dict[str, int],
+        inputs: int,
+        *,
+        bias: bool = False,
+        transposed: bool = False,
+        activation: Activation | None = None,
+    ) -> Linear:
+        """One layer that computes all of `outputs` (name: width), side by side."""
+        parts = [self._part(name, n, inputs, bias, transposed) for name, n in outputs.items()]
+        merged = merge_linears(parts, list(outputs))
+        merged.activation = activation
+        return merged
+
+    def gated_linear(
+        self, gate: str, up: str, outputs: int, inputs: int, *, bias: bool, activation: Activation
+    ) -> Linear:
+        merged = self.linear({gate: outputs, up: outputs}, inputs, bias=bias, activation=activation)
+        merged.gated = True
+        return reorder_outputs(merged, torch.arange(2 * outputs).view(2, -1).T.flatten())
+
+    def _part(self, name: str, outputs: int, inputs: int, bias: bool, transposed: bool) -> Linear:
+        if transposed:
+            weight = self.tensor(f"{name}.weight", inputs, outputs).T.contiguous()
+        else:
+            weight = self.tensor(f"{name}.weight", outputs, inputs)
+        return Linear(weight, self.tensor(f"{name}.bias", outputs) if bias else None)
+
+
+class RandomSource(Source):
+    """Seeded weights that keep activations of order one, the same in every dtype."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self._generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        if self._generator is None:
+            return torch.empty(shape, dtype=self.dtype, device=self.device)
+        mean = float(len(shape) == 1 and name.endswith(".weight"))
+        spread = shape[1] ** -0.5 if len(shape) == 2 else 0.1
+        values = torch.empty(shape, dtype=torch.bfloat16, device=self.device)
+        return values.normal_(mean, spread, generator=self._generator).to(self.dtype)
+
+
+class CheckpointSource(Source):
+    def __init__(
+        self, weights: Weights, base_prefix: str, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        super().__init__(device, dtype)
+        self._weights = weights
+        self._base_prefix = base_prefix
+
+    def stores(self, name: str) -> bool:
+        return self._stored_name(name) in self._weights
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        stored = self._read(name)
+        if stored.shape != shape:
+            raise ModelError(
+                f"The tensor {name} has shape {list(stored.shape)}, but config.json implies "
+                f"{list(shape)}. Check that the config and the weights are of the same model."
+            )
+        if not stored.is_floating_point():
+            raise ModelError(f"The tensor {name} is {stored.dtype}, which Stoker cannot run.")
+        # A copy, so that the file may change or go while the model runs.
+        return stored.to(self.device, copy=True).to(FP8 if stored.dtype == FP8 else self.dtype)
+
+    def kv_scales(self, attention: str) -> tuple[float, float] | None:
+        spellings = [("k_proj.k_scale", "v_proj.v_scale"), ("k_scale", "v_scale")]
+        for key, value in [*spellings, ("kv_scale", "kv_scale")]:
+            if self.stores(f"{attention}.{key}"):
+                scales = [self._scale(f"{attention}.{name}").item() for name in (key, value)]
+                return scales[0], scales[1]
+        return None
+
+    def _part(self, name: str, outputs: int, inputs: int, bias: bool, transposed: bool) -> Linear:
+        linear = super()._part(name, outputs, inputs, bias, transposed)
+        if linear.weight.dtype == FP8:
+            linear.weight_scale = self._scale(f"{name}.weight_scale", outputs)
+            static = self.stores(f"{name}.input_scale")
+            linear.input_format = Fp8Input(self._scale(f"{name}.input_scale") if static else None)
+        return linear
+
+    def _scale(self, name: str, channels: int = 1) -> Tensor:
+        scale = self._read(name).flatten().to(self.device, torch.float32, copy=True)
+        if len(scale) not in (1, channels):
+            raise ModelError(
+                f"The tensor {name} holds {len(scale)} scales. Stoker reads FP8 with one scale "
+                "for each tensor, or one for each output of a weight."
+            )
+        return scale
+
+    def _stored_name(self, name: str) -> str:
+        return name if name in self._weights else name.removeprefix(self._base_prefix)
+
+    def _read(self, name: str) -> Tensor:
+        if not self.stores(name):
+            raise ModelError(
+                f"The weights lack the tensor {name}. Check that the download is complete "
+                "and that config.json is of the same model."
+            )
+        return self._weights.read(self._stored_name(name))

@@ -1,0 +1,68 @@
+"""GPT-NeoX and Pythia: LayerNorm, RoPE on part of each head, attention and MLP side by side."""
+
+import torch
+
+from stoker.layers.block import Block
+from stoker.layers.decoder import Embedding, Family, split_heads
+from stoker.layers.formats import reorder_outputs
+from stoker.layers.rotary import read_rotary
+from stoker.layers.settings import Settings
+from stoker.layers.source import Source
+from stoker.ops.operands import Attention, Norm
+
+
+class GptNeox(Family):
+    base_prefix = "gpt_neox."
+    head_name = "embed_out"
+
+    def __init__(self, config: Settings) -> None:
+        self.vocab_size = config.count("vocab_size")
+        self.hidden_size = config.count("hidden_size")
+        self.mlp_size = config.count("intermediate_size")
+        self.num_layers = config.count("num_hidden_layers")
+        num_heads = config.count("num_attention_heads")
+        self.heads = split_heads(self.hidden_size, num_heads, num_heads)
+        self.rotary = read_rotary(
+            config,
+            self.heads.dim,
+            theta=config.number("rotary_emb_base", config.number("rope_theta", 1e4)),
+            share=config.number("rotary_pct", config.number("partial_rotary_factor", 0.25)),
+        )
+        self.max_seq_len = self.rotary.max_positions
+        self.eps = config.number("layer_norm_eps", 1e-5)
+        self.activation = config.activation("hidden_act", "gelu")
+        self.attention_bias = config.flag("attention_bias", True)
+        self.parallel = config.flag("use_parallel_residual", True)
+        self.tied = config.flag("tie_word_embeddings", False)
+
+    def embedding(self, source: Source) -> Embedding:
+        return Embedding(
+            source.tensor("gpt_neox.embed_in.weight", self.vocab_size, self.hidden_size)
+        )
+
+    def block(self, source: Source, index: int) -> Block:
+        layer, hidden, bias = f"gpt_neox.layers.{index}", self.hidden_size, self.attention_bias
+        qkv = source.linear({f"{layer}.attention.query_key_value": 3 * hidden}, hidden, bias=bias)
+        # The checkpoint keeps each head's query, key and value together.
+        by_role = torch.arange(3 * hidden).view(-1, 3, self.heads.dim).transpose(0, 1).flatten()
+        return Block(
+            attention_norm=self._norm(source, f"{layer}.input_layernorm"),
+            qkv=reorder_outputs(qkv, by_role),
+            attention=Attention(self.heads, self.heads.dim**-0.5),
+            attention_out=source.linear({f"{layer}.attention.dense": hidden}, hidden, bias=bias),
+            mlp_norm=self._norm(source, f"{layer}.post_attention_layernorm"),
+            mlp_in=source.linear(
+                {f"{layer}.mlp.dense_h_to_4h": self.mlp_size},
+                hidden,
+                bias=True,
+                activation=self.activation,
+            ),
+            mlp_out=source.linear({f"{layer}.mlp.dense_4h_to_h": hidden}, self.mlp_size, bias=True),
+            parallel=self.parallel,
+        )
+
+    def final_norm(self, source: Source) -> Norm:
+        return self._norm(source, "gpt_neox.final_layer_norm")
+
+    def _norm(self, source: Source, name: str) -> Norm:
+        return source.norm(name, self.hidden_size, self.eps, centered=True)

@@ -1,0 +1,1 @@
+"""The CPU back end: the reference, with fast paths where they pay."""

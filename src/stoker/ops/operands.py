@@ -1,0 +1,108 @@
+"""What ops take: a layer's tensors with the fusions chosen for it, and a step's inputs."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from stoker.ops.reference import ReferenceOps
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+
+@dataclass(frozen=True, eq=False)
+class Fp8Input:
+    """A linear layer's wish for FP8 activations."""
+
+    scale: Tensor | None  # [1], fixed by calibration; None asks for a scale for each token.
+
+
+class Quantized(NamedTuple):
+    """Activations whose real value is `values * scale`."""
+
+    values: Tensor  # [tokens, width] in FP8
+    scale: Tensor  # [1] or [tokens, 1]
+
+
+Activations = Tensor | Quantized
+
+
+@dataclass(eq=False)
+class Linear:
+    """`activation(x @ weight.T + bias)`."""
+
+    weight: Tensor  # [outputs, inputs], in the model's dtype or in FP8
+    bias: Tensor | None = None
+    weight_scale: Tensor | None = None  # [1] or [outputs], for FP8 weights
+    input_format: Fp8Input | None = None
+    activation: Activation | None = None
+    gated: bool = False  # Rows alternate gate and up, and the result is `activation(gate) * up`.
+    output_format: Fp8Input | None = None  # Quantize for the next layer; static scales only.
+    # What reads the result. A norm also takes [parts, tokens, outputs] and adds the parts up;
+    # the sampler takes float32.
+    reader: Literal["any", "norm", "sampler"] = "any"
+
+    @property
+    def output_width(self) -> int:
+        return self.weight.shape[0] // 2 if self.gated else self.weight.shape[0]
+
+
+@dataclass(eq=False)
+class Norm:
+    """RMSNorm, or LayerNorm when `centered`."""
+
+    weight: Tensor
+    eps: float
+    bias: Tensor | None = None
+    centered: bool = False
+    output_format: Fp8Input | None = None
+
+
+class Heads(NamedTuple):
+    num_query: int
+    num_kv: int
+    dim: int
+
+    @property
+    def widths(self) -> list[int]:
+        """Of the query, key and value parts of a merged projection."""
+        return [self.num_query * self.dim, self.num_kv * self.dim, self.num_kv * self.dim]
+
+
+@dataclass(eq=False)
+class Attention:
+    """Causal self-attention over one layer's paged cache."""
+
+    heads: Heads
+    score_scale: float
+    rotary: Tensor | None = None  # [positions, rotated dims]: cosines, then sines
+    kv_scales: tuple[float, float] | None = None  # An FP8 cache holds key / scale, value / scale.
+    output_format: Fp8Input | None = None  # Static scales only.
+    cache: Tensor = torch.empty(0)  # [2, pages, kv heads, page size, dim]: keys, then values
+
+
+@dataclass(eq=False)
+class SlotTables:
+    """What the device remembers about each sequence between steps."""
+
+    pages: Tensor  # [slots, pages of the longest sequence]
+    history: Tensor  # [pages, page size]: the token at each cached position
+    last_sampled: Tensor  # [slots]
+    settings: Tensor  # [slots, ...], laid out by `stoker.ops.sampling`
+
+
+@dataclass(eq=False)
+class Batch:
+    """One step's tokens, row after row. Any after the last row are padding, with slot -1."""
+
+    ops: "ReferenceOps"
+    token_ids: Tensor  # [tokens]
+    slots: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    tables: SlotTables
+    attention_work: Any  # From `ops.plan_attention`, and read only by `ops.attention`.

@@ -1,0 +1,175 @@
+"""Every op in plain PyTorch: the oracle for the kernels, and the base of every back end.
+
+Arithmetic is float32, rounded once at each op's output.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stoker.core.plan import LAST_SAMPLED, Plan
+from stoker.ops import sampling
+from stoker.ops.fp8 import quantize, to_fp8, widen
+from stoker.ops.operands import (
+    FP8,
+    Activation,
+    Activations,
+    Attention,
+    Batch,
+    Fp8Input,
+    Linear,
+    Norm,
+    Quantized,
+    SlotTables,
+)
+from stoker.ops.staging import Staging
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
+
+
+class StepSize(NamedTuple):
+    """All that a step's kernel launches depend on: steps of one size share a CUDA graph."""
+
+    num_tokens: int  # With padding.
+    max_rows: int
+    has_prompts: bool  # Whether a row may have several tokens.
+
+
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """RoPE on `x` [tokens, heads, dim], by `angles` [tokens, rotated dims]."""
+    cos, sin = angles[:, None].chunk(2, -1)
+    half = cos.shape[-1]
+    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+
+def _indexable(x: Tensor) -> Tensor:
+    return x.view(torch.uint8) if x.dtype == FP8 else x
+
+
+class ReferenceOps:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    def prepare(self, linear: Linear) -> None:
+        """Called once a layer has its final format, for back ends that repack weights."""
+
+    def compile(self, work: Callable[[], object]) -> None:
+        """Build the kernels that `work` would launch, without running them."""
+
+    def emit(self, x: Tensor, wanted: Fp8Input | None) -> Activations:
+        return x.to(self.dtype) if wanted is None else quantize(x, wanted)
+
+    def place_tokens(self, batch: Batch) -> None:
+        """Fill in the ids that only the device knows, and record each token beside its KV."""
+        tables, page_size = batch.tables, batch.tables.history.shape[1]
+        known = batch.token_ids != LAST_SAMPLED
+        batch.token_ids.copy_(torch.where(known, batch.token_ids, tables.last_sampled[batch.slots]))
+        pages = tables.pages[batch.slots, batch.positions // page_size]
+        tables.history[pages, batch.positions % page_size] = batch.token_ids
+
+    def gather_rows(self, pairs: list[tuple[Tensor, Tensor]], indexes: Tensor) -> None:
+        """Copy the same rows of two tensors, each to the start of its partner."""
+        for source, target in pairs:
+            out = _indexable(target)[: len(indexes)]
+            torch.index_select(_indexable(source), 0, indexes, out=out)
+
+    def add_norm(
+        self, delta: Tensor | None, residual: Tensor, norm: Norm
+    ) -> tuple[Activations, Tensor]:
+        """The norm of `residual + delta`, and that sum. `residual` may be overwritten."""
+        if delta is not None:
+            delta = delta.sum(0) if delta.ndim == 3 else delta
+            residual = (residual.float() + delta).to(self.dtype)
+        x = residual.float()
+        if norm.centered:
+            x = x - x.mean(-1, keepdim=True)
+        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+        if norm.bias is not None:
+            x = x + norm.bias
+        return self.emit(x, norm.output_format), residual
+
+    def linear(self, x: Activations, linear: Linear) -> Any:
+        """A `Quantized` when the layer has an output format, and otherwise a tensor."""
+        if linear.input_format is not None and not isinstance(x, Quantized):
+            x = quantize(x, linear.input_format)
+        if isinstance(x, Quantized):
+            y = F.linear(widen(x.values), widen(linear.weight)) * x.scale
+        else:
+            y = F.linear(x.float(), widen(linear.weight))
+        if linear.weight_scale is not None:
+            y = y * linear.weight_scale
+        if linear.bias is not None:
+            y = y + linear.bias
+        if linear.activation is not None:
+            act = ACTIVATIONS[linear.activation]
+            y = act(y[:, 0::2]) * y[:, 1::2] if linear.gated else act(y)
+        return y if linear.reader == "sampler" else self.emit(y, linear.output_format)
+
+    def logits(self, x: Activations, head: Linear, out: Tensor) -> None:
+        out.copy_(self.linear(x, head))
+
+    def plan_attention(
+        self, plan: Plan, size: StepSize, attention: Attention, staging: Staging
+    ) -> Any:
+        """Host work that all layers' attention shares, done once a step."""
+        return list(
+            zip(plan.slots.tolist(), plan.starts.tolist(), plan.lengths.tolist(), strict=True)
+        )
+
+    def attention(self, qkv: Tensor, attention: Attention, batch: Batch) -> Activations:
+        """Apply RoPE, write keys and values to the cache, and attend over what the cache holds."""
+        heads, cache = attention.heads, attention.cache
+        q, k, v = (x.unflatten(1, (-1, heads.dim)) for x in qkv.float().split(heads.widths, 1))
+        if attention.rotary is not None:
+            angles = attention.rotary[batch.positions]
+            q, k = rotate(q, angles), rotate(k, angles)
+
+        page_size = cache.shape[3]
+        pages = batch.tables.pages[batch.slots, batch.positions // page_size]
+        scales = attention.kv_scales if cache.dtype == FP8 and attention.kv_scales else (1.0, 1.0)
+        for half, x, scale in zip(cache, (k, v), scales, strict=True):
+            stored = to_fp8(x, scale) if cache.dtype == FP8 else x.to(cache.dtype)
+            _indexable(half)[pages, :, batch.positions % page_size] = _indexable(stored)
+
+        mixed, first = torch.empty_like(q), 0
+        for slot, start, length in batch.attention_work:
+            end, row = start + length, slice(first, first + length)
+            pages = batch.tables.pages[slot, : -(-end // page_size)]
+            held = widen(_indexable(cache)[:, pages].view(cache.dtype))
+            keys, values = held.transpose(1, 2).flatten(2, 3)[:, None, :, :end]
+            visible = torch.arange(end, device=q.device) <= batch.positions[row, None]
+            mixed[row] = F.scaled_dot_product_attention(
+                q[None, row].transpose(1, 2),
+                keys,
+                values,
+                visible,
+                scale=attention.score_scale * scales[0],
+                enable_gqa=True,
+            )[0].transpose(0, 1)
+            first += length
+        return self.emit(mixed.flatten(1) * scales[1], attention.output_format)
+
+    def sample(
+        self, logits: Tensor, slots: Tensor, positions: Tensor, tables: SlotTables, out: Tensor
+    ) -> None:
+        """Draw the token after each position into `out` and its slot. May change `logits`."""
+        page_size = tables.history.shape[1]
+        drawn = []
+        for row, slot, position in zip(logits, slots.tolist(), positions.tolist(), strict=True):
+            settings, scores = tables.settings[slot].cpu().numpy(), row.cpu().numpy()
+            history = tables.history[tables.pages[slot, : position // page_size + 1]]
+            sampling.penalize(scores, settings, history.flatten()[: position + 1].cpu().numpy())
+            drawn.append(sampling.draw(scores, settings, position))
+        out.copy_(torch.tensor(drawn))
+        tables.last_sampled[slots] = out

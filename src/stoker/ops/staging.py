@@ -1,0 +1,43 @@
+"""Moves a step's small integer arrays to the device in one copy."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def upload(array: NDArray[np.int32], device: torch.device) -> Tensor:
+    """Queue a copy without waiting. PyTorch reuses the pinned buffer only once it has been read."""
+    host = torch.from_numpy(array)
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+
+
+class Staging:
+    """Packs arrays into one device buffer.
+
+    An array's address depends only on the room asked for before it, so a CUDA graph captured for
+    one step finds the inputs of every later step of the same padded size.
+    """
+
+    def __init__(self, num_ints: int, device: torch.device) -> None:
+        self._device_ints = torch.zeros(num_ints, dtype=torch.int32, device=device)
+        self._host_ints = np.zeros(num_ints, np.int32)
+        self._used = 0
+
+    def put(self, array: NDArray[np.integer], room: int, fill: int = -1) -> Tensor:
+        """The device's view of `array`, padded to `room` rows. It is valid after `send`."""
+        shape = (room, *array.shape[1:])
+        start = self._used
+        end = start + room * (array.shape[1] if array.ndim == 2 else 1)
+        host = self._host_ints[start:end].reshape(shape)
+        host[: len(array)] = array
+        host[len(array) :] = fill
+        self._used = -(-end // 4) * 4  # Kernels are compiled for 16-byte alignment.
+        return self._device_ints[start:end].view(shape)
+
+    def send(self) -> None:
+        host = torch.from_numpy(self._host_ints[: self._used])
+        if self._device_ints.is_cuda:
+            host = host.pin_memory()
+        self._device_ints[: self._used].copy_(host, non_blocking=True)
+        self._used = 0

@@ -1,0 +1,71 @@
+"""Chooses the device, the dtype and the back end."""
+
+import platform
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stoker.core.errors import ConfigError
+from stoker.ops.cpu.backend import CpuOps, default_dtype
+from stoker.ops.reference import ReferenceOps
+
+_OLDEST_GPU = (8, 0)
+_OLDEST_FP8_GPU = (8, 9)
+
+
+def choose_device(name: str) -> torch.device:
+    usable = torch.cuda.is_available()
+    if name == "auto":
+        name = "cuda" if usable and torch.cuda.get_device_capability() >= _OLDEST_GPU else "cpu"
+    device = torch.device(name)
+    if device.type == "cpu":
+        return device
+    if not usable or (device.index or 0) >= torch.cuda.device_count():
+        raise ConfigError(
+            f"The device {name} does not exist: PyTorch {torch.__version__} sees "
+            f"{torch.cuda.device_count()} GPUs. Check the driver, or use --device cpu."
+        )
+    if torch.cuda.get_device_capability(device) < _OLDEST_GPU:
+        raise ConfigError(f"{describe_device(device)} is older than Ampere. Use --device cpu.")
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())
+
+
+def choose_dtype(name: str, device: torch.device, config: dict[str, Any]) -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cpu":
+        return default_dtype()
+    # float16 is nearer to float32 weights, but only bfloat16 is sure to hold their activations.
+    stored = config.get("dtype") or config.get("torch_dtype")
+    return torch.float16 if stored == "float16" else torch.bfloat16
+
+
+def check_fp8_support(device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < _OLDEST_FP8_GPU:
+        raise ConfigError(
+            f"{describe_device(device)} has no FP8 arithmetic, which needs compute capability 8.9 "
+            "or later. Use a 16-bit model, without --quantization and --kv_cache_dtype fp8."
+        )
+
+
+def make_ops(device: torch.device, dtype: torch.dtype) -> ReferenceOps:
+    if device.type == "cpu":
+        return CpuOps(device, dtype)
+    try:
+        from stoker.ops.cuda.backend import CudaOps
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"Running on a GPU needs Triton 3.6 or later ({error}). "
+            "Install it with `pip install triton`, or use --device cpu."
+        ) from error
+    return CudaOps(device, dtype)

@@ -1,0 +1,46 @@
+"""CUDA graphs: the sizes that steps are padded to, and capture and replay."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Hashable
+
+import torch
+
+# Up to each count, sizes go up by this much. Padding then wastes little more than a GEMM's own
+# tiles do.
+_STRIDES = ((32, 8), (64, 16), (256, 32), (1024, 64), (4096, 128), (8192, 256))
+
+
+def padded_sizes(largest: int) -> list[int]:
+    sizes = [1, 2, 4, 8]
+    while sizes[-1] < largest:
+        last = sizes[-1]
+        sizes.append(last + next((by for end, by in _STRIDES if last < end), last // 1024 * 256))
+    return [size for size in sizes if size < largest] + [largest]
+
+
+def pad(count: int, sizes: list[int]) -> int:
+    return sizes[bisect_left(sizes, count)]
+
+
+class Graphs:
+    """Graphs that share one memory pool, so none may keep a result in memory that it allocates."""
+
+    def __init__(self) -> None:
+        self.stream = torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+
+    def capture(self, key: Hashable, work: Callable[[], object]) -> None:
+        # `torch.cuda.graph` would also collect garbage and empty the cache, for each of a hundred
+        # graphs. The relaxed mode leaves the process's other threads free to use the GPU.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self.stream):
+            graph.capture_begin(self._pool, capture_error_mode="relaxed")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        self._graphs[key] = graph
+
+    def replay(self, key: Hashable) -> None:
+        self._graphs[key].replay()

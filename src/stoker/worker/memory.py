@@ -1,0 +1,80 @@
+"""Divides a device's memory among weights, a step's workspace and the KV cache."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+from stoker.core.config import KvCacheConfig
+from stoker.core.errors import ConfigError, ModelError
+from stoker.layers.decoder import Decoder
+
+GIB = 2**30
+# A CPU shares its memory with everything else, so by default the cache takes little of it.
+_CPU_CACHE_BYTES = 2 * GIB
+_CPU_CACHE_SHARE = 0.25
+_GPU_RESERVE_BYTES = GIB // 2  # Graphs, kernels' code, and the libraries' scratch space.
+
+
+def describe_bytes(size_bytes: float) -> str:
+    return f"{size_bytes / GIB:.1f} GiB" if size_bytes >= GIB else f"{size_bytes / 2**20:.1f} MiB"
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    return min(psutil.virtual_memory().available, _container_room_bytes())
+
+
+def _container_room_bytes() -> int:
+    try:
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):  # No cgroup, or the word "max".
+        return 2**63
+    return limit - psutil.Process().memory_info().rss
+
+
+def check_weights_fit(weight_bytes: int, device: torch.device, quantized: bool) -> None:
+    free = free_bytes(device)
+    if weight_bytes > free:
+        smaller = "" if quantized else ", or halve its size with --quantization fp8"
+        raise ModelError(
+            f"The model's weights need {describe_bytes(weight_bytes)}, but {device} has only "
+            f"{describe_bytes(free)} of memory free. Free some, choose a smaller model{smaller}."
+        )
+
+
+def workspace_bytes(model: Decoder, max_num_tokens: int, max_batch_size: int) -> int:
+    """An upper estimate of the largest step's activations and logits."""
+    tokens = model.embedding.tokens
+    vocab_size, hidden_size = tokens.shape
+    width = sum(len(linear.weight) for linear in model.blocks[0].linears) * 3 // 2 + hidden_size
+    activations = max_num_tokens * width * (tokens.itemsize if tokens.is_cuda else 4)
+    reserve = _GPU_RESERVE_BYTES if tokens.is_cuda else 0
+    return activations + max_batch_size * vocab_size * 4 + reserve
+
+
+def count_pages(
+    config: KvCacheConfig,
+    device: torch.device,
+    *,
+    page_size: int,
+    page_bytes: int,
+    workspace: int,
+    max_useful_pages: int,
+) -> int:
+    free = free_bytes(device)
+    budget = (free - workspace) * config.free_gpu_memory_fraction
+    if device.type == "cpu" and config.max_tokens is None:
+        budget = min(budget, _CPU_CACHE_BYTES, free * _CPU_CACHE_SHARE)
+    num_pages = min(int(budget // page_bytes), max_useful_pages)
+    if num_pages < 1:
+        raise ConfigError(
+            f"No memory is left for the KV cache: {device} has {describe_bytes(free)} free after "
+            f"the weights, and a step needs {describe_bytes(workspace)}. Lower --max_num_tokens "
+            "and --max_batch_size, or raise --free_gpu_memory_fraction."
+        )
+    if config.max_tokens is not None:
+        num_pages = min(num_pages, -(-config.max_tokens // page_size))
+    return num_pages

@@ -1,0 +1,186 @@
+"""From a config to a warm worker: load the model, size the cache, capture the graphs."""
+
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+
+from stoker.checkpoint.files import read_json
+from stoker.checkpoint.hub import resolve_model
+from stoker.checkpoint.quantization import read_quantization
+from stoker.checkpoint.weights import open_weights
+from stoker.core.config import EngineConfig
+from stoker.core.errors import ConfigError
+from stoker.core.status import Capacity, EngineInfo, ModelCost
+from stoker.layers.decoder import Decoder, Family
+from stoker.layers.source import CheckpointSource, RandomSource, Source
+from stoker.models.registry import find_family
+from stoker.ops.operands import FP8
+from stoker.ops.reference import ReferenceOps
+from stoker.worker import device as devices
+from stoker.worker import memory
+from stoker.worker.loading import estimate_weight_bytes, load_decoder
+from stoker.worker.runner import Runner
+from stoker.worker.worker import Worker
+
+log = logging.getLogger(__name__)
+
+MakeOps = Callable[[torch.device, torch.dtype], ReferenceOps]
+
+# By device: sequences in a step, tokens in a step, and tokens in a page.
+_DEFAULT_LIMITS = {"cuda": (2048, 8192, 64), "cpu": (64, 512, 32)}
+
+
+def load_worker(config: EngineConfig, make_ops: MakeOps = devices.make_ops) -> Worker:
+    device = devices.choose_device(config.device)
+    on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    try:
+        with on_device, torch.inference_mode():
+            worker = _load(config, device, make_ops)
+    except torch.OutOfMemoryError:
+        raise ConfigError(
+            f"{device} ran out of memory during start-up. Lower --free_gpu_memory_fraction, "
+            "--max_num_tokens or --max_batch_size, or choose a smaller model."
+        ) from None
+    _report(worker.info, config)
+    return worker
+
+
+def _load(config: EngineConfig, device: torch.device, make_ops: MakeOps) -> Worker:
+    # The config alone shows most reasons to refuse a model, so its weights are fetched last.
+    folder = resolve_model(config.model, config.revision, weights=False)
+    model_config = read_json(folder / "config.json")
+    family = find_family(model_config)
+    dtype = devices.choose_dtype(config.dtype, device, model_config)
+    stored = read_quantization(folder, model_config)
+    stored_format = stored.name if stored else None
+    if stored_format and config.quantization not in (None, stored_format):
+        raise ConfigError(
+            f"The model is already quantized as {stored_format}. Leave --quantization unset."
+        )
+    quantization = stored_format or config.quantization
+    fp8_cache = "fp8" in (config.kv_cache_config.dtype, stored and stored.kv_cache_dtype)
+    if quantization or fp8_cache:
+        devices.check_fp8_support(device)
+    if (config.max_seq_len or 0) > family.max_seq_len:
+        raise ConfigError(
+            f"max_seq_len is {config.max_seq_len}, but the model's context is "
+            f"{family.max_seq_len} tokens. Lower it or leave it unset."
+        )
+    weight_bytes = estimate_weight_bytes(family, dtype, bool(quantization))
+    memory.check_weights_fit(weight_bytes, device, bool(quantization))
+
+    source: Source
+    if config.load_format == "dummy":
+        source = RandomSource(device, dtype)
+    else:
+        weights = open_weights(resolve_model(config.model, config.revision))
+        source = CheckpointSource(weights, family.base_prefix, device, dtype)
+    ops = make_ops(device, dtype)
+    # Layers that a quantized checkpoint left in 16 bits stay so.
+    to_apply = None if stored_format and isinstance(source, CheckpointSource) else quantization
+    model = load_decoder(
+        family, source, ops, folder=folder, quantization=to_apply, fp8_cache=fp8_cache
+    )
+
+    cache_dtype = FP8 if fp8_cache else dtype
+    cost = _cost_of(model, cache_dtype)
+    capacity, workspace = _fit(config, family, model, cost.kv_bytes_per_token)
+    heads = family.heads
+    for block in model.blocks:
+        shape = (2, capacity.num_pages, heads.num_kv, capacity.page_size, heads.dim)
+        block.attention.cache = torch.empty(shape, dtype=cache_dtype, device=device)
+    runner = Runner(model, ops, capacity)
+    if device.type == "cuda":
+        runner.warm_up(capture_graphs=config.enable_cuda_graphs)
+    info = EngineInfo(
+        device=str(device),
+        device_name=devices.describe_device(device),
+        dtype=str(dtype).removeprefix("torch."),
+        quantization=quantization,
+        kv_cache_dtype="fp8" if fp8_cache else str(dtype).removeprefix("torch."),
+        vocab_size=family.vocab_size,
+        model_max_seq_len=family.max_seq_len,
+        capacity=capacity,
+        cost=cost,
+        weight_bytes=model.size_bytes,
+        workspace_bytes=workspace,
+        kv_cache_bytes=capacity.num_pages * capacity.page_size * cost.kv_bytes_per_token,
+    )
+    return Worker(runner, info)
+
+
+def _fit(
+    config: EngineConfig, family: Family, model: Decoder, kv_bytes_per_token: int
+) -> tuple[Capacity, int]:
+    """The limits that the config and the free memory allow, and the workspace that they need."""
+    device = model.embedding.tokens.device
+    max_batch_size, max_num_tokens, page_size = _DEFAULT_LIMITS[device.type]
+    page_size = config.kv_cache_config.tokens_per_block or page_size
+    max_seq_len = config.max_seq_len or family.max_seq_len
+    max_num_tokens = config.max_num_tokens or max(max_num_tokens, config.max_batch_size or 0)
+    if not config.enable_chunked_prefill:
+        max_num_tokens = max(max_num_tokens, max_seq_len)
+    max_batch_size = min(config.max_batch_size or max_batch_size, max_num_tokens)
+    workspace = memory.workspace_bytes(model, max_num_tokens, max_batch_size)
+    num_pages = memory.count_pages(
+        config.kv_cache_config,
+        device,
+        page_size=page_size,
+        page_bytes=page_size * kv_bytes_per_token,
+        workspace=workspace,
+        # Every slot full at the model's own context, which leaves room for idle prefixes.
+        max_useful_pages=max(max_batch_size, 64) * -(-family.max_seq_len // page_size),
+    )
+    capacity = Capacity(
+        num_pages=num_pages,
+        page_size=page_size,
+        max_batch_size=max_batch_size,
+        max_num_tokens=max_num_tokens,
+        max_seq_len=min(max_seq_len, num_pages * page_size),
+    )
+    return capacity, workspace
+
+
+def _cost_of(model: Decoder, cache_dtype: torch.dtype) -> ModelCost:
+    weights = [linear.weight for block in model.blocks for linear in block.linears]
+    widths = [block.attention.heads.widths for block in model.blocks]
+    return ModelCost(
+        layer_params=sum(weight.numel() for weight in weights),
+        layer_bytes=sum(weight.nbytes for weight in weights),
+        head_params=model.head.weight.numel(),
+        head_bytes=model.head.weight.nbytes,
+        kv_bytes_per_token=sum(k + v for _, k, v in widths) * cache_dtype.itemsize,
+        attention_width=sum(q for q, _, _ in widths),
+    )
+
+
+def _report(info: EngineInfo, config: EngineConfig) -> None:
+    capacity, size = info.capacity, memory.describe_bytes
+    formats = info.dtype + (f" with {info.quantization} layers" if info.quantization else "")
+    log.info("Running on %s (%s) in %s.", info.device, info.device_name, formats)
+    log.info(
+        "Memory: weights %s, workspace %s, KV cache %s.",
+        *map(size, (info.weight_bytes, info.workspace_bytes, info.kv_cache_bytes)),
+    )
+    log.info(
+        "The %s KV cache holds %s tokens in pages of %d; the context is %s tokens.",
+        info.kv_cache_dtype,
+        f"{capacity.num_pages * capacity.page_size:,}",
+        capacity.page_size,
+        f"{capacity.max_seq_len:,}",
+    )
+    wanted = config.max_seq_len or info.model_max_seq_len
+    if capacity.max_seq_len < wanted:
+        log.warning(
+            "The context shrank from %s to %s tokens to fit the KV cache. For more, enlarge the "
+            "cache or use --kv_cache_dtype fp8.",
+            f"{wanted:,}",
+            f"{capacity.max_seq_len:,}",
+        )
+    if config.max_num_tokens and capacity.max_num_tokens > config.max_num_tokens:
+        log.warning(
+            "max_num_tokens rose to %d: without chunked prefill, a prompt must fit in one step.",
+            capacity.max_num_tokens,
+        )
