@@ -1,0 +1,88 @@
+"""The one loop: plan and launch the next step, then collect the one before it.
+
+An `Engine` belongs to one thread at a time. It imports no tensor library.
+"""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from stoker.core.config import EngineConfig
+from stoker.core.plan import Plan, StepOutput
+from stoker.core.request import Deltas, Request
+from stoker.core.status import EngineInfo, EngineStats
+from stoker.scheduler.scheduler import Scheduler
+
+
+class Worker(Protocol):
+    """What the loop needs of whatever runs the model."""
+
+    @property
+    def info(self) -> EngineInfo: ...
+
+    def launch(self, plan: Plan) -> None:
+        """Queue a step. At most two are in flight."""
+
+    def collect(self) -> StepOutput:
+        """Wait for the oldest step in flight."""
+
+    def trace(self, name: str) -> AbstractContextManager[object]:
+        """Mark a phase for profilers."""
+
+    def close(self) -> None: ...
+
+
+class Engine:
+    def __init__(self, worker: Worker, config: EngineConfig) -> None:
+        self.info = worker.info
+        self.trace = worker.trace
+        self._worker = worker
+        self._overlap = not config.disable_overlap_scheduler
+        self._scheduler = Scheduler(
+            self.info.capacity,
+            policy=config.scheduler_config.capacity_scheduler_policy,
+            reuse_pages=config.kv_cache_config.enable_block_reuse,
+            chunk_prompts=config.enable_chunked_prefill,
+            steps_are_padded=self.info.device != "cpu" and config.enable_cuda_graphs,
+        )
+        self._closed = False
+
+    @property
+    def has_work(self) -> bool:
+        """Whether `step` has anything left to run or to report."""
+        return self._scheduler.has_work
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        """Queue requests. Each gets exactly one `Finish` from a later `step`."""
+        self._scheduler.submit(requests)
+
+    def cancel(self, request_ids: Iterable[int]) -> None:
+        """End these requests; they get no more tokens. Unknown and finished ids are ignored."""
+        self._scheduler.cancel(request_ids)
+
+    def cancel_all(self) -> None:
+        self._scheduler.cancel(self._scheduler.request_ids)
+
+    def step(self) -> Deltas:
+        """Advance by one step. The result may be empty, as the first one is with overlap."""
+        scheduler, worker = self._scheduler, self._worker
+        with self.trace("plan"):
+            plan = scheduler.plan()
+        if plan is not None:
+            with self.trace("launch"):
+                worker.launch(plan)
+        num_left_running = 1 if self._overlap and plan is not None else 0
+        if scheduler.num_steps_in_flight > num_left_running:
+            with self.trace("collect"):
+                output = worker.collect()
+            with self.trace("commit"):
+                scheduler.commit(output)
+        return scheduler.take_deltas()
+
+    def stats(self) -> EngineStats:
+        return self._scheduler.stats()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._worker.close()

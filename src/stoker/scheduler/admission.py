@@ -1,0 +1,183 @@
+"""The queue, and the decision of who leaves it for a slot.
+
+Requests are admitted in order of arrival, while the forecast of page use stays within the cache.
+A much smaller request may overtake the head of the queue, but only while the head is held up by
+something that must end: a long prompt being computed, or sequences older than itself. So nobody
+starves. The work for a step does not depend on the queue's length.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from itertools import count, islice
+
+import numpy as np
+
+from stoker.core.request import Request
+from stoker.core.status import Capacity
+from stoker.scheduler.forecast import Forecast, OutputHistory
+from stoker.scheduler.safety import is_safe
+from stoker.scheduler.sequence import Sequence
+from stoker.scheduler.slots import Indexes, SlotTable
+
+# The forecast reserves at most this share of the cache for one sequence's growth.
+MAX_RESERVED_SHARE = 1 / 32
+MIN_HORIZON, MAX_HORIZON = 16, 16384  # In steps.
+OVERTAKING_WINDOW = 128
+
+
+@dataclass(slots=True)
+class Budget:
+    """The prompt tokens that the step being planned can still take."""
+
+    num_tokens: int
+    tokens_per_step: int  # What later steps are expected to take.
+    may_split: bool  # Whether a prompt may be left unfinished.
+
+
+class Admission:
+    def __init__(self, table: SlotTable, capacity: Capacity, never_pause: bool) -> None:
+        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.history = OutputHistory()
+        self._table = table
+        self._capacity = capacity
+        self._never_pause = never_pause
+        self._arrivals = count()
+        reserved_tokens = int(capacity.num_pages * capacity.page_size * MAX_RESERVED_SHARE)
+        self._horizon = min(max(reserved_tokens, MIN_HORIZON), MAX_HORIZON)
+        self._forecast: Forecast | None = None
+
+    def new_sequence(self, request: Request) -> Sequence:
+        prompt_length = len(request.prompt_ids)
+        max_output = self._capacity.max_seq_len - prompt_length
+        stated_output = 0
+        if request.max_tokens is not None and request.max_tokens <= max_output:
+            max_output = request.max_tokens
+            if not request.stop_ids and max_output <= self._horizon:
+                stated_output = max_output
+        length = prompt_length + len(request.output_ids)
+        limit = prompt_length + max_output
+        return Sequence(request, next(self._arrivals), length, limit, stated_output)
+
+    def admit(self, budget: Budget, behind_long_prompt: bool) -> list[Sequence]:
+        """Seat all that can start in this step, and take their tokens out of `budget`."""
+        self._forecast = None
+        admitted = []
+        while self.waiting and self._is_open(budget):
+            head = next(iter(self.waiting.values()))
+            if not self._try_seat(head, budget):
+                return admitted + self._overtake(head, budget, behind_long_prompt)
+            admitted.append(head)
+        return admitted
+
+    def _is_open(self, budget: Budget) -> bool:
+        return budget.num_tokens > 0 and bool(self._table.free_slots)
+
+    def _overtake(self, head: Sequence, budget: Budget, permitted: bool) -> list[Sequence]:
+        admitted = []
+        # Halving the bar at each refusal keeps the costly tries few.
+        max_length, max_limit = head.length // 2, head.limit // 2
+        for sequence in list(islice(self.waiting.values(), 1, OVERTAKING_WINDOW)):
+            if sequence.length > max_length and sequence.limit > max_limit:
+                continue
+            permitted = permitted or self._is_held_up_by_elders(head, budget)
+            if not permitted or not self._is_open(budget):
+                break
+            if self._try_seat(sequence, budget):
+                admitted.append(sequence)
+            else:
+                max_length = min(max_length, sequence.length // 2)
+                max_limit = min(max_limit, sequence.limit // 2)
+        return admitted
+
+    def _is_held_up_by_elders(self, head: Sequence, budget: Budget) -> bool:
+        """Whether it would have to wait even if all who overtook it were gone."""
+        table = self._table
+        elders = np.flatnonzero(table.occupied & (table.arrival < head.arrival))
+        if not elders.size:
+            return False
+        forecast = self._look_ahead(elders, budget, min_used=0)
+        num_borrowed = self._count_borrowed(table.index.match(head))
+        return not (
+            self._is_safe_with(head, elders) and self._add_to(forecast, head, 0, num_borrowed)
+        )
+
+    def _try_seat(self, sequence: Sequence, budget: Budget) -> bool:
+        table = self._table
+        sequence.load_tokens()
+        cached = table.index.match(sequence)
+        num_pending = sequence.length - len(cached) * table.page_size
+        if num_pending > budget.num_tokens and not budget.may_split:
+            return False
+        num_new_pages = table.pages_for(sequence.length) - table.pool.count_in_use(cached)
+        if num_new_pages > table.pool.num_free:
+            return False
+
+        num_borrowed = self._count_borrowed(cached)
+        maxima_fit = (
+            table.total_max_pages + table.max_pages_of(sequence) <= self._capacity.num_pages
+        )
+        if self._forecast is not None or not maxima_fit:
+            running = np.flatnonzero(table.occupied)
+            if self._forecast is None:
+                self._forecast = self._look_ahead(running, budget, table.pool.num_used)
+            delay = -(-max(0, num_pending - budget.num_tokens) // budget.tokens_per_step)
+            if not (
+                self._is_safe_with(sequence, running)
+                and self._add_to(self._forecast, sequence, delay, num_borrowed)
+            ):
+                return False
+
+        del self.waiting[sequence.request.id]
+        table.seat(sequence, cached, num_borrowed)
+        budget.num_tokens -= min(num_pending, budget.num_tokens)
+        return True
+
+    def _count_borrowed(self, cached: list[int]) -> int:
+        # The safety check gives no credit for sharing, so its forecast must not either.
+        return 0 if self._never_pause else self._table.pool.count_in_use(cached)
+
+    def _is_safe_with(self, sequence: Sequence, slots: Indexes) -> bool:
+        table = self._table
+        return not self._never_pause or is_safe(
+            self._capacity.num_pages,
+            np.append(table.num_pages[slots], table.pages_for(sequence.length)),
+            np.append(table.max_pages[slots], table.max_pages_of(sequence)),
+        )
+
+    def _look_ahead(self, slots: Indexes, budget: Budget, min_used: int) -> Forecast:
+        table = self._table
+        lengths = table.length[slots]
+        remaining = np.minimum(table.limit[slots] - lengths, self._horizon)
+        is_stated = table.has_stated_output[slots]
+        if not is_stated.all():
+            output_lengths = lengths - table.prompt_length[slots]
+            guesses = self.history.guess_remaining(output_lengths, table.arrival[slots])
+            remaining = np.where(is_stated, remaining, np.minimum(remaining, guesses))
+        delays = (lengths - table.num_computed[slots] - 1) // budget.tokens_per_step
+        num_held, num_borrowed = table.num_pages[slots], table.num_borrowed[slots]
+        return Forecast(
+            table.page_size,
+            max(min_used, int(num_held.sum() - num_borrowed.sum())),
+            lengths=lengths,
+            delays=np.minimum(delays, self._horizon),
+            remaining=remaining,
+            num_held=num_held,
+            num_borrowed=num_borrowed,
+        )
+
+    def _add_to(
+        self, forecast: Forecast, sequence: Sequence, delay: int, num_borrowed: int
+    ) -> bool:
+        remaining = min(sequence.limit - sequence.length, self._horizon)
+        if not sequence.stated_output:
+            guess = self.history.guess_remaining(
+                np.array([sequence.output_length]), np.array([sequence.arrival])
+            )
+            remaining = min(remaining, int(guess[0]))
+        return forecast.add_within(
+            self._capacity.num_pages,
+            length=sequence.length,
+            delay=min(delay, self._horizon),
+            remaining=remaining,
+            num_borrowed=num_borrowed,
+        )

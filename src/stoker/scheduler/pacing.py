@@ -1,0 +1,68 @@
+"""How many prompt tokens a step takes while more work is queued than the cache can hold.
+
+Admitted as fast as they fit, requests of like length run in waves: all are short together, when the
+cache is half empty, and long together. Admitted at the rate that the cache sustains, they are of
+all ages, so more run at once, and every step has prompt tokens to fill its padding with. Pacing
+never applies while the cache or the slots could take everything that is waiting.
+"""
+
+from stoker.core.status import Capacity
+from stoker.scheduler.sequence import Sequence
+
+# Just under full, so that admission seldom refuses a prompt and leaves a step ragged.
+TARGET_CACHE_USE = 0.99
+
+
+def padding_multiple(num_tokens: int) -> int:
+    """A GPU step of about this size is padded to a multiple of the result."""
+    return 256 if num_tokens > 4096 else 128
+
+
+class Pacer:
+    def __init__(self, capacity: Capacity, steps_are_padded: bool) -> None:
+        self._capacity = capacity
+        self._steps_are_padded = steps_are_padded
+        self._credit = 0.0  # Prompt tokens earned and not yet spent.
+        # Sums over every unfinished request.
+        self._num_requests = 0
+        self._prompt_tokens = 0
+        self._final_tokens = 0
+        self._token_steps = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self._count(sequence, 1)
+
+    def remove(self, sequence: Sequence) -> None:
+        self._count(sequence, -1)
+
+    def rate(self) -> float | None:
+        """The prompt tokens a step that keep the cache just full, or None if it is not scarce."""
+        capacity = self._capacity
+        cache_tokens = capacity.num_pages * capacity.page_size
+        share_with_slots = capacity.max_batch_size / max(
+            self._num_requests, capacity.max_batch_size
+        )
+        if self._final_tokens * share_with_slots <= cache_tokens:
+            return None
+        # One prompt is always part-way in, and holds its pages already.
+        usable_tokens = cache_tokens - self._prompt_tokens / self._num_requests
+        return max(1.0, TARGET_CACHE_USE * usable_tokens * self._prompt_tokens / self._token_steps)
+
+    def earn(self, rate: float, num_decodes: int) -> int:
+        """The prompt tokens that this step may take beside its decode rows."""
+        multiple = padding_multiple(num_decodes + int(rate)) if self._steps_are_padded else 1
+        self._credit = min(self._credit, multiple) + rate
+        num_tokens = num_decodes + int(self._credit)
+        return max(0, num_tokens - num_tokens % multiple - num_decodes)
+
+    def spend(self, num_tokens: int) -> None:
+        self._credit = max(0.0, self._credit - num_tokens)
+
+    def _count(self, sequence: Sequence, sign: int) -> None:
+        # An unknown output counts as none: such requests end at scattered times without help.
+        prompt, output = len(sequence.request.prompt_ids), sequence.stated_output
+        mean_tokens_held = prompt + (output + self._capacity.page_size) // 2
+        self._num_requests += sign
+        self._prompt_tokens += sign * prompt
+        self._final_tokens += sign * (prompt + output)
+        self._token_steps += sign * mean_tokens_held * (output + 1)

@@ -1,0 +1,56 @@
+"""The pool of KV pages.
+
+A page is in use (held by one sequence or shared by several), idle (free, but still in the prefix
+index) or blank. Idle pages are evicted only when no blank one is left: least recently used first
+and, within a sequence, deepest first.
+"""
+
+from collections import OrderedDict
+
+from stoker.scheduler.prefix import PrefixIndex
+
+
+class PagePool:
+    def __init__(self, num_pages: int, index: PrefixIndex) -> None:
+        self._index = index
+        self._num_holders = [0] * num_pages
+        self._blank = list(reversed(range(num_pages)))
+        self._idle: OrderedDict[int, None] = OrderedDict()
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    @property
+    def num_used(self) -> int:
+        return len(self._num_holders) - self.num_free
+
+    def count_in_use(self, pages: list[int]) -> int:
+        return sum(self._num_holders[page] > 0 for page in pages)
+
+    def count_unshared(self, pages: list[int]) -> int:
+        return sum(self._num_holders[page] == 1 for page in pages)
+
+    def allocate(self) -> int:
+        if self._blank:
+            page = self._blank.pop()
+        else:
+            page, _ = self._idle.popitem(last=False)
+            self._index.remove(page)
+        self._num_holders[page] = 1
+        return page
+
+    def share(self, pages: list[int]) -> None:
+        """Hold pages that the index supplied."""
+        for page in pages:
+            self._idle.pop(page, None)
+            self._num_holders[page] += 1
+
+    def release(self, pages: list[int]) -> None:
+        for page in reversed(pages):
+            self._num_holders[page] -= 1
+            if self._num_holders[page] == 0:
+                if page in self._index:
+                    self._idle[page] = None
+                else:
+                    self._blank.append(page)

@@ -1,0 +1,264 @@
+"""Plans each step, and commits its output.
+
+A step holds one row for every decoding sequence, then as many prompt tokens as its budget allows.
+Planning needs only counts, so it can run a step ahead of the newest token. Hence:
+
+- a stop is noticed one step late, and the extra token is dropped;
+- a sequence that will end by length is not planned again;
+- a slot and its pages are released only after every step that names them has been committed.
+
+At most one prompt is unfinished between steps. The oldest sequence is never paused, and nothing is
+admitted while it waits for a page, so every request ends.
+"""
+
+from array import array
+from collections import deque
+from collections.abc import Iterable
+from copy import copy
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from stoker.core.config import CapacitySchedulerPolicy
+from stoker.core.plan import LAST_SAMPLED, Plan, StepOutput
+from stoker.core.request import Deltas, Finish, FinishReason, Request
+from stoker.core.status import Capacity, EngineStats
+from stoker.scheduler.admission import Admission, Budget
+from stoker.scheduler.pacing import Pacer
+from stoker.scheduler.safety import safe_growers
+from stoker.scheduler.sequence import Sequence
+from stoker.scheduler.slots import Indexes, SlotTable
+
+Chunk = tuple[Sequence, int]  # So many of a sequence's known tokens, from its first uncomputed one.
+
+
+@dataclass(slots=True)
+class _StepInFlight:
+    sampling_slots: list[int]
+    slots_to_release: list[int] = field(default_factory=list)
+
+
+class Scheduler:
+    def __init__(
+        self,
+        capacity: Capacity,
+        *,
+        policy: CapacitySchedulerPolicy = CapacitySchedulerPolicy.MAX_UTILIZATION,
+        reuse_pages: bool = True,
+        chunk_prompts: bool = True,
+        steps_are_padded: bool = False,
+    ) -> None:
+        self._capacity = capacity
+        self._never_pause = policy == CapacitySchedulerPolicy.GUARANTEED_NO_EVICT
+        self._chunk_prompts = chunk_prompts
+        self._table = SlotTable(capacity, reuse_pages)
+        self._admission = Admission(self._table, capacity, self._never_pause)
+        self._pacer = Pacer(capacity, steps_are_padded)
+        self._sequences: dict[int, Sequence] = {}  # Every unfinished one, by request id.
+        self._unfinished_prompt: Sequence | None = None
+        self._in_flight: deque[_StepInFlight] = deque()
+        self._deltas = Deltas()
+        self._totals = EngineStats()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._sequences or self._in_flight or self._deltas.finishes)
+
+    @property
+    def num_steps_in_flight(self) -> int:
+        return len(self._in_flight)
+
+    @property
+    def request_ids(self) -> list[int]:
+        return list(self._sequences)
+
+    def stats(self) -> EngineStats:
+        stats = copy(self._totals)
+        stats.num_waiting = len(self._admission.waiting)
+        stats.num_running = len(self._table.sequences)
+        stats.num_used_pages = self._table.pool.num_used
+        return stats
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            if request.id in self._sequences:
+                raise ValueError(f"Request id {request.id} is already in use.")
+            sequence = self._admission.new_sequence(request)
+            if sequence.length >= sequence.limit:
+                self._deltas.finishes.append(Finish(request.id, "length"))
+                continue
+            self._sequences[request.id] = self._admission.waiting[request.id] = sequence
+            self._pacer.add(sequence)
+
+    def cancel(self, request_ids: Iterable[int]) -> None:
+        for request_id in request_ids:
+            if sequence := self._sequences.get(request_id):
+                self._finish(sequence, "cancelled")
+
+    def plan(self) -> Plan | None:
+        """The next step, or None if nothing can run until a step in flight is committed."""
+        table = self._table
+        decodes = table.decoding.nonzero()[0]
+        needs_page = table.num_computed[decodes] == table.num_pages[decodes] * table.page_size
+        may_admit = True
+        if np.count_nonzero(needs_page):
+            stalled = self._grow(decodes[needs_page])
+            decodes = table.decoding.nonzero()[0]  # Some may have been paused.
+            if stalled.size:
+                decodes = np.setdiff1d(decodes, stalled, assume_unique=True)
+                oldest = table.arrival[table.occupied].min()
+                may_admit = self._never_pause and table.arrival[stalled].min() > oldest
+        chunks = []
+        if self._unfinished_prompt or self._admission.waiting:
+            chunks = self._choose_chunks(len(decodes), may_admit)
+        return self._build_plan(decodes, chunks) if chunks or decodes.size else None
+
+    def commit(self, output: StepOutput) -> None:
+        """Take in the output of the oldest step in flight."""
+        step = self._in_flight.popleft()
+        running = self._table.sequences
+        request_ids, token_ids = self._deltas.request_ids, self._deltas.token_ids
+        for slot, token in zip(step.sampling_slots, output.token_ids.tolist(), strict=True):
+            if (sequence := running.get(slot)) is None:
+                continue  # It stopped, or was cancelled or paused, after this step was planned.
+            request = sequence.request
+            request_ids.append(request.id)
+            token_ids.append(token)
+            sequence.tokens.append(token)
+            sequence.length += 1
+            if token in request.stop_ids:
+                self._finish(sequence, "stop")
+            elif sequence.length == sequence.limit:
+                self._finish(sequence, "length")
+        for slot in step.slots_to_release:
+            self._table.release(slot)
+
+    def take_deltas(self) -> Deltas:
+        """All tokens and finishes since the last call."""
+        deltas, self._deltas = self._deltas, Deltas()
+        self._totals.total_output_tokens += len(deltas.token_ids)
+        return deltas
+
+    def _grow(self, slots: Indexes) -> Indexes:
+        """Give each slot its next page. Returns those that were refused, and sit this step out."""
+        table, num_pages = self._table, self._capacity.num_pages
+        granted = slots
+        if self._never_pause:
+            if table.total_max_pages > num_pages:
+                running = np.flatnonzero(table.occupied)
+                wants_page = np.isin(running, slots, kind="table")
+                held, maxima = table.num_pages[running], table.max_pages[running]
+                granted = running[safe_growers(num_pages, held, maxima, wants_page)]
+        elif len(slots) > table.pool.num_free:
+            self._pause_youngest(slots)
+            granted = slots[table.occupied[slots]]
+            granted = granted[table.arrival[granted].argsort()]
+        granted = granted[: table.pool.num_free]
+        table.grow(granted)
+        return slots[:0] if len(granted) == len(slots) else np.setdiff1d(slots, granted)
+
+    def _pause_youngest(self, growing: Indexes) -> None:
+        """Pause enough sequences for the rest of `growing` to have their pages by the next step."""
+        table = self._table
+        running = np.flatnonzero(table.occupied)
+        is_ending = table.length[running] == table.limit[running]
+        leaving = running[is_ending].tolist()
+        leaving += [slot for step in self._in_flight for slot in step.slots_to_release]
+        shortfall = len(growing) - table.pool.num_free
+        shortfall -= sum(table.pool.count_unshared(table.pages[slot]) for slot in leaving)
+
+        staying = running[~is_ending]
+        for slot in staying[table.arrival[staying].argsort()][:0:-1].tolist():
+            if shortfall <= 0:
+                break
+            shortfall -= table.pool.count_unshared(table.pages[slot]) + (slot in growing)
+            sequence = table.sequences[slot]
+            self._unseat(sequence)
+            self._admission.waiting[sequence.request.id] = sequence
+            self._admission.waiting.move_to_end(sequence.request.id, last=False)
+            self._totals.total_pauses += 1
+
+    def _choose_chunks(self, num_decodes: int, may_admit: bool) -> list[Chunk]:
+        num_tokens = tokens_per_step = self._capacity.max_num_tokens - num_decodes
+        rate = self._pacer.rate() if self._chunk_prompts and num_decodes else None
+        if rate is not None and rate < num_tokens:
+            num_tokens = min(num_tokens, self._pacer.earn(rate, num_decodes))
+            tokens_per_step = int(rate)
+
+        # A prompt that cannot end in this step offers half of it to whole short prompts.
+        unfinished = self._unfinished_prompt
+        num_pending = self._table.num_pending(unfinished.slot) if unfinished else 0
+        is_long = num_pending > num_tokens
+        num_offered = num_tokens // 2 if is_long else num_tokens - num_pending
+        budget = Budget(num_offered, tokens_per_step, self._chunk_prompts and not is_long)
+        admitted = self._admission.admit(budget, is_long) if may_admit else []
+        for sequence in admitted:
+            self._count_admission(sequence)
+
+        chunks = []
+        num_left = num_tokens
+        if unfinished:
+            admitted.insert(len(admitted) if is_long else 0, unfinished)
+        for sequence in admitted:
+            if size := min(self._table.num_pending(sequence.slot), num_left):
+                chunks.append((sequence, size))
+                num_left -= size
+        self._pacer.spend(num_tokens - num_left)
+        return chunks
+
+    def _count_admission(self, sequence: Sequence) -> None:
+        if sequence.num_cached_tokens is None:
+            prompt_length = len(sequence.request.prompt_ids)
+            num_cached = min(int(self._table.num_computed[sequence.slot]), prompt_length)
+            sequence.num_cached_tokens = num_cached
+            self._totals.total_prompt_tokens += prompt_length
+            self._totals.total_cached_tokens += num_cached
+
+    def _build_plan(self, decodes: Indexes, chunks: list[Chunk]) -> Plan:
+        table, num_decodes = self._table, len(decodes)
+        slots = decodes
+        token_ids = array("i", [LAST_SAMPLED]) * num_decodes
+        lengths = array("i", [1]) * num_decodes
+        if chunks:
+            slots = np.append(decodes, [sequence.slot for sequence, _ in chunks])
+        starts = table.num_computed[slots]
+        for (sequence, size), start in zip(chunks, starts[num_decodes:].tolist(), strict=True):
+            token_ids += sequence.tokens[start : start + size]
+            lengths.append(size)
+            table.index.add(sequence, table.pages[sequence.slot], start, start + size)
+            self._unfinished_prompt = sequence if start + size < sequence.length else None
+
+        row_lengths = np.frombuffer(lengths, np.int32)
+        samples = table.advance(slots, starts + row_lengths)
+        self._in_flight.append(_StepInFlight(slots[samples].tolist()))
+        self._totals.total_steps += 1
+        page_updates, admitted = table.take_changes()
+        return Plan(
+            slots=slots.astype(np.int32),
+            starts=starts,
+            lengths=row_lengths,
+            samples=samples,
+            token_ids=np.frombuffer(token_ids, np.int32),
+            page_updates=page_updates,
+            admitted=admitted,
+        )
+
+    def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
+        request_id = sequence.request.id
+        del self._sequences[request_id]
+        self._pacer.remove(sequence)
+        if self._admission.waiting.pop(request_id, None) is None:
+            self._unseat(sequence)
+        if sequence.output_length and not sequence.stated_output:
+            self._admission.history.record(sequence.output_length)
+        self._deltas.finishes.append(Finish(request_id, reason, sequence.num_cached_tokens or 0))
+
+    def _unseat(self, sequence: Sequence) -> None:
+        slot = sequence.slot
+        self._table.vacate(slot)
+        if sequence is self._unfinished_prompt:
+            self._unfinished_prompt = None
+        if self._in_flight and sequence.length < sequence.limit:
+            self._in_flight[-1].slots_to_release.append(slot)
+        else:
+            self._table.release(slot)

@@ -1,0 +1,29 @@
+"""A request as the scheduler tracks it, from arrival to its end, through any pauses."""
+
+from array import array
+from dataclasses import dataclass, field
+
+from stoker.core.request import Request
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    request: Request
+    arrival: int  # Lower is older.
+    length: int  # Committed tokens: the prompt and the output delivered so far.
+    limit: int  # The length at which it must end.
+    stated_output: int  # The output's length where that can be relied on, else 0.
+    slot: int = -1  # While it runs.
+    num_cached_tokens: int | None = None  # Set by its first admission.
+    # Both stay empty until it nears the head of the queue, so a long queue costs little.
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))
+    page_keys: list[bytes] = field(default_factory=list)
+
+    @property
+    def output_length(self) -> int:
+        return self.length - len(self.request.prompt_ids)
+
+    def load_tokens(self) -> None:
+        if not self.tokens:
+            self.tokens.fromlist(self.request.prompt_ids)
+            self.tokens.fromlist(self.request.output_ids)

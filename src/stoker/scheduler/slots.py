@@ -1,0 +1,118 @@
+"""The running sequences, one array element a slot, and the pages that they hold.
+
+Counts here include the steps in flight. A sequence gets pages for all its known tokens when it is
+seated, so from then on it grows by one page at a time. Leaving takes two calls: `vacate` ends the
+sequence's part in planning, and `release` frees its slot and pages once no step names them.
+"""
+
+import heapq
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.core.plan import Ints
+from stoker.core.request import Request
+from stoker.core.status import Capacity
+from stoker.scheduler.pages import PagePool
+from stoker.scheduler.prefix import PrefixIndex
+from stoker.scheduler.sequence import Sequence
+
+Indexes = NDArray[np.intp]
+
+
+class SlotTable:
+    def __init__(self, capacity: Capacity, reuse_pages: bool) -> None:
+        num_slots = capacity.max_batch_size
+        self.page_size = capacity.page_size
+        self.index = PrefixIndex(capacity.page_size, reuse_pages)
+        self.pool = PagePool(capacity.num_pages, self.index)
+        self.free_slots = list(range(num_slots))  # A heap.
+        self.sequences: dict[int, Sequence] = {}
+        self.pages: list[list[int]] = [[] for _ in range(num_slots)]
+        self.total_max_pages = 0
+
+        self.occupied = np.zeros(num_slots, np.bool_)
+        self.decoding = np.zeros(num_slots, np.bool_)  # Its next row is its last sampled token.
+        self.has_stated_output = np.zeros(num_slots, np.bool_)
+        self.arrival = np.zeros(num_slots, np.int64)
+        self.prompt_length = np.zeros(num_slots, np.int32)
+        self.length = np.zeros(num_slots, np.int32)
+        self.limit = np.zeros(num_slots, np.int32)
+        self.num_computed = np.zeros(num_slots, np.int32)
+        self.num_pages = np.zeros(num_slots, np.int32)
+        self.max_pages = np.zeros(num_slots, np.int32)
+        self.num_borrowed = np.zeros(num_slots, np.int32)  # Pages that others held before it.
+
+        self._page_updates: list[int] = []
+        self._admitted: list[tuple[int, Request]] = []
+
+    def pages_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.page_size)
+
+    def max_pages_of(self, sequence: Sequence) -> int:
+        return self.pages_for(sequence.limit - 1)  # The last token is never computed.
+
+    def num_pending(self, slot: int) -> int:
+        """Its known tokens that no step has been planned for."""
+        return int(self.length[slot] - self.num_computed[slot])
+
+    def seat(self, sequence: Sequence, cached: list[int], num_borrowed: int) -> None:
+        slot = sequence.slot = heapq.heappop(self.free_slots)
+        self.pool.share(cached)
+        num_pages = self.pages_for(sequence.length)
+        pages = cached + [self.pool.allocate() for _ in range(num_pages - len(cached))]
+        for index, page in enumerate(pages):
+            self._page_updates += (slot, index, page)
+        self._admitted.append((slot, sequence.request))
+
+        self.sequences[slot] = sequence
+        self.pages[slot] = pages
+        self.occupied[slot] = True
+        self.has_stated_output[slot] = sequence.stated_output > 0
+        self.arrival[slot] = sequence.arrival
+        self.prompt_length[slot] = len(sequence.request.prompt_ids)
+        self.length[slot] = sequence.length
+        self.limit[slot] = sequence.limit
+        self.num_computed[slot] = len(cached) * self.page_size
+        self.num_pages[slot] = num_pages
+        self.max_pages[slot] = max_pages = self.max_pages_of(sequence)
+        self.num_borrowed[slot] = num_borrowed
+        self.total_max_pages += max_pages
+
+    def grow(self, slots: Indexes) -> None:
+        """Give each slot one more page."""
+        for slot in slots.tolist():
+            pages = self.pages[slot]
+            pages.append(self.pool.allocate())
+            self._page_updates += (slot, len(pages) - 1, pages[-1])
+        self.num_pages[slots] += 1
+
+    def advance(self, slots: Indexes, ends: Ints) -> NDArray[np.bool_]:
+        """Count a planned step's rows as computed. Returns which of them sample."""
+        lengths = self.length[slots]
+        samples = ends == lengths
+        lengths += samples
+        self.num_computed[slots] = ends
+        self.length[slots] = lengths
+        self.decoding[slots] = samples & (lengths < self.limit[slots])
+        return samples
+
+    def vacate(self, slot: int) -> None:
+        sequence = self.sequences.pop(slot)
+        sequence.slot = -1
+        # Output pages are indexed here, not as they fill, which keeps hashing out of most steps.
+        end = min(sequence.length, int(self.num_computed[slot]))
+        self.index.add(sequence, self.pages[slot], len(sequence.request.prompt_ids), end)
+        self.occupied[slot] = self.decoding[slot] = False
+        self.total_max_pages -= self.max_pages_of(sequence)
+
+    def release(self, slot: int) -> None:
+        self.pool.release(self.pages[slot])
+        self.pages[slot] = []
+        heapq.heappush(self.free_slots, slot)
+
+    def take_changes(self) -> tuple[Ints, list[tuple[int, Request]]]:
+        """The page updates and admissions that the worker has not heard of."""
+        changes = np.array(self._page_updates, np.int32).reshape(-1, 3), self._admitted
+        self._page_updates, self._admitted = [], []
+        return changes
