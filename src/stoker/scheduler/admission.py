@@ -61,7 +61,7 @@ class Admission:
     def admit(self, budget: Budget, behind_long_prompt: bool) -> list[Sequence]:
         """Seat all that can start in this step, and take their tokens out of `budget`."""
         self._forecast = None
-        admitted = []
+        admitted: list[Sequence] = []
         while self.waiting and self._is_open(budget):
             head = next(iter(self.waiting.values()))
             if not self._try_seat(head, budget):

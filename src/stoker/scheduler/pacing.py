@@ -11,6 +11,7 @@ from stoker.scheduler.sequence import Sequence
 
 # Just under full, so that admission seldom refuses a prompt and leaves a step ragged.
 TARGET_CACHE_USE = 0.99
+MIN_PROMPT_ONLY_STEP = 128  # In tokens. With nothing to decode, a smaller step would waste time.
 
 
 def padding_multiple(num_tokens: int) -> int:
@@ -53,7 +54,8 @@ class Pacer:
         multiple = padding_multiple(num_decodes + int(rate)) if self._steps_are_padded else 1
         self._credit = min(self._credit, multiple) + rate
         num_tokens = num_decodes + int(self._credit)
-        return max(0, num_tokens - num_tokens % multiple - num_decodes)
+        num_prompt_tokens = num_tokens - num_tokens % multiple - num_decodes
+        return max(num_prompt_tokens, 0 if num_decodes else MIN_PROMPT_ONLY_STEP)
 
     def spend(self, num_tokens: int) -> None:
         self._credit = max(0.0, self._credit - num_tokens)

@@ -180,7 +180,7 @@ class Scheduler:
 
     def _choose_chunks(self, num_decodes: int, may_admit: bool) -> list[Chunk]:
         num_tokens = tokens_per_step = self._capacity.max_num_tokens - num_decodes
-        rate = self._pacer.rate() if self._chunk_prompts and num_decodes else None
+        rate = self._pacer.rate() if self._chunk_prompts else None
         if rate is not None and rate < num_tokens:
             num_tokens = min(num_tokens, self._pacer.earn(rate, num_decodes))
             tokens_per_step = int(rate)
