@@ -15,6 +15,7 @@ from stoker.core.logs import show_logs
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,  # Rich cuts long flag names short to fit its tables.
     pretty_exceptions_enable=False,
     context_settings={
         "token_normalize_func": lambda name: name.replace("_", "-"),

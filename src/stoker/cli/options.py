@@ -37,7 +37,7 @@ ChatTemplateFlag = Annotated[
 
 
 def _flag(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Engine")
+    return typer.Option(*names, help=text)
 
 
 def _switch(text: str, name: str) -> Any:

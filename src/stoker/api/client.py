@@ -1,0 +1,151 @@
+"""A front end's connection to an engine in another process. Every protocol goes through it.
+
+It belongs to one event loop, and imports no tensor library.
+"""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import msgspec
+import zmq
+
+from stoker.api.generation import Dispatcher, Generation, TextReader
+from stoker.api.translator import Translator
+from stoker.core.config import EngineConfig
+from stoker.core.errors import EngineError
+from stoker.core.sampling import SamplingParams
+from stoker.core.status import EngineInfo, EngineStats
+from stoker.engine import wire
+from stoker.text.model_text import ModelText
+
+
+class TextStream:
+    """One request's text. Leaving its `with` block early cancels the request."""
+
+    __slots__ = ("_cancel", "_loop", "_num_read", "_reader", "_waiter", "ended", "generation")
+
+    def __init__(self, generation: Generation, cancel: Callable[[list[int]], None]) -> None:
+        self.generation = generation
+        self.ended = False
+        self._cancel = cancel
+        self._loop = asyncio.get_running_loop()
+        self._reader = TextReader(generation)
+        self._num_read = 0
+        self._waiter: asyncio.Future[None] | None = None
+        generation.listeners = (self._wake,)
+
+    async def read(self) -> str:
+        """All the text that is new, which may be none. Without streaming, it is the whole."""
+        generation = self.generation
+        while not generation.done and not (
+            generation.streaming and len(generation.token_ids) > self._num_read
+        ):
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        if generation.error is not None:
+            raise EngineError(str(generation.error))
+        self.ended = generation.done
+        self._num_read = len(generation.token_ids)
+        return self._reader.read(self._num_read, is_last=self.ended)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.generation.listeners = ()
+        if not self.generation.done:
+            self._cancel([self.generation.request.id])
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+class EngineClient:
+    def __init__(
+        self,
+        wiring: wire.Wiring,
+        index: int,
+        config: EngineConfig,
+        text: ModelText,
+        on_end: Callable[[Generation], None],
+    ) -> None:
+        self.text = text
+        self.info: EngineInfo | None = None  # Set once the engine is ready.
+        self.stats = EngineStats()
+        self._loop = asyncio.get_running_loop()
+        self.failure: asyncio.Future[EngineError] = self._loop.create_future()
+        self._config = config
+        self._request_ids = itertools.count(index, wiring.num_frontends)
+        self._translator: Translator | None = None
+        self._started = asyncio.Event()
+        self._dispatcher = Dispatcher(self._cancel, on_end)
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._decode = msgspec.msgpack.Decoder(wire.FromEngine).decode
+        self._context = zmq.Context()
+        self._inbox = wire.open_inbox(self._context, wiring.frontend_address(index))
+        self._outbox = wire.open_outbox(self._context, wiring.engine_address)
+        self._loop.add_reader(self._inbox.fileno(), self._receive)
+        self._loop.call_soon(self._receive)
+
+    @property
+    def num_open(self) -> int:
+        return self._dispatcher.num_open
+
+    async def wait_until_ready(self) -> EngineInfo:
+        await self._started.wait()
+        self._dispatcher.raise_if_failed()
+        assert self.info is not None
+        return self.info
+
+    async def start(
+        self,
+        prompt_ids: Sequence[int],
+        params: SamplingParams,
+        *,
+        arrival_time: float,
+        streaming: bool,
+    ) -> TextStream:
+        """Submits a request, or raises `RequestError`. It waits for an engine that is loading."""
+        await self.wait_until_ready()
+        assert self._translator is not None
+        (request,) = self._translator.translate([prompt_ids], [params])
+        generation = Generation(
+            request, params, self.text.tokenizer, arrival_time=arrival_time, streaming=streaming
+        )
+        self._dispatcher.add([generation])
+        self._outbox.send(self._encode(wire.Submit([request])))
+        return TextStream(generation, self._cancel)
+
+    def fail(self, message: str) -> None:
+        """Ends every open request with this error, and refuses new ones."""
+        if not self.failure.done():
+            self.failure.set_result(EngineError(message))
+            self._dispatcher.fail(self.failure.result())
+            self._started.set()
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._inbox.fileno())
+        self._context.destroy(linger=0)
+
+    def _cancel(self, request_ids: list[int]) -> None:
+        self._outbox.send(self._encode(wire.Cancel(request_ids)))
+
+    def _receive(self) -> None:
+        if self._inbox.closed:
+            return
+        messages = list(wire.waiting_messages(self._inbox))
+        if len(messages) == wire.MAX_MESSAGES_PER_TURN:
+            self._loop.call_soon(self._receive)  # ZeroMQ signals again only once it is drained.
+        for message in map(self._decode, messages):
+            if isinstance(message, wire.Update):
+                self.stats = message.stats or self.stats
+                self._dispatcher.deliver(message.deltas)
+            elif isinstance(message, wire.Ready):
+                self.info = info = message.info
+                self._translator = Translator(self.text, self._config, info, self._request_ids)
+                self._started.set()
+            else:
+                self.fail(message.message)

@@ -1,0 +1,180 @@
+"""Requests in flight: hands each step's tokens to their owners, and watches for stop strings.
+
+Under `LLM`, `deliver` runs on the loop's thread between two steps, so its cost per token is lost
+throughput. It only appends ids; whoever reads a generation decodes the text.
+"""
+
+from collections.abc import Callable, Iterable
+from time import perf_counter
+
+from stoker.core.errors import EngineError
+from stoker.core.request import Deltas, FinishReason, Request
+from stoker.core.sampling import SamplingParams
+from stoker.text.completion import CompletionText
+from stoker.text.tokenizer import Tokenizer
+
+
+class Generation:
+    """One request's output so far. Only its dispatcher writes; `token_ids` only grows."""
+
+    __slots__ = (
+        "arrival_time",
+        "done",
+        "error",
+        "finish_reason",
+        "finish_time",
+        "first_token_time",
+        "listeners",
+        "num_cached_tokens",
+        "params",
+        "request",
+        "scanner",
+        "stop_reason",
+        "streaming",
+        "token_ids",
+        "tokenizer",
+        "watched",
+    )
+
+    def __init__(
+        self,
+        request: Request,
+        params: SamplingParams,
+        tokenizer: Tokenizer | None,
+        *,
+        arrival_time: float,
+        streaming: bool,
+    ) -> None:
+        self.request = request
+        self.params = params
+        self.tokenizer = tokenizer
+        self.streaming = streaming
+        self.token_ids: list[int] = []
+        self.done = False  # Set last, so that a reader who sees it sees everything.
+        self.error: EngineError | None = None
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None
+        self.num_cached_tokens = 0
+        self.arrival_time = arrival_time
+        self.first_token_time: float | None = None
+        self.finish_time: float | None = None
+        # Called when it is done and, if streaming, for each token. Replaced, never mutated.
+        self.listeners: tuple[Callable[[], object], ...] = ()
+        self.watched = True  # Whether a new token needs more than appending.
+        self.scanner = (
+            CompletionText(tokenizer, request, params) if params.stop and tokenizer else None
+        )
+
+    def notify(self) -> None:
+        for listener in self.listeners:
+            listener()
+
+
+class TextReader:
+    """Decodes a generation at the reader's pace."""
+
+    __slots__ = ("_generation", "_num_read", "_text")
+
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+        self._num_read = 0
+        tokenizer, params = generation.tokenizer, generation.params
+        self._text = (
+            CompletionText(tokenizer, generation.request, params)
+            if tokenizer and params.detokenize
+            else None
+        )
+
+    def read(self, num_tokens: int, *, is_last: bool) -> str:
+        """The text that is new, up to the generation's first `num_tokens` tokens."""
+        if self._text is None:
+            return ""
+        text = self._text.push(self._generation.token_ids[self._num_read : num_tokens])
+        self._num_read = num_tokens
+        return text + self._text.flush() if is_last else text
+
+
+class Dispatcher:
+    """`deliver` and `fail` never run at once; `add` may come from any thread."""
+
+    def __init__(
+        self,
+        cancel: Callable[[list[int]], None],
+        on_end: Callable[[Generation], None] | None = None,
+    ) -> None:
+        self._cancel = cancel
+        self._on_end = on_end
+        self._live: dict[int, Generation] = {}
+        self._failure: EngineError | None = None
+
+    @property
+    def num_open(self) -> int:
+        return len(self._live)
+
+    def add(self, generations: Iterable[Generation]) -> None:
+        self._live.update({generation.request.id: generation for generation in generations})
+        # Checked afterwards, so that a concurrent `fail` either ends them or is seen here.
+        self.raise_if_failed()
+
+    def raise_if_failed(self) -> None:
+        if self._failure is not None:
+            raise EngineError(str(self._failure)) from self._failure.__cause__
+
+    def deliver(self, deltas: Deltas) -> None:
+        if self._failure is not None:
+            return
+        live = self._live
+        now = perf_counter()
+        stopped: list[int] = []
+        for request_id, token_id in zip(deltas.request_ids, deltas.token_ids, strict=True):
+            generation = live[request_id]
+            if generation.watched:
+                _deliver_watched(generation, token_id, now, stopped)
+            else:
+                generation.token_ids.append(token_id)
+        if stopped:
+            self._cancel(stopped)
+        for finish in deltas.finishes:
+            generation = live.pop(finish.request_id)
+            reason = finish.reason
+            if generation.stop_reason is not None:  # A stop string, which the engine never sees.
+                reason = "stop"
+            elif reason == "stop":
+                last_id = generation.token_ids[-1]
+                if last_id in (generation.params.stop_token_ids or ()):
+                    generation.stop_reason = last_id
+            generation.finish_reason = reason
+            generation.num_cached_tokens = finish.num_cached_tokens
+            self._end(generation, now)
+
+    def fail(self, error: EngineError) -> None:
+        """Ends every open request with the first error, and refuses new ones."""
+        self._failure = self._failure or error
+        while self._live:
+            _, generation = self._live.popitem()
+            generation.error = self._failure
+            self._end(generation, perf_counter())
+
+    def _end(self, generation: Generation, now: float) -> None:
+        generation.finish_time = now
+        generation.done = True
+        if self._on_end is not None:
+            self._on_end(generation)
+        generation.notify()
+
+
+def _deliver_watched(generation: Generation, token_id: int, now: float, stopped: list[int]) -> None:
+    scanner = generation.scanner
+    if generation.first_token_time is None:
+        generation.first_token_time = now
+        generation.watched = generation.streaming or scanner is not None
+    if scanner is not None:
+        if generation.stop_reason is not None:  # Sampled before the cancellation arrived.
+            return
+        scanner.push((token_id,))
+        if scanner.stop_string is not None:
+            generation.stop_reason = scanner.stop_string
+            stopped.append(generation.request.id)
+    generation.token_ids.append(token_id)
+    if generation.streaming:
+        generation.notify()

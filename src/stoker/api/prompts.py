@@ -1,0 +1,76 @@
+"""The forms in which Python callers give prompts: text, ids, arrays and dicts, alone or listed."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+from stoker.core.checks import quoted
+from stoker.core.errors import RequestError
+from stoker.core.sampling import SamplingParams
+from stoker.text.model_text import ModelText
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+
+
+def list_prompts(inputs: Any) -> tuple[list[str | Sequence[int]], bool]:
+    """The prompts in `inputs`, and whether it was a single one."""
+    if hasattr(inputs, "tolist"):
+        inputs = inputs.tolist()
+    if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
+        return [plain_prompt(inputs)], True
+    items = list(inputs)
+    if items and isinstance(items[0], Number):
+        return [items], True
+    return [item if type(item) is list else plain_prompt(item) for item in items], False
+
+
+def plain_prompt(prompt: Any) -> str | Sequence[int]:
+    if isinstance(prompt, Mapping) and prompt.keys() in ({"prompt"}, {"prompt_token_ids"}):
+        (prompt,) = prompt.values()
+    if hasattr(prompt, "tolist"):
+        prompt = prompt.tolist()
+    if not isinstance(prompt, str | list | tuple | range):
+        raise RequestError(
+            "A prompt must be text, a list of token ids, or a dict of either 'prompt' or "
+            f"'prompt_token_ids', not {quoted(prompt)}.",
+            "prompt",
+        )
+    return prompt
+
+
+def list_params(params: object, num_prompts: int) -> list[SamplingParams]:
+    """One `SamplingParams` for each prompt."""
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * num_prompts
+    if not isinstance(params, list | tuple) or not all(
+        isinstance(each, SamplingParams) for each in params
+    ):
+        raise RequestError(
+            f"sampling_params must be a SamplingParams or a list of them, not {quoted(params)}.",
+            "sampling_params",
+        )
+    if len(params) != num_prompts:
+        raise RequestError(
+            f"There are {num_prompts} prompts but {len(params)} sampling_params. "
+            "Give one for all, or one for each.",
+            "sampling_params",
+        )
+    return list(params)
+
+
+def encode_prompts(
+    text: ModelText, prompts: Sequence[str | Sequence[int]], params: Sequence[SamplingParams]
+) -> list[Sequence[int]]:
+    """Each prompt's ids. Texts are encoded together, which uses every core."""
+    encoded: list[Any] = list(prompts)
+    groups: dict[bool, list[int]] = {}
+    for index, prompt in enumerate(prompts):
+        if isinstance(prompt, str):
+            groups.setdefault(params[index].add_special_tokens, []).append(index)
+    for add_special_tokens, indexes in groups.items():
+        tokenizer = text.require_tokenizer("A text prompt", "prompt")
+        texts = [encoded[index] for index in indexes]
+        batch = tokenizer.encode_batch(texts, add_special_tokens=add_special_tokens)
+        for index, ids in zip(indexes, batch, strict=True):
+            encoded[index] = ids
+    return encoded

@@ -1,0 +1,145 @@
+"""The one translation from a user's prompt and `SamplingParams` to the engine's `Request`."""
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from numbers import Integral
+from typing import Annotated
+
+import msgspec
+
+from stoker.core.checks import quoted
+from stoker.core.config import EngineConfig
+from stoker.core.errors import RequestError
+from stoker.core.request import MAX_STOP_IDS, Request, Sampler
+from stoker.core.sampling import SamplingParams
+from stoker.core.status import EngineInfo
+from stoker.text.model_text import ModelText
+
+# Below this, dividing by the temperature only risks overflow.
+_MIN_TEMPERATURE = 1e-5
+
+
+class Translator:
+    """Checks requests against one model, and resolves their defaults. Safe across threads."""
+
+    def __init__(
+        self,
+        text: ModelText,
+        config: EngineConfig,
+        info: EngineInfo,
+        request_ids: Iterator[int] | None = None,
+    ) -> None:
+        self._text = text
+        self._vocab_size = info.vocab_size
+        self._capacity = info.capacity
+        self._is_chunked = config.enable_chunked_prefill
+        self._eos_ids = [i for i in text.eos_ids if 0 <= i < info.vocab_size]
+        self._request_ids = request_ids or itertools.count()
+        self._seeds = random.Random()  # Its own, so that the caller's random.seed() is unaffected.
+        token_id = Annotated[int, msgspec.Meta(ge=0, lt=info.vocab_size)]
+        self._prompt_type = list[token_id]
+
+    def translate(
+        self, prompts: Sequence[Sequence[int]], params: Sequence[SamplingParams]
+    ) -> list[Request]:
+        """One request for each prompt. If any is invalid, the error says which."""
+        requests = []
+        resolved = None
+        for index, (prompt, wanted) in enumerate(zip(prompts, params, strict=True)):
+            try:
+                if wanted is not resolved:
+                    shared, stop_ids = self._sampler(wanted), self._stop_ids(wanted)
+                    resolved = wanted
+                prompt_ids = self._prompt_ids(prompt)
+            except RequestError as error:
+                if len(prompts) == 1:
+                    raise
+                raise RequestError(f"Prompt {index}: {error}", error.param) from None
+            room = self._capacity.max_seq_len - len(prompt_ids)
+            max_tokens = wanted.max_tokens and min(wanted.max_tokens, room)
+            sampler = shared
+            if sampler.temperature and wanted.seed is None:
+                sampler = msgspec.structs.replace(sampler, seed=self._seeds.getrandbits(64))
+            if sampler.min_tokens > room:
+                sampler = msgspec.structs.replace(sampler, min_tokens=room)
+            request_id = next(self._request_ids)
+            requests.append(Request(request_id, prompt_ids, max_tokens, sampler, stop_ids))
+        return requests
+
+    def _prompt_ids(self, prompt: Sequence[int]) -> list[int]:
+        """A copy, since the engine reads it long after the call."""
+        length, context = len(prompt), self._capacity.max_seq_len
+        if length == 0:
+            raise RequestError("The prompt is empty. It needs at least one token.", "prompt")
+        if length >= context:
+            raise RequestError(
+                f"The prompt has {length} tokens, but this model's maximum context length is "
+                f"{context} tokens, which must also hold the output. Shorten the prompt.",
+                "prompt",
+            )
+        if not self._is_chunked and length > self._capacity.max_num_tokens:
+            raise RequestError(
+                f"The prompt has {length} tokens, but max_num_tokens is "
+                f"{self._capacity.max_num_tokens} and chunked prefill is off. Turn it on, "
+                "or shorten the prompt.",
+                "prompt",
+            )
+        try:
+            return msgspec.convert(prompt, self._prompt_type)
+        except msgspec.ValidationError:  # Either a bad id, or NumPy's integers.
+            return [self._token_id(token_id, "prompt") for token_id in prompt]
+
+    def _token_id(self, value: object, name: str) -> int:
+        if not isinstance(value, Integral) or isinstance(value, bool):
+            raise RequestError(f"{name} holds {quoted(value)}, which is not a token id.", name)
+        if not 0 <= int(value) < self._vocab_size:
+            raise RequestError(
+                f"{name} holds the token id {quoted(int(value))}, which is outside this model's "
+                f"vocabulary (0 to {self._vocab_size - 1}).",
+                name,
+            )
+        return int(value)
+
+    def _stop_ids(self, params: SamplingParams) -> list[int]:
+        if params.stop:
+            self._text.require_tokenizer("A stop string", "stop")
+        eos_ids = self._eos_ids
+        if params.end_id is not None:
+            eos_ids = [self._token_id(params.end_id, "end_id")] if params.end_id >= 0 else []
+        asked = [self._token_id(i, "stop_token_ids") for i in params.stop_token_ids or ()]
+        stop_ids = list(dict.fromkeys(asked if params.ignore_eos else asked + eos_ids))
+        if len(stop_ids) > MAX_STOP_IDS:
+            raise RequestError(
+                f"stop_token_ids and the EOS ids may be {MAX_STOP_IDS} at most, "
+                f"not {len(stop_ids)}.",
+                "stop_token_ids",
+            )
+        return stop_ids
+
+    def _sampler(self, params: SamplingParams) -> Sampler:
+        penalized = Sampler(
+            repetition_penalty=params.repetition_penalty or 1.0,
+            presence_penalty=params.presence_penalty or 0.0,
+            frequency_penalty=params.frequency_penalty or 0.0,
+            seed=(params.seed or 0) % 2**64,
+            min_tokens=params.min_tokens or 0,
+        )
+        if _is_greedy(params):
+            return penalized
+        top_k = params.top_k or 0
+        return msgspec.structs.replace(
+            penalized,
+            temperature=params.temperature or 1.0,
+            top_k=top_k if 0 < top_k < self._vocab_size else 0,
+            top_p=params.top_p or 1.0,
+            min_p=params.min_p or 0.0,
+        )
+
+
+def _is_greedy(params: SamplingParams) -> bool:
+    if params.top_k == 1 or params.top_p == 0:
+        return True
+    if params.temperature is not None:
+        return params.temperature < _MIN_TEMPERATURE
+    return params.top_k is None and params.top_p is None and params.min_p is None

@@ -1,0 +1,53 @@
+"""Starts child processes that cannot outlive their parent.
+
+The parent holds the write end of each child's standard input. However the parent ends, the child
+reads end-of-file there.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+
+Child = subprocess.Popen[bytes]
+
+
+def start_child(module: str, *arguments: str, pass_fds: Sequence[int] = ()) -> Child:
+    return subprocess.Popen(
+        # -P and the parent's path: the child imports what the parent would, and nothing else.
+        [sys.executable, "-P", "-m", module, *arguments],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        stdin=subprocess.PIPE,
+        pass_fds=pass_fds,
+        start_new_session=True,  # Ctrl-C reaches the parent alone, which ends children in order.
+    )
+
+
+def stop_children(children: Sequence[Child], *, timeout: float) -> None:
+    """Tells them to exit, and kills any that has not within `timeout` seconds."""
+    for child in children:
+        if child.stdin is not None:
+            child.stdin.close()
+    for child in children:
+        try:
+            child.wait(timeout)
+        except subprocess.TimeoutExpired:
+            child.kill()
+            child.wait()
+
+
+def wait_for_parent() -> None:
+    """In a child: returns once the parent has died, or wants it to exit."""
+    with contextlib.suppress(OSError):
+        while os.read(0, 1):
+            pass
+
+
+def describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed, perhaps by the system for lack of memory"
+    if status < 0:
+        return f"was ended by a signal ({signal.strsignal(-status)})"
+    return f"exited with status {status}"

@@ -1,0 +1,80 @@
+"""The messages between front ends and an engine's process, and the sockets that carry them.
+
+Each process pulls from one Unix socket in a folder that only this user can enter. Request `r`
+belongs to front end `r % num_frontends`.
+"""
+
+from collections.abc import Iterator
+
+import zmq
+from msgspec import Struct
+
+from stoker.core.request import Deltas, Request
+from stoker.core.status import EngineInfo, EngineStats
+
+# One turn reads no more, so that a flood cannot keep the reader from its other work.
+MAX_MESSAGES_PER_TURN = 1024
+
+_NOBLOCK = int(zmq.NOBLOCK)
+
+
+class Submit(Struct, array_like=True, tag=0):
+    requests: list[Request]
+
+
+class Cancel(Struct, array_like=True, tag=1):
+    request_ids: list[int]
+
+
+class Ready(Struct, array_like=True, tag=2):
+    info: EngineInfo
+
+
+class Update(Struct, array_like=True, tag=3):
+    deltas: Deltas
+    stats: EngineStats | None
+
+
+class Failed(Struct, array_like=True, tag=4):
+    message: str
+
+
+ToEngine = Submit | Cancel
+FromEngine = Ready | Update | Failed
+
+
+class Wiring(Struct, frozen=True):
+    folder: str
+    num_frontends: int
+
+    @property
+    def engine_address(self) -> str:
+        return f"ipc://{self.folder}/engine"
+
+    def frontend_address(self, index: int) -> str:
+        return f"ipc://{self.folder}/frontend{index}"
+
+
+def open_inbox(context: zmq.Context, address: str) -> zmq.Socket:
+    socket = context.socket(zmq.PULL)
+    socket.setsockopt(zmq.RCVHWM, 0)
+    socket.bind(address)
+    return socket
+
+
+def open_outbox(context: zmq.Context, address: str) -> zmq.Socket:
+    """Sending never blocks or drops, even before the other side has bound its inbox."""
+    socket = context.socket(zmq.PUSH)
+    socket.setsockopt(zmq.SNDHWM, 0)
+    socket.setsockopt(zmq.LINGER, 0)
+    socket.setsockopt(zmq.RECONNECT_IVL, 20)
+    socket.connect(address)
+    return socket
+
+
+def waiting_messages(inbox: zmq.Socket) -> Iterator[bytes]:
+    try:
+        for _ in range(MAX_MESSAGES_PER_TURN):
+            yield inbox.recv(_NOBLOCK)
+    except zmq.Again:
+        return

@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API, translated to and from the engine's requests."""

@@ -1,0 +1,146 @@
+"""A model folder's tokenizer: text to ids, and each id's bytes."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from stoker.checkpoint.files import read_json, read_text
+from stoker.core.errors import ModelError, RequestError
+from stoker.text.pieces import Pieces
+
+# From here on, encoding lets go of the GIL. Below, handing over to a thread costs too much.
+LONG_TEXT_LENGTH = 2000
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_GPT2_END = "<|endoftext|>"
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(
+        self, backend: tokenizers.Tokenizer, special_tokens: Mapping[str, str] | None = None
+    ) -> None:
+        # A tokenizer.json saved after training may still carry the trainer's settings.
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self.special_tokens = dict(special_tokens or {})  # By role, such as "bos_token".
+        eos_token = self.special_tokens.get("eos_token")
+        self.eos_id: int | None = backend.token_to_id(eos_token) if eos_token else None
+        self._all_pieces = Pieces(backend, skip_special_tokens=False)
+        self._plain_pieces = Pieces(backend, skip_special_tokens=True)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        if len(text) >= LONG_TEXT_LENGTH:
+            return self.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        _check_unicode(text)
+        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def encode_batch(self, texts: list[str], *, add_special_tokens: bool = True) -> list[list[int]]:
+        for text in texts:
+            _check_unicode(text)
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
+
+    def pieces(self, *, skip_special_tokens: bool) -> Pieces:
+        return self._plain_pieces if skip_special_tokens else self._all_pieces
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    config = read_optional_json(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in config:  # Older folders keep the roles in a second file.
+        config |= read_optional_json(folder / "special_tokens_map.json")
+    backend = _load_backend(folder)
+    if not (folder / "tokenizer.json").exists():
+        config.setdefault("eos_token", _GPT2_END)
+    roles = {
+        role: content
+        for role, token in config.items()
+        if role.endswith("_token") and (content := _content_of(token))
+    }
+    try:
+        _add_configured_tokens(backend, config, roles)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise ModelError(
+            f"The added tokens in {folder / 'tokenizer_config.json'} are malformed. "
+            "Correct the file or download it again."
+        ) from None
+    return Tokenizer(backend, roles)
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _load_backend(folder: Path) -> tokenizers.Tokenizer:
+    whole, vocab, merges = folder / "tokenizer.json", folder / "vocab.json", folder / "merges.txt"
+    try:
+        if whole.exists():
+            return tokenizers.Tokenizer.from_str(read_text(whole))
+        if vocab.exists() and merges.exists():
+            return _byte_level_bpe(read_json(vocab), read_text(merges))
+    except ModelError:
+        raise
+    except Exception as error:  # The library raises nothing narrower.
+        path = whole if whole.exists() else merges
+        raise ModelError(f"{path} is damaged ({error}). Restore it or download it again.") from None
+    if (folder / "tokenizer.model").exists():
+        raise ModelError(
+            f"{folder} has only a SentencePiece tokenizer.model. Write its tokenizer.json with "
+            "transformers: AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
+        )
+    raise ModelError(
+        f"{folder} has no tokenizer.json. Name a model that has one with --tokenizer "
+        "(tokenizer= in Python), or pass token ids to an LLM with skip_tokenizer_init=True."
+    )
+
+
+def _byte_level_bpe(vocab: dict[str, int], merges: str) -> tokenizers.Tokenizer:
+    lines = [line for line in merges.split("\n") if line and not line.startswith("#version")]
+    pairs = [(left, right) for left, right in (line.split(" ") for line in lines)]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, pairs))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return backend
+
+
+def _add_configured_tokens(
+    backend: tokenizers.Tokenizer, config: dict[str, Any], roles: dict[str, str]
+) -> None:
+    """Like transformers, honours tokens that only tokenizer_config.json adds or marks special."""
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    added = config.get("added_tokens_decoder") or {}
+    settings = ("single_word", "lstrip", "rstrip", "normalized", "special")
+    missing = [
+        tokenizers.AddedToken(token["content"], **{k: token[k] for k in settings if k in token})
+        for _, token in sorted(added.items(), key=lambda item: int(item[0]))
+        if token["content"] not in known
+    ]
+    known.update(token.content for token in missing)
+    extras = config.get("additional_special_tokens") or config.get("extra_special_tokens") or []
+    extras = extras.values() if isinstance(extras, dict) else extras
+    missing += [
+        tokenizers.AddedToken(content, special=True, normalized=False)
+        for content in dict.fromkeys([*roles.values(), *map(_content_of, extras)])
+        if content and content not in known
+    ]
+    if missing:
+        backend.add_tokens(missing)
+
+
+def _content_of(token: object) -> str | None:
+    content = token.get("content") if isinstance(token, dict) else token
+    return content if isinstance(content, str) else None
+
+
+def _check_unicode(text: str) -> None:
+    if not text.isascii() and (found := _SURROGATE.search(text)):
+        raise RequestError(
+            f"The prompt is not valid Unicode: character {found.start()} is the lone surrogate "
+            f"{found.group()!a}. Check the encoding of its source.",
+            "prompt",
+        )
