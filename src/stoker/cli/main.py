@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import stoker
+from stoker.cli import bench
 from stoker.cli.chat import chat
 from stoker.cli.generate import generate
 from stoker.cli.serve import serve
@@ -25,6 +26,7 @@ app = typer.Typer(
 app.command()(serve)
 app.command()(generate)
 app.command()(chat)
+app.add_typer(bench.app, name="bench")
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,98 @@
+"""Every published GPU figure: its workload, and the best that others have published for an H100.
+
+Published figures are TensorRT-LLM's best across releases unless `source` says otherwise. They
+used real weights and were not rerun.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Metric = Literal["throughput", "user_rate", "first_token", "peak_memory", "start"]
+
+UNITS: dict[Metric, str] = {
+    "throughput": "tokens/s",
+    "user_rate": "tokens/s",
+    "first_token": "ms",
+    "peak_memory": "GiB",
+    "start": "s",
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    title: str
+    group: str  # Rows of a group share one load of the model.
+    metric: Metric
+    lengths: tuple[int, int] = (128, 128)  # Prompt and output.
+    counts: tuple[int, int] = (1, 1)  # Requests, or a peer's repeats: in a full and a short run.
+    concurrency: int | None = None  # None queues every request at once.
+    sampled: bool = False  # Temperature 0.8 with top-p 0.95.
+    published: float | None = None
+    source: str = "TensorRT-LLM"
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """One row over another from the same run."""
+
+    name: str
+    row: str
+    base: str
+    field: str = "value"
+
+
+MANY, FEW = (30_000, 8192), (16, 4)
+USERS = (5120, 2048)
+
+# fmt: off
+ROWS = [
+    Row("start-cold", "Start to ready, kernel cache empty", "server", "start"),
+    Row("start-warm", "Start to ready, kernel cache warm", "server", "start"),
+    Row("http-256", "256 users over HTTP", "server", "throughput", counts=USERS, concurrency=256),
+
+    Row("fp8-one-user", "One user, FP8", "fp8", "user_rate", counts=FEW, concurrency=1,
+        published=227, source="NIM"),
+    Row("fp8-first-token-128", "First token, 128", "fp8", "first_token", (128, 1), (64, 16), 1,
+        published=6.5, source="TensorRT-LLM, 7B"),
+    Row("fp8-first-token-2048", "First token, 2,048", "fp8", "first_token", (2048, 1), (64, 16), 1,
+        published=32.4, source="TensorRT-LLM, 7B"),
+    Row("fp8-one-user-32k", "One user at 32K, FP8", "fp8", "user_rate", (32_768, 128), (4, 1), 1),
+    Row("fp8-128-128", "FP8, 128/128", "fp8", "throughput", counts=MANY, published=28_312),
+    Row("fp8-sampled", "FP8, 128/128, sampled", "fp8", "throughput", counts=MANY, sampled=True),
+    Row("fp8-256-users", "256 users in-process", "fp8", "throughput", counts=USERS,
+        concurrency=256),
+    Row("fp8-2048-128", "FP8, 2048/128", "fp8", "throughput", (2048, 128), (3000, 600),
+        published=3496),
+    Row("fp8-1000-1000", "FP8, 1000/1000", "fp8", "throughput", (1000, 1000), (3000, 1000),
+        published=15_271),
+    Row("fp8-128k-prompt", "A 128K prompt, peak memory", "fp8", "peak_memory", (131_040, 32)),
+    Row("fp8-20000-2000", "FP8, 20000/2000", "fp8", "throughput", (20_000, 2000), (176, 44),
+        published=1379),
+
+    Row("bf16-one-user", "One user, bf16", "bf16", "user_rate", counts=FEW, concurrency=1,
+        published=165, source="gpt-fast"),
+    Row("bf16-128-128", "bf16, 128/128", "bf16", "throughput", counts=MANY, published=16_117),
+
+    Row("transformers-one-user", "transformers, one user", "transformers", "user_rate",
+        counts=(2, 1), concurrency=1),
+    Row("transformers-batch", "transformers, a static batch", "transformers", "throughput",
+        counts=(2, 1), concurrency=512),
+    Row("transformers-compiled", "transformers compiled, one user", "transformers", "user_rate",
+        counts=(2, 1), concurrency=1),
+
+    Row("untuned-one-user", "Untuned shape, one user", "untuned", "user_rate", counts=FEW,
+        concurrency=1),
+    Row("untuned-128-128", "Untuned shape, 128/128", "untuned", "throughput", counts=MANY),
+]
+# fmt: on
+
+RATIOS = [
+    Ratio("http-over-in-process", "http-256", "fp8-256-users"),
+    Ratio("sampled-over-greedy", "fp8-sampled", "fp8-128-128"),
+    Ratio("one-user-over-transformers", "bf16-one-user", "transformers-one-user"),
+    Ratio("one-user-over-compiled", "bf16-one-user", "transformers-compiled"),
+    Ratio("batch-over-transformers", "bf16-128-128", "transformers-batch"),
+    Ratio("untuned-share-one-user", "untuned-one-user", "fp8-one-user", "share_of_limit"),
+    Ratio("untuned-share-128-128", "untuned-128-128", "fp8-128-128", "share_of_limit"),
+]
