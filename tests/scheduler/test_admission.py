@@ -103,6 +103,19 @@ def test_a_burst_that_fits_is_not_paced():
     assert worker.step_sizes[:6] == [2048] * 6
 
 
+def test_a_short_request_does_not_wait_for_the_pace_of_long_ones():
+    engine, _ = counting_engine(
+        num_pages=4096, page_size=16, max_batch_size=128, max_num_tokens=512, max_seq_len=4096
+    )
+    engine.submit([Request(index, [1] * 20, max_tokens=2000) for index in range(100)])
+    transcript = Transcript(engine)
+    for _ in range(10):
+        transcript.step()
+    assert engine.stats().num_running < 16
+    transcript.run([Request(-1, [2] * 8, max_tokens=8)], until=-1, max_steps=25)
+    assert list(transcript.finishes) == [-1]
+
+
 def test_forecast_equals_a_step_by_step_count():
     rng = np.random.default_rng(0)
     for page_size in [1, 4, 16] * 20:

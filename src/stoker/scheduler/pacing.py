@@ -2,9 +2,13 @@
 
 Admitted as fast as they fit, requests of like length run in waves: all are short together, when the
 cache is half empty, and long together. Admitted at the rate that the cache sustains, they are of
-all ages, so more run at once, and every step has prompt tokens to fill its padding with. Pacing
-never applies while the cache or the slots could take everything that is waiting.
+all ages, so more run at once, and every step has prompt tokens to fill its padding with.
+
+Pacing applies only while the cache is scarcer than slots and all outputs have like, stated lengths.
+Any other request turns it off, and so never waits for the pace of longer ones.
 """
+
+from collections import Counter
 
 from stoker.core.status import Capacity
 from stoker.scheduler.sequence import Sequence
@@ -29,6 +33,7 @@ class Pacer:
         self._prompt_tokens = 0
         self._final_tokens = 0
         self._token_steps = 0
+        self._output_bit_lengths: Counter[int] = Counter()
 
     def add(self, sequence: Sequence) -> None:
         self._count(sequence, 1)
@@ -37,13 +42,13 @@ class Pacer:
         self._count(sequence, -1)
 
     def rate(self) -> float | None:
-        """The prompt tokens a step that keep the cache just full, or None if it is not scarce."""
-        capacity = self._capacity
-        cache_tokens = capacity.num_pages * capacity.page_size
-        share_with_slots = capacity.max_batch_size / max(
-            self._num_requests, capacity.max_batch_size
-        )
-        if self._final_tokens * share_with_slots <= cache_tokens:
+        """The prompt tokens a step that keep the cache just full, or None for no pacing."""
+        num_slots = self._capacity.max_batch_size
+        cache_tokens = self._capacity.num_pages * self._capacity.page_size
+        if self._final_tokens * num_slots <= cache_tokens * max(self._num_requests, num_slots):
+            return None
+        bit_lengths = +self._output_bit_lengths
+        if 0 in bit_lengths or max(bit_lengths) - min(bit_lengths) > 1:
             return None
         # One prompt is always part-way in, and holds its pages already.
         usable_tokens = cache_tokens - self._prompt_tokens / self._num_requests
@@ -61,10 +66,10 @@ class Pacer:
         self._credit = max(0.0, self._credit - num_tokens)
 
     def _count(self, sequence: Sequence, sign: int) -> None:
-        # An unknown output counts as none: such requests end at scattered times without help.
         prompt, output = len(sequence.request.prompt_ids), sequence.stated_output
         mean_tokens_held = prompt + (output + self._capacity.page_size) // 2
         self._num_requests += sign
         self._prompt_tokens += sign * prompt
         self._final_tokens += sign * (prompt + output)
         self._token_steps += sign * mean_tokens_held * (output + 1)
+        self._output_bit_lengths[output.bit_length()] += sign
