@@ -1,0 +1,82 @@
+"""Any combination of scheduling features gives the plain path's tokens, under any sampling.
+
+A new feature that must not change the output joins `draw_engine` or `draw_params`.
+"""
+
+import random
+
+import pytest
+
+from stoker import SamplingParams
+from tests.support.oracle import generate, start_llm
+
+VOCAB_SIZE, MAX_SEQ_LEN = 256, 96
+
+
+def draw_engine(rng):
+    return {
+        "max_seq_len": MAX_SEQ_LEN,
+        "max_num_tokens": rng.choice([5, 16, 37, 256]),
+        "max_batch_size": rng.choice([3, 16]),
+        "enable_chunked_prefill": rng.random() < 0.8,
+        "page_size": rng.choice([1, 2, 4, 16, 32]),
+        "cache_tokens": rng.choice([MAX_SEQ_LEN, 160, 160, 2048]),
+        "reuse": rng.random() < 0.7,
+        "disable_overlap_scheduler": rng.random() < 0.3,
+        "policy": rng.choice(["max_utilization", "max_utilization", "guaranteed_no_evict"]),
+    }
+
+
+def draw_params(rng):
+    options = {
+        "temperature": rng.choice([0.0, 0.7, 1.5]),
+        "top_k": rng.choice([3, 40]),
+        "top_p": rng.choice([0.5, 0.95]),
+        "min_p": 0.05,
+        "repetition_penalty": rng.choice([0.8, 1.5]),
+        "presence_penalty": rng.choice([-1.0, 1.5]),
+        "frequency_penalty": rng.choice([-0.3, 0.8]),
+        "min_tokens": rng.randint(1, 20),
+        "stop_token_ids": rng.sample(range(VOCAB_SIZE), 20),
+    }
+    chosen = {name: value for name, value in options.items() if rng.random() < 0.4}
+    return SamplingParams(
+        max_tokens=rng.choice([20, 35, 50, None]), seed=rng.getrandbits(64), **chosen
+    )
+
+
+def draw_prompt(rng, stem):
+    return stem[: rng.randrange(len(stem))] + rng.choices(range(VOCAB_SIZE), k=rng.randint(1, 6))
+
+
+@pytest.fixture(scope="module")
+def plain(tiny_llama):
+    """Prompts, their params, and their outputs when run one at a time with no feature on."""
+    rng = random.Random(0)
+    stem = rng.choices(range(VOCAB_SIZE), k=32)
+    prompts = [draw_prompt(rng, stem) for _ in range(40)]
+    params = [draw_params(rng) for _ in prompts]
+    with start_llm(
+        tiny_llama,
+        max_seq_len=MAX_SEQ_LEN,
+        max_batch_size=1,
+        page_size=128,
+        reuse=False,
+        enable_chunked_prefill=False,
+        disable_overlap_scheduler=True,
+    ) as llm:
+        return list(zip(prompts, params, generate(llm, prompts, params), strict=True))
+
+
+def test_every_combination_gives_the_plain_tokens(tiny_llama, plain):
+    num_pauses = num_cached_tokens = 0
+    for seed in range(24):
+        rng = random.Random(seed)
+        settings = draw_engine(rng)
+        prompts, params, expected = map(list, zip(*rng.sample(plain, 8), strict=True))
+        with start_llm(tiny_llama, **settings) as llm:
+            assert generate(llm, prompts, params) == expected, (seed, settings)
+            num_pauses += llm.stats().total_pauses
+            num_cached_tokens += llm.stats().total_cached_tokens
+    assert num_pauses > 10
+    assert num_cached_tokens > 200
