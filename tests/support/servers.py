@@ -1,0 +1,80 @@
+"""A real `stoker serve` process on a free port."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def wait_for(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return value
+
+
+class Server:
+    def __init__(self, model, *flags):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log_path = Path(self._folder.name, "log")
+        command = [sys.executable, "-m", "stoker", "serve", str(model), "--port", "0", *flags]
+        # One thread: on a busy machine, several spend their time waiting for each other.
+        environment = os.environ | {"OMP_NUM_THREADS": "1"}
+        with self._log_path.open("wb") as log:
+            self.process = subprocess.Popen(command, stderr=log, env=environment)
+
+    def __enter__(self):
+        try:
+            self.url = wait_for(self._announced_url, seconds=200)
+        except BaseException:
+            self.__exit__()
+            raise
+        self.children = psutil.Process(self.process.pid).children()
+        return self
+
+    def __exit__(self, *exception):
+        self.process.kill()
+        self.process.wait()
+        self._folder.cleanup()
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    def client(self):
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def fetch(self, path, body=None):
+        """The status, headers and body of a reply, on a connection of its own."""
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        try:
+            reply = _direct.open(self.url + path, data, timeout=60)
+        except urllib.error.HTTPError as error:
+            reply = error
+        with reply:
+            return reply.status, reply.headers, reply.read().decode()
+
+    def metrics(self):
+        """Samples by name, or by outcome for the request counter."""
+        families = text_string_to_metric_families(self.fetch("/metrics")[2])
+        samples = [sample for family in families for sample in family.samples]
+        return {sample.labels.get("outcome", sample.name): sample.value for sample in samples}
+
+    def _announced_url(self):
+        assert self.process.poll() is None, self.log
+        found = re.search(r"Ready: .* at (http://\S+)/v1", self.log)
+        return found and found[1]
