@@ -145,6 +145,7 @@ def test_bad_fields_are_refused_by_name(server, fields, param, stream):
         ("/v1/completions", b'{"prompt": "a", "temperature": 1e999}', 400),
         pytest.param("/v1/completions", b"[" * 100_000, 400, id="deep"),
         ("/v1/completions", {"prompt": "a", "model": "other"}, 404),
+        pytest.param("/v1/completions", b" " * (32 * 2**20 + 1), 413, id="huge"),
         ("/v1/completions", None, 405),
         ("/completions", {"prompt": "a"}, 404),
     ],

@@ -1,5 +1,6 @@
 """Several front ends, clients that leave, and every way in which a server can end."""
 
+import contextlib
 import signal
 import socket
 import subprocess
@@ -98,6 +99,24 @@ def test_a_client_that_leaves_cancels_its_request(server):
     wait_for(lambda: server.metrics()["cancelled"] == before["cancelled"] + 2)
     wait_for(lambda: server.metrics()["vllm:num_requests_running"] == 0)
     assert server.metrics()["length"] == before["length"]
+
+
+def test_until_the_model_is_ready_health_fails_and_requests_wait(foxes):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    server = Server(foxes, *FLAGS, "--port", str(port))
+    server.url = f"http://127.0.0.1:{port}"
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as pool:
+        stack.push(server)
+        server.children = wait_for(psutil.Process(server.process.pid).children)
+        wait_for(lambda: "stoker.engine.process" in server.children[0].cmdline())
+        server.children[0].suspend()
+        try:
+            assert server.fetch("/health")[0] == 503
+            early = pool.submit(server.fetch, "/v1/completions", RED)
+        finally:
+            server.children[0].resume()
+        assert early.result()[0] == 200
 
 
 def test_sigterm_lets_open_requests_finish(foxes):

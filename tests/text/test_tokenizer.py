@@ -79,6 +79,14 @@ def test_missing_and_damaged_files_are_named(tmp_path):
         load_tokenizer(tmp_path)
 
 
+def test_a_huge_text_is_refused_from_its_beginning(gpt2):
+    tokenizer = load_tokenizer(gpt2)
+    with pytest.raises(RequestError, match="over 200 tokens"):
+        tokenizer.encode("word " * 5_000_000, context=100)
+    few_long_tokens = "-" * 5000
+    assert len(tokenizer.encode(few_long_tokens, context=100)) < 100
+
+
 def test_a_lone_surrogate_is_refused(gpt2):
     with pytest.raises(RequestError, match="character 1 is the lone surrogate"):
         load_tokenizer(gpt2).encode("a\ud800")

@@ -1,8 +1,10 @@
 """`LLM`: a model in the caller's own process, with the loop on a thread."""
 
+import contextlib
+import gc
 import logging
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Self, overload
@@ -228,15 +230,16 @@ class LLM:
         arrival_time: float,
         show_progress: bool,
     ) -> list[RequestOutput]:
-        requests = self._translator.translate(prompt_ids, params)
-        if not requests:
+        if not prompts:
             return []
         tokenizer = self._text.tokenizer
-        generations = [
-            Generation(request, wanted, tokenizer, arrival_time=arrival_time, streaming=False)
-            for request, wanted in zip(requests, params, strict=True)
-        ]
-        results = list(map(self._result, generations, prompts))
+        with _collector_paused():
+            requests = self._translator.translate(prompt_ids, params)
+            generations = [
+                Generation(request, wanted, tokenizer, arrival_time=arrival_time, streaming=False)
+                for request, wanted in zip(requests, params, strict=True)
+            ]
+            results = list(map(self._result, generations, prompts))
         batch = Batch(generations)
         try:
             self._host.submit(generations)
@@ -291,6 +294,18 @@ class _Host:
         error = EngineError(f"The engine failed: {str(cause) or type(cause).__name__}")
         error.__cause__ = cause
         self.dispatcher.fail(error)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """While a large batch is built, the collector would walk every prompt's ids again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _shut_down_error() -> EngineError:

@@ -4,7 +4,7 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 from numbers import Integral
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
@@ -38,7 +38,9 @@ class Translator:
         self._request_ids = request_ids or itertools.count()
         self._seeds = random.Random()  # Its own, so that the caller's random.seed() is unaffected.
         token_id = Annotated[int, msgspec.Meta(ge=0, lt=info.vocab_size)]
-        self._prompt_type = list[token_id]
+        # A struct, because msgspec works out a bare list type again on every call.
+        fields = [("ids", list[token_id])]
+        self._prompt_type: Any = msgspec.defstruct("Prompt", fields, array_like=True)
 
     def translate(
         self, prompts: Sequence[Sequence[int]], params: Sequence[SamplingParams]
@@ -86,7 +88,7 @@ class Translator:
                 "prompt",
             )
         try:
-            return msgspec.convert(prompt, self._prompt_type)
+            return msgspec.convert((prompt,), self._prompt_type).ids
         except msgspec.ValidationError:  # Either a bad id, or NumPy's integers.
             return [self._token_id(token_id, "prompt") for token_id in prompt]
 

@@ -10,6 +10,7 @@ from stoker.cli import bench
 from stoker.cli.chat import chat
 from stoker.cli.generate import generate
 from stoker.cli.serve import serve
+from stoker.cli.tune import tune
 from stoker.core.errors import StokerError
 from stoker.core.logs import show_logs
 
@@ -26,6 +27,7 @@ app = typer.Typer(
 app.command()(serve)
 app.command()(generate)
 app.command()(chat)
+app.command()(tune)
 app.add_typer(bench.app, name="bench")
 
 

@@ -31,6 +31,8 @@ class TextSource:
         chat_template: str | None = None,
     ) -> "TextSource":
         folder = resolve_model(model, revision, weights=False)
+        if not (folder / "config.json").exists():
+            raise ModelError(f"{folder} has no config.json. Give the folder that holds the model.")
         if skip_tokenizer:
             return cls(str(folder), None)
         other = folder if tokenizer is None else resolve_model(str(tokenizer), weights=False)
@@ -67,6 +69,7 @@ class ModelText:
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
+        context: int | None = None,
     ) -> tuple[str, list[int]]:
         """A conversation's prompt, as text and as ids."""
         tokenizer = self.require_tokenizer("Chat", "messages")
@@ -74,7 +77,7 @@ class ModelText:
             messages, tools=tools, add_generation_prompt=add_generation_prompt, variables=variables
         )
         # The template writes BOS itself.
-        return prompt, tokenizer.encode(prompt, add_special_tokens=False)
+        return prompt, tokenizer.encode(prompt, add_special_tokens=False, context=context)
 
 
 def _read_eos_ids(folder: Path) -> list[int]:

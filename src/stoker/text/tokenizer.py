@@ -34,8 +34,13 @@ class Tokenizer:
         self._all_pieces = Pieces(backend, skip_special_tokens=False)
         self._plain_pieces = Pieces(backend, skip_special_tokens=True)
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, context: int | None = None
+    ) -> list[int]:
+        """Given `context`, a text far too long for it is refused without encoding all of it."""
         if len(text) >= LONG_TEXT_LENGTH:
+            if context is not None:
+                self._refuse_if_far_too_long(text, context)
             return self.encode_batch([text], add_special_tokens=add_special_tokens)[0]
         _check_unicode(text)
         return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
@@ -48,6 +53,18 @@ class Tokenizer:
 
     def pieces(self, *, skip_special_tokens: bool) -> Pieces:
         return self._plain_pieces if skip_special_tokens else self._all_pieces
+
+    def _refuse_if_far_too_long(self, text: str, context: int) -> None:
+        # Encoding takes around a hundred times a text's size in memory, so try prefixes first.
+        length = 16 * context
+        while length < len(text):
+            if len(self.encode(text[:length])) > 2 * context:
+                raise RequestError(
+                    f"The prompt has over {2 * context} tokens, but this model's maximum context "
+                    f"length is {context} tokens. Shorten the prompt.",
+                    "prompt",
+                )
+            length *= 2
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:

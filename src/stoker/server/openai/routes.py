@@ -59,18 +59,19 @@ class OpenAIRoutes:
                 error.param = "messages"
             raise
 
-    def _encode_prompt(self, body: CompletionBody) -> Sequence[int]:
+    def _encode_prompt(self, body: CompletionBody, context: int) -> Sequence[int]:
         prompt = body.single_prompt()
         if not isinstance(prompt, str):
             return prompt
         tokenizer = self._client.text.require_tokenizer("A text prompt", "prompt")
-        return tokenizer.encode(prompt, add_special_tokens=body.add_special_tokens)
+        return tokenizer.encode(prompt, add_special_tokens=body.add_special_tokens, context=context)
 
-    def _encode_messages(self, body: ChatBody) -> Sequence[int]:
+    def _encode_messages(self, body: ChatBody, context: int) -> Sequence[int]:
         _, prompt_ids = self._client.text.encode_chat(
             body.messages,
             add_generation_prompt=body.add_generation_prompt,
             variables=body.chat_template_kwargs,
+            context=context,
         )
         return prompt_ids
 
@@ -78,7 +79,7 @@ class OpenAIRoutes:
         self,
         request: web.Request,
         body_type: type[Body],
-        encode: Callable[[Body], Sequence[int]],
+        encode: Callable[[Body, int], Sequence[int]],
         reply_type: type[Reply],
     ) -> web.StreamResponse:
         arrival_time = perf_counter()
@@ -86,11 +87,12 @@ class OpenAIRoutes:
         body, unused = parse_body(data, body_type)
         self._check_model(body.model)
         params = body.sampling_params()
+        context = (await self._client.wait_until_ready()).capacity.max_seq_len
         if len(data) < LONG_TEXT_LENGTH:
-            prompt_ids = encode(body)
+            prompt_ids = encode(body, context)
         else:  # Other streams go on meanwhile.
             loop = asyncio.get_running_loop()
-            prompt_ids = await loop.run_in_executor(self._encoders, encode, body)
+            prompt_ids = await loop.run_in_executor(self._encoders, encode, body, context)
         with await self._client.start(
             prompt_ids, params, arrival_time=arrival_time, streaming=body.stream
         ) as stream:
