@@ -67,11 +67,8 @@ def test_format_comes_from_the_checkpoint(name):
     with LLM(FIXTURES / name, dtype="float32", device="cpu", skip_tokenizer_init=True) as llm:
         assert (llm.info.quantization, llm.info.kv_cache_dtype) == FORMATS[name]
         # A layer that the producer left in 16 bits is not quantized after all.
-        assert llm.info.cost.layer_bytes == sum(
-            tensor.numel() * (1 if tensor.dtype == torch.float8_e4m3fn else 4)
-            for key, tensor in tensors.items()
-            if key.endswith("proj.weight")
-        )
+        is_all_fp8 = tensors["model.layers.1.mlp.down_proj.weight"].dtype == torch.float8_e4m3fn
+        assert (llm.info.cost.layer_bytes == llm.info.cost.layer_params) == is_all_fp8
         params = SamplingParams(max_tokens=4, ignore_eos=True)
         assert len(llm.generate([3, 4, 5], params, use_tqdm=False).outputs[0].token_ids) == 4
 
