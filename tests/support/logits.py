@@ -23,14 +23,14 @@ def _plan(rows, ids, samples, page_size):
     )
 
 
-def worker_logits(worker, ids):
-    """[len(ids), vocabulary]: the prompt is cached, then each position is redone as a decode."""
+def worker_logits(worker, ids, last=None):
+    """Of the `last` positions, or all: the prompt is cached, then each is redone as a decode."""
     capacity, logits = worker.info.capacity, []
     for start in range(0, len(ids), capacity.max_num_tokens):
         chunk = (start, min(capacity.max_num_tokens, len(ids) - start))
         worker.launch(_plan([chunk], ids, False, capacity.page_size))
         worker.collect()
-    for start in range(0, len(ids), capacity.max_batch_size):
+    for start in range(len(ids) - (last or len(ids)), len(ids), capacity.max_batch_size):
         rows = [(i, 1) for i in range(start, min(start + capacity.max_batch_size, len(ids)))]
         worker.launch(_plan(rows, ids, True, capacity.page_size))
         worker.collect()

@@ -29,6 +29,12 @@ class Plan:
     page_updates: Ints  # [updates, 3]: slot, index in its page table, page
     admitted: list[tuple[int, Request]]  # Slots that have a new owner from this step on.
 
+    def positions(self) -> Ints:
+        """The position of each of the step's tokens."""
+        firsts = np.cumsum(self.lengths, dtype=np.int32) - self.lengths
+        offsets = np.repeat(self.starts - firsts, self.lengths)
+        return offsets + np.arange(len(offsets), dtype=np.int32)
+
 
 @dataclass(slots=True)
 class StepOutput:

@@ -1,6 +1,6 @@
 """What ops take: a layer's tensors with the fusions chosen for it, and a step's inputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
@@ -83,7 +83,12 @@ class Attention:
     rotary: Tensor | None = None  # [positions, rotated dims]: cosines, then sines
     kv_scales: tuple[float, float] | None = None  # An FP8 cache holds key / scale, value / scale.
     output_format: Fp8Input | None = None  # Static scales only.
-    cache: Tensor = torch.empty(0)  # [2, pages, kv heads, page size, dim]: keys, then values
+    # [2, pages, kv heads, page size, dim]: keys, then values
+    cache: Tensor = field(default_factory=lambda: torch.empty(0))
+
+    @property
+    def cache_scales(self) -> tuple[float, float]:
+        return self.kv_scales if self.kv_scales and self.cache.dtype == FP8 else (1.0, 1.0)
 
 
 @dataclass(eq=False)

@@ -57,6 +57,8 @@ def _indexable(x: Tensor) -> Tensor:
 
 
 class ReferenceOps:
+    is_capturable = False  # Whether ops take padding and never wait for the device.
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
@@ -137,7 +139,7 @@ class ReferenceOps:
 
         page_size = cache.shape[3]
         pages = batch.tables.pages[batch.slots, batch.positions // page_size]
-        scales = attention.kv_scales if cache.dtype == FP8 and attention.kv_scales else (1.0, 1.0)
+        scales = attention.cache_scales
         for half, x, scale in zip(cache, (k, v), scales, strict=True):
             stored = to_fp8(x, scale) if cache.dtype == FP8 else x.to(cache.dtype)
             _indexable(half)[pages, :, batch.positions % page_size] = _indexable(stored)

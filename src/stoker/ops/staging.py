@@ -24,6 +24,11 @@ class Staging:
         self._host_ints = np.zeros(num_ints, np.int32)
         self._used = 0
 
+    @classmethod
+    def for_steps(cls, max_tokens: int, max_rows: int, device: torch.device) -> "Staging":
+        # Tokens and rows take a few integers each, and so do the items of attention's work lists.
+        return cls(16 * (max_tokens + max_rows) + 2**17, device)
+
     def put(self, array: NDArray[np.integer], room: int, fill: int = -1) -> Tensor:
         """The device's view of `array`, padded to `room` rows. It is valid after `send`."""
         shape = (room, *array.shape[1:])

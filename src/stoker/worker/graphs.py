@@ -26,15 +26,23 @@ class Graphs:
     """Graphs that share one memory pool, so none may keep a result in memory that it allocates."""
 
     def __init__(self) -> None:
-        self.stream = torch.cuda.Stream()
+        self._stream = torch.cuda.Stream()
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+
+    def rehearse(self, work: Callable[[], object]) -> None:
+        """Run `work` where graphs are captured, so that libraries set up what they need there."""
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            work()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
 
     def capture(self, key: Hashable, work: Callable[[], object]) -> None:
         # `torch.cuda.graph` would also collect garbage and empty the cache, for each of a hundred
         # graphs. The relaxed mode leaves the process's other threads free to use the GPU.
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self.stream):
+        with torch.cuda.stream(self._stream):
             graph.capture_begin(self._pool, capture_error_mode="relaxed")
             try:
                 work()
@@ -44,3 +52,13 @@ class Graphs:
 
     def replay(self, key: Hashable) -> None:
         self._graphs[key].replay()
+
+    def time_ms(self, key: Hashable, replays: int) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self.replay(key)  # Keeps the GPU busy while the timed ones are queued.
+        start.record()
+        for _ in range(replays):
+            self.replay(key)
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / replays

@@ -53,8 +53,7 @@ class Runner:
             last_sampled=ints(slots),
             settings=ints(slots, NUM_SETTINGS),
         )
-        # Tokens and rows take a few integers each, and so do the items of attention's work lists.
-        self._staging = Staging(16 * (capacity.max_num_tokens + slots) + 2**17, ops.device)
+        self._staging = Staging.for_steps(capacity.max_num_tokens, slots, ops.device)
         attention = model.blocks[-1].attention
         vocab_size, hidden_size = model.embedding.tokens.shape
         empty = partial(torch.empty, device=ops.device)
@@ -84,11 +83,8 @@ class Runner:
         """On a GPU: compile every kernel, and record each size of step from one of padding."""
         graphs = Graphs()
         two_blocks = replace(self.model, blocks=self.model.blocks[-2:])
-        torch.cuda.synchronize()
-        with torch.cuda.stream(graphs.stream):
-            self.ops.compile(lambda: self.each_size(two_blocks, lambda key, work: work()))
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
+        rehearsal = partial(self.each_size, two_blocks, lambda key, work: work())
+        graphs.rehearse(partial(self.ops.compile, rehearsal))
         if capture_graphs:
             self.each_size(self.model, graphs.capture)
             self._graphs = graphs
@@ -108,11 +104,7 @@ class Runner:
 
     def stage(self, plan: Plan, size: StepSize) -> StagedStep:
         staging, lengths = self._staging, plan.lengths
-        ends = np.cumsum(lengths)
-        positions = np.arange(len(plan.token_ids)) + np.repeat(
-            plan.starts + lengths - ends, lengths
-        )
-        sampled = ends[plan.samples] - 1
+        positions, sampled = plan.positions(), np.cumsum(lengths)[plan.samples] - 1
         # The tail's inputs come first, since its graphs do not know the trunk's size.
         sample_slots = staging.put(plan.slots[plan.samples], self.capacity.max_batch_size)
         sample_positions = staging.put(positions[sampled], self.capacity.max_batch_size)

@@ -92,7 +92,7 @@ def _load(config: EngineConfig, device: torch.device, make_ops: MakeOps) -> Work
         shape = (2, capacity.num_pages, heads.num_kv, capacity.page_size, heads.dim)
         block.attention.cache = torch.empty(shape, dtype=cache_dtype, device=device)
     runner = Runner(model, ops, capacity)
-    if device.type == "cuda":
+    if ops.is_capturable:
         runner.warm_up(capture_graphs=config.enable_cuda_graphs)
     info = EngineInfo(
         device=str(device),

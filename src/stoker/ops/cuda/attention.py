@@ -1,0 +1,267 @@
+"""Attention on a GPU: its tactics, and how a step's work lists are launched."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from stoker.core.plan import Plan
+from stoker.ops.cuda.attention_work import decode_items, prompt_tiles
+from stoker.ops.cuda.gpu import Gpu
+from stoker.ops.cuda.kernels import decode_attention, prompt_attention
+from stoker.ops.cuda.tactics import Tactic
+from stoker.ops.operands import FP8, Attention, Heads
+from stoker.ops.reference import StepSize
+from stoker.ops.staging import Staging
+
+_TRITON_TYPES = {
+    torch.float32: tl.float32,
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+    FP8: tl.float8e4nv,
+}
+_MAX_MERGE_PROGRAMS = 16  # For each head. They loop when more sequences were split.
+_MAX_BLOCK_N = 256
+
+
+def site_of(kind: str, attention: Attention, dtype: torch.dtype) -> str:
+    heads, cache = attention.heads, attention.cache
+    words = [kind, f"{heads.num_query}x{heads.num_kv}x{heads.dim}", f"page-{cache.shape[3]}"]
+    words.append(str(dtype).removeprefix("torch."))
+    return " ".join([*words, "fp8"] if cache.dtype == FP8 else words)
+
+
+def _padded_dim(heads: Heads) -> int:
+    return max(triton.next_power_of_2(heads.dim), 16)
+
+
+def _group_rows(heads: Heads) -> int:
+    return triton.next_power_of_2(heads.num_query // heads.num_kv)
+
+
+def _tile_tokens(attention: Attention, dtype: torch.dtype, tile_bytes: int) -> int:
+    return min(max(tile_bytes // (_padded_dim(attention.heads) * dtype.itemsize), 16), 64)
+
+
+def default_decode_tactic(gpu: Gpu, attention: Attention, dtype: torch.dtype, rows: int) -> Tactic:
+    block_m = _group_rows(attention.heads)
+    block_n = _tile_tokens(attention, dtype, 16384)
+    prefetch = int(gpu.hopper and attention.heads.dim % 16 == 0)
+    if rows * attention.heads.num_kv < 2 * gpu.num_sms:
+        return Tactic("decode", block_m, block_n, 0, 4, 2, parts=3, prefetch=prefetch)
+    warps = 1 if attention.cache.dtype == FP8 and block_m <= 16 else 2
+    return Tactic("decode", block_m, block_n, 0, warps, 2, parts=16, prefetch=prefetch)
+
+
+def decode_candidates(
+    gpu: Gpu, attention: Attention, dtype: torch.dtype, rows: int
+) -> list[Tactic]:
+    default = default_decode_tactic(gpu, attention, dtype, rows)
+    shapes = [(64, 1, 2), (32, 1, 2), (32, 1, 3), (64, 1, 3), (64, 2, 2), (64, 2, 3), (64, 4, 3)]
+    shapes += [(32, 2, 3), (64, 4, 2)]
+    found = [
+        Tactic("decode", default.block_m, block_n, 0, warps, stages, parts, default.prefetch)
+        for block_n, warps, stages in shapes
+        for parts in ((2, 4, 6) if rows <= 16 else (6, 16))
+    ]
+    return list(dict.fromkeys([default, *found]))
+
+
+def default_prompt_tactic(gpu: Gpu, attention: Attention, dtype: torch.dtype, rows: int) -> Tactic:
+    least = _group_rows(attention.heads)
+    if dtype == torch.float32:
+        return Tactic("prompt", max(32, least), _tile_tokens(attention, dtype, 8192), 0, 4, 2)
+    if gpu.hopper and _padded_dim(attention.heads) <= 128:
+        return Tactic("prompt-tma", max(64, least), 64, 0, 4, 2)
+    return Tactic("prompt", max(64, least), _tile_tokens(attention, dtype, 8192), 0, 4, 2)
+
+
+def prompt_candidates(
+    gpu: Gpu, attention: Attention, dtype: torch.dtype, rows: int
+) -> list[Tactic]:
+    found = [default_prompt_tactic(gpu, attention, dtype, rows)]
+    if dtype == torch.float32:
+        return found
+    kernel = "prompt-tma" if gpu.hopper else "prompt"
+    shapes = [(64, 64, 4, 2), (64, 64, 4, 3), (128, 64, 8, 3), (128, 128, 8, 2), (128, 64, 4, 2)]
+    shapes = [shape for shape in shapes if shape[0] >= _group_rows(attention.heads)]
+    found += [Tactic(kernel, m, n, 0, warps, stages) for m, n, warps, stages in shapes]
+    if gpu.hopper and attention.cache.dtype == FP8 and attention.heads.dim > 16:
+        found += [Tactic("prompt-fp8", m, 128, 0, m // 16, 3) for m in (64, 128)]
+    return list(dict.fromkeys(found))
+
+
+@dataclass
+class DecodeWork:
+    tactic: Tactic
+    items: Tensor
+    merges: Tensor
+    max_parts: int
+    merge_programs: int
+
+
+@dataclass
+class PromptWork:
+    tactic: Tactic
+    tiles: Tensor
+    tile_tokens: int
+    programs: int
+
+
+def plan_decodes(
+    gpu: Gpu, tactic: Tactic, plan: Plan, size: StepSize, heads: Heads, staging: Staging
+) -> DecodeWork:
+    rows = plan.lengths == 1
+    tokens = np.cumsum(plan.lengths, dtype=np.int32)[rows] - 1
+    max_extra = max(tactic.parts * gpu.num_sms // heads.num_kv, 1)
+    items, merges = decode_items(
+        tokens, plan.slots[rows], plan.starts[rows], tactic.block_n, max_extra
+    )
+    programs = min(size.max_rows, _MAX_MERGE_PROGRAMS)
+    return DecodeWork(
+        tactic,
+        staging.put(items, size.max_rows + max_extra - 1),
+        staging.put(merges, min(size.max_rows, max_extra) + programs),
+        max_parts=2 * max_extra,
+        merge_programs=programs,
+    )
+
+
+def plan_prompts(
+    tactic: Tactic, plan: Plan, size: StepSize, heads: Heads, staging: Staging
+) -> PromptWork:
+    rows = plan.lengths > 1
+    tokens = (np.cumsum(plan.lengths, dtype=np.int32) - plan.lengths)[rows]
+    tile = tactic.block_m // (heads.num_query // heads.num_kv)
+    tiles = prompt_tiles(tokens, plan.slots[rows], plan.starts[rows], plan.lengths[rows], tile)
+    # An idle program still holds an SM for a moment, so the grid fits a usual step, and programs
+    # loop when many short rows make more tiles than that.
+    full_tiles = size.num_tokens // tile
+    programs = full_tiles + full_tiles // 16 + 2
+    most = full_tiles + min(size.max_rows, size.num_tokens // 2)
+    return PromptWork(tactic, staging.put(tiles, most + programs), tile, programs)
+
+
+class AttentionLauncher:
+    def __init__(self, gpu: Gpu, dtype: torch.dtype) -> None:
+        self._gpu, self._dtype = gpu, dtype
+        self._fresh: dict[tuple[int, Heads, torch.dtype], Tensor] = {}
+
+    def decode(
+        self, work: DecodeWork, qkv: Tensor, attention: Attention, page_table: Tensor, out: Tensor
+    ) -> None:
+        heads, tactic = attention.heads, work.tactic
+        parts = qkv.new_empty(work.max_parts, heads.num_query, heads.dim, dtype=torch.float32)
+        part_weights = qkv.new_empty(work.max_parts, heads.num_query, dtype=torch.float32)
+        self._gpu.launch(
+            decode_attention.decode,
+            (len(work.items) * heads.num_kv,),
+            qkv,
+            *attention.cache,
+            attention.rotary,
+            page_table,
+            work.items,
+            out,
+            attention.output_format.scale if attention.output_format else None,
+            parts,
+            part_weights,
+            page_table.shape[1],
+            *_gains(attention),
+            **_shape(attention),
+            OPERAND=_TRITON_TYPES[self._operand_dtype(attention)],
+            BLOCK_M=tactic.block_m,
+            BLOCK_N=tactic.block_n,
+            PREFETCH=tactic.prefetch,
+            num_warps=tactic.num_warps,
+            num_stages=tactic.num_stages,
+        )
+        grid = (heads.num_query, work.merge_programs)
+        operands = (parts, part_weights, work.merges, out)
+        self._gpu.launch(decode_attention.merge, grid, *operands, heads.num_query, heads.dim, 32)
+
+    def prompts(
+        self, work: PromptWork, qkv: Tensor, attention: Attention, page_table: Tensor, out: Tensor
+    ) -> None:
+        heads, tactic = attention.heads, work.tactic
+        operand = FP8 if tactic.kernel == "prompt-fp8" else self._operand_dtype(attention)
+        fresh_tokens = triton.next_power_of_2(len(qkv))
+        fresh = self._fresh_buffer(fresh_tokens, heads, operand, qkv.device)
+        gain, key_gain, value_gain = _gains(attention)
+        grid, lists = (work.programs * heads.num_kv,), (attention.rotary, page_table, work.tiles)
+        sizes = (page_table.shape[1], fresh_tokens)
+        block_tokens = triton.next_power_of_2(work.tile_tokens)
+        self._gpu.launch(
+            prompt_attention.store_kv,
+            grid,
+            qkv,
+            *attention.cache,
+            fresh,
+            *lists,
+            *sizes,
+            key_gain,
+            value_gain,
+            **_shape(attention),
+            BLOCK_TOKENS=block_tokens,
+            num_warps=8 if block_tokens > 32 else 4,
+        )
+        by_tma = tactic.kernel != "prompt"
+        self._gpu.launch(
+            prompt_attention.prompt,
+            grid,
+            qkv,
+            *attention.cache,
+            TensorDescriptor.from_tensor(fresh, [tactic.block_n, fresh.shape[1]])
+            if by_tma
+            else fresh,
+            *lists,
+            out,
+            attention.output_format.scale if attention.output_format else None,
+            *sizes,
+            gain,
+            value_gain,
+            **_shape(attention),
+            OPERAND=_TRITON_TYPES[operand],
+            BLOCK_M=tactic.block_m,
+            BLOCK_N=tactic.block_n,
+            TMA=by_tma,
+            num_warps=tactic.num_warps,
+            num_stages=tactic.num_stages,
+        )
+
+    def _operand_dtype(self, attention: Attention) -> torch.dtype:
+        """FP8 widens to float16 in one instruction, but to bfloat16 in several."""
+        is_widened = attention.cache.dtype == FP8 and self._dtype.itemsize == 2
+        return torch.float16 if is_widened else self._dtype
+
+    def _fresh_buffer(
+        self, tokens: int, heads: Heads, dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        """Kept for good: graphs hold its address, and stale values in it are known to be finite."""
+        key = (tokens, heads, dtype)
+        if key not in self._fresh:
+            rows = 2 * heads.num_kv * tokens + _MAX_BLOCK_N
+            self._fresh[key] = torch.zeros(rows, _padded_dim(heads), dtype=dtype, device=device)
+        return self._fresh[key]
+
+
+def _gains(attention: Attention) -> tuple[float, float, float]:
+    """What multiplies scores, and keys and values on their way into the cache."""
+    key_scale, value_scale = attention.cache_scales
+    return attention.score_scale * key_scale * math.log2(math.e), 1 / key_scale, 1 / value_scale
+
+
+def _shape(attention: Attention) -> dict[str, Any]:
+    heads = attention.heads
+    return {
+        "KV_HEADS": heads.num_kv,
+        "GROUP": heads.num_query // heads.num_kv,
+        "DIM": heads.dim,
+        "ROTATED": 0 if attention.rotary is None else attention.rotary.shape[1],
+        "PAGE": attention.cache.shape[3],
+    }

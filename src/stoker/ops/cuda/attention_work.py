@@ -1,0 +1,37 @@
+"""Cuts a step's rows into the work lists that the attention kernels read, longest work first."""
+
+import numpy as np
+
+from stoker.core.plan import Ints
+
+
+def _spread(counts: Ints) -> tuple[Ints, Ints]:
+    """For `counts[i]` pieces of each row `i`: each piece's row, and its number within the row."""
+    rows = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    return rows, np.arange(len(rows), dtype=np.int32) - (np.cumsum(counts) - counts)[rows]
+
+
+def decode_items(
+    tokens: Ints, slots: Ints, positions: Ints, tile: int, max_extra: int
+) -> tuple[Ints, Ints]:
+    """Items and merges. Long sequences are split, into at most `max_extra` further items."""
+    tiles = np.maximum(-(-positions // tile), 1)
+    counts = -(-tiles // max(-(-int(tiles.sum()) // max_extra), 1))
+    rows, piece = _spread(counts)
+    span = (-(-tiles // counts) * tile)[rows]
+    begin = piece * span
+    end = np.minimum(begin + span, positions[rows])
+    parts = np.where(counts > 1, counts, 0)
+    first_part = np.cumsum(parts) - parts
+    part = np.where(parts[rows] > 0, first_part[rows] + piece, -1)
+    items = np.stack([tokens[rows], slots[rows], positions[rows], begin, end, part], 1)
+    merges = np.stack([tokens, first_part, parts], 1)[parts > 0]
+    return items[np.argsort(begin - end)], merges
+
+
+def prompt_tiles(tokens: Ints, slots: Ints, starts: Ints, lengths: Ints, tile: int) -> Ints:
+    rows, piece = _spread(-(-lengths // tile))
+    offset = piece * tile
+    count, position = np.minimum(lengths[rows] - offset, tile), starts[rows] + offset
+    tiles = np.stack([tokens[rows] + offset, count, slots[rows], position, tokens[rows]], 1)
+    return tiles[np.argsort(-position, kind="stable")]

@@ -1,0 +1,162 @@
+"""The ops that a GPU runs. Nothing here waits for the device, so all of it can be captured."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from stoker.core.plan import Plan
+from stoker.ops.cuda import attention as attention_op
+from stoker.ops.cuda import linear as linear_op
+from stoker.ops.cuda.attention import AttentionLauncher, DecodeWork, PromptWork
+from stoker.ops.cuda.gpu import Gpu
+from stoker.ops.cuda.kernels import rowwise, sampler
+from stoker.ops.cuda.tactics import Tactic, Tactics
+from stoker.ops.operands import (
+    FP8,
+    Activations,
+    Attention,
+    Batch,
+    Fp8Input,
+    Linear,
+    Norm,
+    Quantized,
+    SlotTables,
+)
+from stoker.ops.reference import ReferenceOps, StepSize
+from stoker.ops.staging import Staging
+
+_PENALTY_PROGRAMS = 128
+
+
+def _row_settings(width: int) -> dict[str, int]:
+    block = triton.next_power_of_2(width)
+    return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
+
+
+def _labelled(values: Tensor, wanted: Fp8Input | None) -> Activations:
+    return values if wanted is None or wanted.scale is None else Quantized(values, wanted.scale)
+
+
+class CudaOps(ReferenceOps):
+    is_capturable = True
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, gpu: Gpu | None = None) -> None:
+        super().__init__(device, dtype)
+        self.gpu = gpu or Gpu.of(device)
+        self.tactics = Tactics(self.gpu.name)
+        self._attention = AttentionLauncher(self.gpu, dtype)
+        self._token_counts: dict[int, Tensor] = {}
+
+    def compile(self, work: Callable[[], object]) -> None:
+        self.gpu.load(self.gpu.compile(work))
+
+    def place_tokens(self, batch: Batch) -> None:
+        tables, count = batch.tables, len(batch.token_ids)
+        inputs = (batch.token_ids, batch.slots, batch.positions)
+        state = (tables.pages, tables.history, tables.last_sampled)
+        sizes = (count, tables.pages.shape[1], tables.history.shape[1], 128)
+        self.gpu.launch(rowwise.place_tokens, (triton.cdiv(count, 128),), *inputs, *state, *sizes)
+
+    def gather_rows(self, pairs: list[tuple[Tensor, Tensor]], indexes: Tensor) -> None:
+        first, second = pairs
+        widths = (first[0].shape[1], second[0].shape[1])
+        self.gpu.launch(rowwise.gather_rows, (len(indexes),), *first, *second, indexes, *widths)
+
+    def add_norm(
+        self, delta: Tensor | None, residual: Tensor, norm: Norm
+    ) -> tuple[Activations, Tensor]:
+        result, targets = self._row_targets(residual, norm.output_format)
+        self.gpu.launch(
+            rowwise.add_norm,
+            (len(residual),),
+            delta,
+            residual,
+            norm.weight,
+            norm.bias,
+            *targets,
+            norm.eps,
+            PARTS=len(delta) if delta is not None and delta.ndim == 3 else 1,
+            CENTERED=norm.centered,
+            **_row_settings(residual.shape[1]),
+        )
+        return result, residual
+
+    def linear(self, x: Activations, linear: Linear, out: Tensor | None = None) -> Any:
+        if linear.input_format is not None and not isinstance(x, Quantized):
+            source, settings = x, _row_settings(x.shape[1])
+            x, targets = self._row_targets(source, linear.input_format)
+            self.gpu.launch(rowwise.quantize, (len(source),), source, *targets, **settings)
+        rows = len(x.values if isinstance(x, Quantized) else x)
+        tactic = self.tactics.find(linear_op.site_of(linear, self.dtype), rows)
+        tactic = tactic or linear_op.default_tactic(self.gpu, linear, self.dtype, rows)
+        values = linear_op.run_linear(self.gpu, tactic, x, linear, self.dtype, out)
+        return _labelled(values, linear.output_format)
+
+    def logits(self, x: Activations, head: Linear, out: Tensor) -> None:
+        self.linear(x, head, out)
+
+    def plan_attention(
+        self, plan: Plan, size: StepSize, attention: Attention, staging: Staging
+    ) -> tuple[DecodeWork, PromptWork | None]:
+        def choose(kind: str, rows: int, default: Callable[..., Tactic]) -> Tactic:
+            tuned = self.tactics.find(attention_op.site_of(kind, attention, self.dtype), rows)
+            return tuned or default(self.gpu, attention, self.dtype, rows)
+
+        tactic = choose("decode", size.max_rows, attention_op.default_decode_tactic)
+        decodes = attention_op.plan_decodes(self.gpu, tactic, plan, size, attention.heads, staging)
+        if not size.has_prompts:
+            return decodes, None
+        tactic = choose("prompt", size.num_tokens, attention_op.default_prompt_tactic)
+        return decodes, attention_op.plan_prompts(tactic, plan, size, attention.heads, staging)
+
+    def attention(self, qkv: Tensor, attention: Attention, batch: Batch) -> Activations:
+        dtype = FP8 if attention.output_format else self.dtype
+        out = qkv.new_empty(len(qkv), attention.heads.widths[0], dtype=dtype)
+        decodes, prompts = batch.attention_work
+        if prompts is not None:
+            self._attention.prompts(prompts, qkv, attention, batch.tables.pages, out)
+        self._attention.decode(decodes, qkv, attention, batch.tables.pages, out)
+        return _labelled(out, attention.output_format)
+
+    def sample(
+        self, logits: Tensor, slots: Tensor, positions: Tensor, tables: SlotTables, out: Tensor
+    ) -> None:
+        rows, vocab_size = logits.shape
+        if vocab_size not in self._token_counts:
+            self._token_counts[vocab_size] = slots.new_zeros(_PENALTY_PROGRAMS, vocab_size)
+        inputs = (logits, slots, positions, tables.settings)
+        self.gpu.launch(
+            sampler.penalize,
+            (min(rows, _PENALTY_PROGRAMS),),
+            *inputs,
+            tables.pages,
+            tables.history,
+            self._token_counts[vocab_size],
+            rows,
+            tables.pages.shape[1],
+            vocab_size,
+            PAGE=tables.history.shape[1],
+            BLOCK=512,
+        )
+        # A row is one program, so with few rows each program has to be wide.
+        block, warps = (8192, 32) if rows <= self.gpu.num_sms else (2048, 8)
+        outputs = (tables.last_sampled, out)
+        self.gpu.launch(
+            sampler.sample, (rows,), *inputs, *outputs, vocab_size, block, num_warps=warps
+        )
+
+    def _row_targets(
+        self, like: Tensor, wanted: Fp8Input | None
+    ) -> tuple[Activations, tuple[Tensor, Tensor | None, Tensor | None]]:
+        """A result, and what a kernel needs to fill it: values, fixed scale, tokens' scales."""
+        if wanted is None:
+            out = torch.empty_like(like)
+            return out, (out, None, None)
+        out = torch.empty_like(like, dtype=FP8)
+        if wanted.scale is not None:
+            return Quantized(out, wanted.scale), (out, wanted.scale, None)
+        scales = like.new_empty(len(like), 1, dtype=torch.float32)
+        return Quantized(out, scales), (out, None, scales)

@@ -1,0 +1,70 @@
+"""Device functions that several kernels share."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+Tensor = tl.tensor
+Pointer = tl.tensor
+
+FP8_MAX = tl.constexpr(448.0)
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def await_inputs(HOPPER: tl.constexpr) -> None:
+    if HOPPER:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
+def prefetch(address: Pointer, size_bytes: Tensor, threads: tl.constexpr) -> None:
+    """Start moving memory into L2, from each of the first `threads`. Hopper; 16-byte multiples."""
+    tl.inline_asm_elementwise(
+        """{
+        .reg .pred chosen;
+        mov.u32 $0, %tid.x;
+        setp.lt.u32 chosen, $0, $3;
+        @chosen cp.async.bulk.prefetch.L2.global [$1], $2;
+        }""",
+        "=&r,l,r,r",
+        [address.to(tl.int64), size_bytes, threads],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def inverse_scale(scale: Pointer) -> Tensor:
+    inverse = 1.0
+    if scale is not None:
+        inverse = tl.div_rn(1.0, tl.load(scale))
+    return inverse
+
+
+@triton.jit
+def activate(
+    x: Tensor, ACTIVATION: tl.constexpr, GATED: tl.constexpr, COARSE: tl.constexpr
+) -> Tensor:
+    """`x` is [rows, columns]. When gated, its columns alternate gate and up.
+
+    `COARSE` allows the GPU's own tanh, whose 11 bits are enough for bfloat16 and FP8 results.
+    """
+    if GATED:
+        x, up = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+    if ACTIVATION == "silu" and COARSE:
+        x *= 0.5
+        x += x * tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1)
+    elif ACTIVATION == "silu":
+        x = tl.fdiv(x, 1 + tl.exp2(x * -LOG2_E))
+    elif ACTIVATION == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":
+        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "relu":
+        x = tl.maximum(x, 0.0)
+    if GATED:
+        x *= up
+    return x

@@ -1,0 +1,178 @@
+"""Attention for rows of several tokens.
+
+`store_kv` applies RoPE to the keys and writes the cache. It also leaves the step's keys and values,
+rounded as the cache holds them, in `fresh`: contiguous and already widened, so `prompt` goes
+through the page table only for earlier steps' tokens. Tiles read past their row's end in `fresh`,
+which is safe because its values are always finite.
+
+Both take tiles of tokens from a list that ends with -1. A tile is: its first token in the step,
+its number of tokens, its slot, its first position, and its row's first token in the step.
+"""
+
+import triton
+import triton.language as tl
+
+from stoker.ops.cuda.kernels.attention_parts import (
+    NO_SCORE,
+    cache_offset,
+    load_cached,
+    load_rotated,
+    weigh,
+)
+from stoker.ops.cuda.kernels.common import FP8_MAX, Pointer, Tensor, await_inputs, inverse_scale
+
+
+@triton.jit(do_not_specialize=["table_width", "fresh_tokens"])
+def store_kv(
+    qkv: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    fresh: Pointer,  # [2, KV_HEADS, fresh_tokens, padded DIM]
+    rotary: Pointer,
+    page_table: Pointer,
+    tiles: Pointer,
+    table_width: int,
+    fresh_tokens: int,
+    key_gain: float,
+    value_gain: float,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    tile, kv_head = tiles + tl.program_id(0) // KV_HEADS * 5, tl.program_id(0) % KV_HEADS
+    first_token = tl.load(tile)
+    await_inputs(HOPPER)
+    while first_token >= 0:
+        steps = tl.arange(0, BLOCK_TOKENS)[:, None]
+        valid = steps < tl.load(tile + 1)
+        token, position = first_token + steps, tl.where(valid, tl.load(tile + 3) + steps, 0)
+        page = tl.load(page_table + tl.load(tile + 2) * table_width + position // PAGE)
+        heads = qkv + ((token.to(tl.int64) * (GROUP + 2) + GROUP) * KV_HEADS + kv_head) * DIM
+        k = load_rotated(heads, rotary, position, valid, DIM, ROTATED)
+        v = load_rotated(heads + KV_HEADS * DIM, rotary, position, valid, DIM, 0)
+        k, v = (k * key_gain).to(keys.dtype.element_ty), (v * value_gain).to(keys.dtype.element_ty)
+
+        dims = tl.arange(0, k.shape[1])[None, :]
+        at = cache_offset(page, position, kv_head, KV_HEADS, DIM, PAGE) + dims
+        tl.store(keys + at, k, valid & (dims < DIM))
+        tl.store(values + at, v, valid & (dims < DIM))
+        at = (kv_head * fresh_tokens + token).to(tl.int64) * k.shape[1] + dims
+        wide_v = v.to(tl.float32)
+        finite_v = tl.where(tl.abs(wide_v) < float("inf"), wide_v, 0.0)
+        tl.store(fresh + at, k.to(tl.float32), valid)
+        tl.store(fresh + at + fresh_tokens.to(tl.int64) * KV_HEADS * k.shape[1], finite_v, valid)
+
+        tile += tl.num_programs(0) // KV_HEADS * 5
+        first_token = tl.load(tile)
+
+
+@triton.jit
+def _load_fresh(
+    fresh: Pointer, row: Tensor, BLOCK_N: tl.constexpr, WIDTH: tl.constexpr, TMA: tl.constexpr
+) -> Tensor:
+    if TMA:
+        tile = fresh.load([row, 0])
+    else:
+        offsets = tl.arange(0, BLOCK_N)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+        tile = tl.load(fresh + row.to(tl.int64) * WIDTH + offsets)
+    return tile
+
+
+@triton.jit
+def _absorb(
+    scores: Tensor, v: Tensor, gain: Tensor, top: Tensor, total: Tensor, mixed: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Add a tile to the running softmax. With FP8 operands, `gain` has a value for each row."""
+    if v.dtype.is_fp8():
+        # Weights are rounded against their own tile's peak, and tiles are added in float32. So
+        # neither FP8's short range nor the tensor cores' short accumulator loses a long tail.
+        peak = tl.maximum(tl.max(scores, 1) * gain, NO_SCORE)
+        new_top = tl.maximum(top, peak)
+        weights = tl.exp2(scores * gain[:, None] - (peak - 8)[:, None])
+        fade, share = tl.exp2(top - new_top), tl.exp2(peak - new_top) / 256
+        total = total * fade + tl.sum(weights, 1) * share
+        mixed = mixed * fade[:, None] + tl.dot(weights.to(v.dtype), v) * share[:, None]
+    else:
+        weights, fade, new_top, total = weigh(scores, gain, top, total)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade, input_precision="ieee")
+    return new_top, total, mixed
+
+
+@triton.jit(do_not_specialize=["table_width", "fresh_tokens"])
+def prompt(
+    qkv: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    fresh: Pointer,  # With TMA, a tensor descriptor.
+    rotary: Pointer,
+    page_table: Pointer,
+    tiles: Pointer,
+    out: Pointer,
+    out_scale: Pointer,
+    table_width: int,
+    fresh_tokens: int,
+    gain: float,
+    value_gain: float,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
+    PAGE: tl.constexpr,
+    OPERAND: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    TMA: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """A program's rows are a tile's tokens times the query heads of one KV head."""
+    tile, kv_head = tiles + tl.program_id(0) // KV_HEADS * 5, tl.program_id(0) % KV_HEADS
+    first_token = tl.load(tile)
+    out_gain = inverse_scale(out_scale) / value_gain
+    await_inputs(HOPPER)
+    while first_token >= 0:
+        count, first_position, row_token = tl.load(tile + 1), tl.load(tile + 3), tl.load(tile + 4)
+        pages = page_table + tl.load(tile + 2) * table_width
+        rows = tl.arange(0, BLOCK_M)[:, None]
+        steps, head = tl.minimum(rows // GROUP, count - 1), kv_head * GROUP + rows % GROUP
+        token, valid = first_token + steps, rows < count * GROUP
+        heads = qkv + (token.to(tl.int64) * (GROUP + 2) * KV_HEADS + head) * DIM
+        wide_q = load_rotated(heads, rotary, first_position + steps, valid, DIM, ROTATED)
+        if OPERAND.is_fp8():
+            q_scale = tl.maximum(tl.max(tl.abs(wide_q), 1), 1e-12) / FP8_MAX
+            q, row_gain = (wide_q / q_scale[:, None]).to(OPERAND), gain * q_scale
+        else:
+            q, row_gain = wide_q.to(OPERAND), gain
+
+        top = tl.full((BLOCK_M,), NO_SCORE, tl.float32)
+        total, mixed = tl.zeros((BLOCK_M,), tl.float32), tl.zeros(q.shape, tl.float32)
+        columns = tl.arange(0, BLOCK_N)[None, :]
+        cached = first_position - (first_token - row_token)
+        for first in range(0, cached, BLOCK_N):
+            k = load_cached(
+                keys, pages, kv_head, first, cached, KV_HEADS, DIM, PAGE, BLOCK_N, q.shape[1]
+            )
+            v = load_cached(
+                values, pages, kv_head, first, cached, KV_HEADS, DIM, PAGE, BLOCK_N, q.shape[1]
+            )
+            scores = tl.dot(q, k.to(OPERAND).T, input_precision="ieee")
+            if first + BLOCK_N > cached:
+                scores = tl.where(first + columns < cached, scores, float("-inf"))
+            top, total, mixed = _absorb(scores, v.to(OPERAND), row_gain, top, total, mixed)
+        for first in range(row_token, first_token + count, BLOCK_N):
+            row = kv_head * fresh_tokens + first
+            k = _load_fresh(fresh, row, BLOCK_N, q.shape[1], TMA)
+            v = _load_fresh(fresh, row + KV_HEADS * fresh_tokens, BLOCK_N, q.shape[1], TMA)
+            scores = tl.dot(q, k.T, input_precision="ieee")
+            if first + BLOCK_N > first_token:
+                scores = tl.where(first + columns <= token, scores, float("-inf"))
+            top, total, mixed = _absorb(scores, v, row_gain, top, total, mixed)
+
+        dims = tl.arange(0, q.shape[1])[None, :]
+        at = (token.to(tl.int64) * GROUP * KV_HEADS + head) * DIM + dims
+        tl.store(out + at, mixed * (out_gain / total)[:, None], valid & (dims < DIM))
+        tile += tl.num_programs(0) // KV_HEADS * 5
+        first_token = tl.load(tile)

@@ -1,0 +1,200 @@
+"""Linear layers on a GPU: the tactics that can run one, and how each is launched."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from stoker.ops.cuda.gpu import Gpu
+from stoker.ops.cuda.kernels import gemm, rowwise
+from stoker.ops.cuda.tactics import Tactic
+from stoker.ops.operands import FP8, Activations, Linear, Quantized
+
+CUBLAS = Tactic("cublas")
+
+
+def _per_token(linear: Linear) -> bool:
+    return linear.input_format is not None and linear.input_format.scale is None
+
+
+def _per_channel(linear: Linear) -> bool:
+    return linear.weight_scale is not None and len(linear.weight_scale) > 1
+
+
+def site_of(linear: Linear, dtype: torch.dtype) -> str:
+    outputs, inputs = linear.weight.shape
+    words = [f"linear {outputs}x{inputs}", str(dtype).removeprefix("torch.")]
+    if linear.weight.dtype == FP8:
+        words.append("fp8-rowwise" if _per_token(linear) or _per_channel(linear) else "fp8")
+    if linear.activation:
+        words.append(f"gated-{linear.activation}" if linear.gated else linear.activation)
+    if linear.reader != "any":
+        words.append(f"to-{linear.reader}")
+    return " ".join(words)
+
+
+def _is_aligned(linear: Linear) -> bool:
+    return linear.weight.shape[1] % 16 == 0 and linear.output_width % 16 == 0
+
+
+def _suits_cublas(gpu: Gpu, linear: Linear, dtype: torch.dtype) -> bool:
+    if linear.weight.dtype != FP8:
+        return linear.reader != "sampler" or linear.bias is None
+    if not _is_aligned(linear) or linear.reader == "sampler" or dtype == torch.float32:
+        return False
+    is_rowwise = _per_token(linear) or _per_channel(linear)
+    return not is_rowwise or (gpu.hopper and dtype == torch.bfloat16)
+
+
+def _suits_tiles(gpu: Gpu, linear: Linear, dtype: torch.dtype) -> bool:
+    return gpu.hopper and _is_aligned(linear) and linear.reader != "sampler" and dtype.itemsize == 2
+
+
+def _may_prefetch(gpu: Gpu, linear: Linear) -> bool:
+    return gpu.hopper and linear.weight.shape[1] % 16 == 0
+
+
+def _skinny_rows(rows: int) -> int:
+    return min(max(triton.next_power_of_2(rows), 16), 128)
+
+
+def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -> Tactic:
+    outputs, inputs = linear.weight.shape
+    itemsize = linear.weight.itemsize
+    if rows == 1:
+        depth = min(1024, triton.next_power_of_2(inputs))
+        return Tactic("gemv", 1, 4, depth, num_warps=2 if itemsize == 1 else 4)
+    has_cublas = _suits_cublas(gpu, linear, dtype)
+    if (rows <= 32 and itemsize < 4) or not has_cublas:
+        programs = triton.cdiv(outputs, 64) * triton.cdiv(rows, 64)
+        splits = linear.reader == "norm" and programs < gpu.num_sms and inputs >= 2048
+        depth = (256 if gpu.hopper else 128) // itemsize
+        block_m = min(_skinny_rows(rows), 64)
+        return Tactic("skinny", block_m, 64, depth, num_stages=4, parts=4 if splits else 1)
+    if linear.activation and rows >= 256 and _suits_tiles(gpu, linear, dtype):
+        return Tactic("tiled", 128, 256, 128 // itemsize, num_warps=8, num_stages=4)
+    return CUBLAS
+
+
+def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -> list[Tactic]:
+    outputs, inputs = linear.weight.shape
+    itemsize = linear.weight.itemsize
+    found = [default_tactic(gpu, linear, dtype, rows)]
+    if _suits_cublas(gpu, linear, dtype):
+        found.append(CUBLAS)
+    prefetches = (0, 1) if _may_prefetch(gpu, linear) else (0,)
+    if rows == 1:
+        shapes = [(2, 2048, 4), (4, 512, 1), (4, 1024, 2), (4, 2048, 4), (8, 1024, 4), (4, 4096, 8)]
+        found += [
+            Tactic("gemv", 1, block_n, min(depth // itemsize, 2 * inputs), warps, prefetch=prefetch)
+            for block_n, depth, warps in shapes
+            for prefetch in prefetches
+            if depth // itemsize <= triton.next_power_of_2(inputs)
+        ]
+    if rows <= 256 and itemsize < 4:
+        block_m, narrow = _skinny_rows(rows), outputs < 128 * gpu.num_sms
+        all_parts = (2, 4) if linear.reader == "norm" and narrow else (1,)
+        shapes = [
+            (64, 128, 4),
+            (64, 256, 4),
+            (64, 256, 3),
+            (64, 512, 3) if narrow else (128, 128, 4),
+        ]
+        found += [
+            Tactic("skinny", block_m, block_n, depth // itemsize, 4, stages, parts, prefetch * 1024)
+            for block_n, depth, stages in shapes
+            for parts in all_parts
+            for prefetch in (prefetches if rows <= 16 else (0,))
+        ]
+    if rows > 32 and _suits_tiles(gpu, linear, dtype):
+        tiles = [(128, 256, 8, 4), (256, 128, 8, 4), (128, 128, 8, 6), (128, 128, 4, 3)]
+        tiles += [(64, 128, 4, 8), (128, 64, 4, 8), (64, 256, 4, 5)] if rows <= 512 else []
+        found += [Tactic("tiled", m, n, 128 // itemsize, w, stages) for m, n, w, stages in tiles]
+    return list(dict.fromkeys(found))
+
+
+def run_linear(
+    gpu: Gpu,
+    tactic: Tactic,
+    x: Activations,
+    linear: Linear,
+    dtype: torch.dtype,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`x` is already in the layer's input format. The result is in its output format."""
+    values, x_scale = x if isinstance(x, Quantized) else (x, None)
+    (rows, inputs), outputs = values.shape, len(linear.weight)
+    out_scale = linear.output_format.scale if linear.output_format else None
+    if tactic.kernel == "cublas":
+        values = _cublas_product(x, linear, dtype, out)
+        if linear.activation is None and out_scale is None:
+            return values
+    if out is None:
+        is_wide = tactic.parts > 1 or linear.reader == "sampler"
+        parts = [tactic.parts] if tactic.parts > 1 else []
+        out_dtype = torch.float32 if is_wide else dtype if out_scale is None else FP8
+        out = values.new_empty(*parts, rows, linear.output_width, dtype=out_dtype)
+    if tactic.kernel == "cublas":
+        settings = (outputs, 2048, linear.activation, linear.gated)
+        blocks = (rows, triton.cdiv(outputs, 2048))
+        gpu.launch(rowwise.activation, blocks, values, out, out_scale, *settings)
+        return out
+
+    factors = (x_scale, linear.weight_scale, linear.bias, out_scale)
+    options: dict[str, Any] = {
+        "PER_TOKEN": _per_token(linear),
+        "PER_CHANNEL": _per_channel(linear),
+        "ACTIVATION": linear.activation,
+        "GATED": linear.gated,
+        "num_warps": tactic.num_warps,
+        "num_stages": tactic.num_stages,
+    }
+    down, across = triton.cdiv(rows, tactic.block_m), triton.cdiv(outputs, tactic.block_n)
+    if tactic.kernel == "tiled":
+        store_n = min(tactic.block_n // (1 + linear.gated), 128)
+        if tactic.block_m * store_n * out.itemsize > 32768 or tactic.num_stages <= 3:
+            store_n = tactic.block_n // 2
+        tiles = (
+            TensorDescriptor.from_tensor(values, [tactic.block_m, tactic.block_k]),
+            TensorDescriptor.from_tensor(linear.weight, [tactic.block_n, tactic.block_k]),
+            TensorDescriptor.from_tensor(out, [tactic.block_m, store_n]),
+        )
+        # With few stages two programs share an SM, and one computes while the other stores.
+        grid = min(down * across, gpu.num_sms * (2 if tactic.num_stages <= 3 else 1))
+        gpu.launch(gemm.tiled_gemm, (grid,), *tiles, *factors, rows, outputs, inputs, **options)
+        return out
+
+    operands = (values, linear.weight, out, *factors)
+    options.update(N=outputs, K=inputs, BLOCK_N=tactic.block_n, BLOCK_K=tactic.block_k)
+    options.update(PREFETCH=tactic.prefetch)
+    if tactic.kernel == "gemv":
+        gpu.launch(gemm.gemv, (across,), *operands, **options)
+    else:
+        options.update(BLOCK_M=tactic.block_m, PARTS=tactic.parts)
+        gpu.launch(gemm.skinny_gemm, (down, across, tactic.parts), *operands, rows, **options)
+    return out
+
+
+def _cublas_product(
+    x: Activations, linear: Linear, dtype: torch.dtype, logits: Tensor | None
+) -> Tensor:
+    weight = linear.weight.T
+    if isinstance(x, Quantized):
+        assert linear.weight_scale is not None
+        x_scale, weight_scale = x.scale, linear.weight_scale
+        if _per_token(linear) or _per_channel(linear):
+            x_scale = x_scale.expand(len(x.values), 1).contiguous()
+            weight_scale = weight_scale.expand(1, weight.shape[1]).contiguous()
+        scales = (x_scale, weight_scale)
+        return torch._scaled_mm(
+            x.values, weight, *scales, linear.bias, out_dtype=dtype, use_fast_accum=True
+        )
+    if linear.reader != "sampler" or dtype == torch.float32:
+        if linear.bias is not None:
+            return torch.addmm(linear.bias, x, weight, out=logits)
+        return torch.mm(x, weight, out=logits)
+    if logits is None:
+        logits = x.new_empty(len(x), weight.shape[1], dtype=torch.float32)
+    return torch.mm(x, weight, out_dtype=torch.float32, out=logits)

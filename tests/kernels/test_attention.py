@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+import torch
+
+from tests.support.kernels import DEVICE, FP8_TOLERANCE, TOLERANCE, make_ops, static_fp8
+
+# isort: split
+from stoker.ops.cuda.attention import site_of
+from stoker.ops.cuda.attention_work import decode_items
+from stoker.ops.cuda.tactics import Tactic
+from stoker.ops.cuda.trials import AttentionTrial, fill_cache, relative_error
+from stoker.ops.operands import FP8, Attention, Heads
+from stoker.ops.reference import StepSize
+
+# Decodes at the start, on a page's edge and long enough to split; prompts fresh and resumed.
+MIXED = [(0, 1), (64, 1), (0, 70), (301, 1), (37, 45), (5, 1), (128, 2)]
+
+
+def random_attention(ops, heads, rotated, page_size, fp8, tokens=2048):
+    angles = torch.rand(tokens, rotated // 2, device=DEVICE) * 6.3
+    rotary = torch.cat([angles.cos(), angles.sin()], 1) if rotated else None
+    shape = (2, tokens // page_size, heads.num_kv, page_size, heads.dim)
+    cache = torch.empty(shape, dtype=FP8 if fp8 else ops.dtype, device=DEVICE)
+    attention = Attention(heads, heads.dim**-0.5, rotary, (0.02, 0.03), cache=cache)
+    fill_cache(attention)
+    return attention
+
+
+def trial_of(ops, attention, rows, padding=5):
+    size = StepSize(sum(n for _, n in rows) + padding, len(rows) + 1, any(n > 1 for _, n in rows))
+    return AttentionTrial(ops, attention, rows, size)
+
+
+@pytest.mark.parametrize(
+    ("heads", "rotated", "page_size", "fp8"),
+    [
+        (Heads(8, 2, 32), 32, 64, False),
+        (Heads(3, 1, 64), 64, 8, True),
+        (Heads(2, 2, 40), 10, 16, False),
+        (Heads(1, 1, 8), 0, 128, False),
+    ],
+    ids=["grouped", "fp8", "partial-rope", "no-rope"],
+)
+def test_a_mixed_step_matches_the_reference(ops, heads, rotated, page_size, fp8):
+    attention = random_attention(ops, heads, rotated, page_size, fp8)
+    attention.output_format = static_fp8(0.01) if fp8 else None
+    trial = trial_of(ops, attention, MIXED)
+    wanted, cache = trial.reference()
+    assert relative_error(trial.run(), wanted) < (0.06 if fp8 else 2 * TOLERANCE[ops.dtype])
+    difference = (attention.cache.float() - cache.float()).norm() / cache.float().norm()
+    assert difference < TOLERANCE[torch.float16]
+
+
+def test_more_tiles_and_merges_than_programs():
+    ops = make_ops(torch.float16)
+    attention = random_attention(ops, Heads(2, 1, 16), 16, 16, False, tokens=4096)
+    tactic = Tactic("decode", 2, 16, 0, 1, 2, parts=200)
+    ops.tactics.sites[site_of("decode", attention, ops.dtype)] = [(1, tactic)]
+    trial = trial_of(ops, attention, [(3, 2)] * 12 + [(20, 1)] * 18 + [(700, 1)])
+    assert relative_error(trial.run(), trial.reference()[0]) < 4e-3
+
+
+def test_nans_in_unused_cache_and_in_a_neighbour_do_not_spread():
+    ops = make_ops(torch.float16)
+    attention = random_attention(ops, Heads(2, 1, 16), 16, 16, False)
+    trial = trial_of(ops, attention, [(0, 5), (0, 5), (0, 1)])
+    wanted, _ = trial.reference()
+    attention.cache.fill_(torch.nan)
+    trial.qkv[5:10] = trial.qkv[11:] = torch.nan
+    healthy = [0, 1, 2, 3, 4, 10]
+    assert relative_error(trial.run()[healthy], wanted[healthy]) < 4e-3
+
+
+@pytest.mark.parametrize("kernel", ["prompt-tma", "prompt-fp8"])
+def test_hopper_prompt_tactics(kernel):
+    ops = make_ops(torch.float16)
+    if DEVICE.type == "cuda" and not ops.gpu.hopper:
+        pytest.skip("needs Hopper")
+    attention = random_attention(ops, Heads(4, 1, 128), 128, 64, True)
+    ops.tactics.sites[site_of("prompt", attention, ops.dtype)] = [
+        (1, Tactic(kernel, 64, 64, 0, 4, 2))
+    ]
+    trial = trial_of(ops, attention, MIXED)
+    tolerance = 2.5 * FP8_TOLERANCE if kernel == "prompt-fp8" else 0.01
+    assert relative_error(trial.run(), trial.reference()[0]) < tolerance
+
+
+def test_fp8_prompt_attention_keeps_a_long_faint_tail():
+    """The first token outweighs each other by the context's length, so the tail is half the sum."""
+    context = 2**17 if DEVICE.type == "cuda" else 2**13
+    ops = make_ops(torch.float16)
+    if DEVICE.type == "cuda" and not ops.gpu.hopper:
+        pytest.skip("needs Hopper")
+    attention = random_attention(ops, Heads(4, 1, 128), 0, 64, True, tokens=context)
+    attention.kv_scales, attention.score_scale = (1.0, 1.0), np.log(context) / 128
+    tactic = Tactic("prompt-fp8", 64, 128, 0, 4, 3)
+    ops.tactics.sites[site_of("prompt", attention, ops.dtype)] = [(1, tactic)]
+    trial = trial_of(ops, attention, [(context - 4, 4)])
+    cache = torch.zeros(attention.cache.shape, device=DEVICE)
+    cache[1] = 1.0
+    first_page = int(trial.batch().tables.pages[0, 0])
+    cache[0, first_page, 0, 0], cache[1, first_page, 0, 0] = 1.0, 0.0
+    attention.cache.copy_(cache)
+    trial.qkv[:] = 1.0
+    trial.qkv[:, 512:640] = 0.0
+    assert trial.run().sub(0.5).abs().max() < 0.01
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_decode_items_cover_each_sequence_once_and_fit_their_room(seed):
+    random = np.random.default_rng(seed)
+    count, max_extra = random.integers(1, 40, 2)
+    positions = (random.integers(0, 2000, count) >> random.integers(0, 8, count)).astype(np.int32)
+    tokens = np.arange(count, dtype=np.int32)
+    items, merges = decode_items(tokens, tokens, positions, 16, max_extra)
+
+    assert len(items) <= count + max_extra - 1
+    assert len(merges) <= max_extra
+    assert items[:, 5].max() < 2 * max_extra
+    for token, position in enumerate(positions):
+        own = sorted(items[items[:, 0] == token].tolist(), key=lambda item: item[3])
+        assert [i for item in own for i in range(item[3], item[4])] == list(range(position))
+        assert sum(item[4] == position for item in own) == 1

@@ -1,0 +1,107 @@
+"""The kernels inside the engine, with the padding and fixed addresses that graphs bring."""
+
+import logging
+
+import numpy as np
+import pytest
+
+from tests.support.kernels import DEVICE, ReplayedCalls, make_ops
+
+# isort: split
+from stoker.core.config import EngineConfig, KvCacheConfig
+from stoker.core.request import Request, Sampler
+from stoker.engine.loop import Engine
+from stoker.ops.cuda import attention, linear
+from stoker.ops.cuda.tactics import Tactic, Tactics, read_table, user_table_path, write_table
+from stoker.ops.reference import ReferenceOps
+from stoker.tools import tune
+from stoker.worker import runner
+from stoker.worker.startup import load_worker
+
+
+@pytest.fixture
+def config(tiny_llama, monkeypatch):
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(runner, "Graphs", ReplayedCalls)
+    cache = KvCacheConfig(max_tokens=4096, tokens_per_block=8)
+    limits = {"max_batch_size": 4, "max_num_tokens": 24, "kv_cache_config": cache}
+    return EngineConfig(model=str(tiny_llama), dtype="float32", device=DEVICE.type, **limits)
+
+
+def kernel_ops(device, dtype):
+    return make_ops(dtype)
+
+
+def generate(config, ops):
+    random = np.random.default_rng(0)
+    sampler = Sampler(temperature=0.9, top_p=0.8, repetition_penalty=1.3, seed=7)
+    shapes = [(30, 5, Sampler()), (1, 3, sampler), (9, 2, Sampler()), (5, 4, sampler)]
+    engine = Engine(load_worker(config, ops), config)
+    engine.submit(
+        Request(i, random.integers(256, size=length).tolist(), max_tokens, options)
+        for i, (length, max_tokens, options) in enumerate(shapes)
+    )
+    tokens = []
+    while engine.has_work:
+        deltas = engine.step()
+        tokens += zip(deltas.request_ids, deltas.token_ids, strict=True)
+    return sorted(tokens, key=lambda pair: pair[0])
+
+
+def test_padded_steps_give_the_references_tokens(config):
+    tokens = generate(config, kernel_ops)
+    assert len(tokens) == 14
+    assert tokens == generate(config, ReferenceOps)
+
+
+def test_the_tuner_keeps_the_fastest_tactic_that_is_right(config, monkeypatch, caplog):
+    slow, fast, wrong = (Tactic("gemv", 1, n, 64) for n in (128, 64, 32))
+    pace, used = {slow: 9.0, fast: 8.0, wrong: 7.0}, []
+    run_linear = linear.run_linear
+
+    def spoiled(gpu, tactic, *args):
+        used.append(tactic)
+        return run_linear(gpu, tactic, *args) * (1.1 if tactic == wrong else 1)
+
+    class Stopwatch(ReplayedCalls):
+        def time_ms(self, key, replays):
+            used.clear()
+            self.replay(key)
+            return sum(pace.get(tactic, 0.0) for tactic in used) + 4
+
+    monkeypatch.setattr(tune, "Graphs", Stopwatch)
+    monkeypatch.setattr(tune, "_FINALISTS", 1)
+    monkeypatch.setattr(linear, "run_linear", spoiled)
+    monkeypatch.setattr(linear, "candidate_tactics", lambda *_: list(pace))
+    monkeypatch.setattr(
+        attention, "decode_candidates", lambda *a: [attention.default_decode_tactic(*a)]
+    )
+    worker = load_worker(config, kernel_ops)
+    tuner = tune.Tuner(worker.runner, worker.runner.ops)
+    head = linear.site_of(worker.runner.model.head, worker.runner.ops.dtype)
+    contests = [
+        c for c in tuner.contests() if c.site.startswith("prompt") or (c.site, c.rows) == (head, 1)
+    ]
+
+    with caplog.at_level(logging.WARNING):
+        sites = tuner.run(contests, lambda: None)
+
+    assert sites[head] == [(1, fast)]
+    assert len(sites) == 2
+    assert f"{wrong} is off by" in caplog.text
+
+
+def test_a_users_table_overrides_the_shipped_one_and_a_damaged_one_is_ignored(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    card, site = "NVIDIA H100 80GB HBM3", "linear 6144x4096 bfloat16"
+    shipped, small, large = Tactics(card).find(site, 1), Tactic("small"), Tactic("large", 128)
+    path = user_table_path(card)
+    write_table(path, {site: [(16, small), (64, large)]})
+
+    assert read_table(path) == {site: [(16, small), (64, large)]}
+    assert [Tactics(card).find(site, n) for n in (1, 16, 17, 999)] == [small, small, large, large]
+    path.write_text("{")
+    assert Tactics(card).find(site, 1) == shipped
+    assert str(path) in caplog.text

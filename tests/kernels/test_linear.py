@@ -1,0 +1,75 @@
+import pytest
+import torch
+
+from tests.support.kernels import DEVICE, FP8_TOLERANCE, TOLERANCE, randn, random_linear, static_fp8
+
+# isort: split
+from stoker.ops.cuda.linear import CUBLAS, default_tactic, site_of
+from stoker.ops.cuda.tactics import Tactic
+from stoker.ops.cuda.trials import linear_input, relative_error
+from stoker.ops.reference import ReferenceOps
+
+ENDINGS = {
+    "plain": {},
+    "swiglu": {"activation": "silu", "gated": True},
+    "gelu": {"activation": "gelu"},
+    "gelu_tanh": {"activation": "gelu_tanh"},
+    "relu": {"activation": "relu"},
+    "to-norm": {"reader": "norm"},
+    "to-sampler": {"reader": "sampler"},
+}
+
+
+def tactics_for(ops, linear):
+    early = int(ops.gpu.hopper)
+    yield 1, Tactic("gemv", 1, 4, 128, 1, prefetch=early)
+    parts = 3 if linear.reader == "norm" else 1
+    yield 21, Tactic("skinny", 16, 64, 64, 4, 3, parts, prefetch=early * 1024)
+    if (ops.gpu.hopper or DEVICE.type == "cpu") and linear.reader != "sampler":
+        if ops.dtype != torch.float32:
+            yield 150, Tactic("tiled", 128, 256, 64, 8, 3)
+    # A CPU has neither cuBLAS's FP8 nor its float32 output.
+    on_cpu_too = linear.weight_scale is None and linear.reader != "sampler"
+    tactic = default_tactic(ops.gpu, linear, ops.dtype, 100)
+    if DEVICE.type == "cuda" or tactic != CUBLAS or on_cpu_too:
+        yield 100, tactic
+
+
+@pytest.mark.parametrize(
+    ("ending", "form"),
+    [(ending, "plain") for ending in ENDINGS]
+    + [(ending, form) for ending in ("swiglu", "to-norm") for form in ("fp8", "fp8_pc_pt")],
+)
+def test_each_kernel_matches_the_reference(ops, ending, form):
+    # No size is a multiple of a tile.
+    linear = random_linear(ops, 288, 336, form, **ENDINGS[ending])
+    if ending != "to-sampler" and ending != "plain":
+        linear.bias = randn(ops, 288)
+    if form == "fp8" and ending == "swiglu":
+        linear.output_format = static_fp8()
+    tolerance = TOLERANCE[ops.dtype]
+    if form != "plain" and (DEVICE.type == "cuda" or ops.dtype == torch.float32):
+        tolerance = max(tolerance, 3e-3)  # FP8 products are summed in fewer bits.
+    for rows, tactic in tactics_for(ops, linear):
+        ops.tactics.sites[site_of(linear, ops.dtype)] = [(rows, tactic)]
+        x = linear_input(ops, linear, rows)
+        wanted = ReferenceOps(ops.device, ops.dtype).linear(x, linear)
+        error = relative_error(ops.linear(x, linear), wanted)
+        assert error < (FP8_TOLERANCE if linear.output_format else tolerance), tactic
+
+
+@pytest.mark.parametrize("form", ["fp8", "fp8_pc_pt"])
+def test_inputs_that_arrive_unquantized_round_as_the_reference_does(ops, form):
+    linear = random_linear(ops, 50, 72, form)
+    x = randn(ops, 3, 72) * torch.tensor([[0.0], [1.0], [100.0]], device=DEVICE).to(ops.dtype)
+    wanted = ReferenceOps(ops.device, ops.dtype).linear(x, linear)
+    assert relative_error(ops.linear(x, linear), wanted) < max(TOLERANCE[ops.dtype], 1e-3)
+
+
+def test_one_row_of_the_largest_fp8_values_does_not_overflow(ops):
+    linear = random_linear(ops, 8, 8192, "plain")
+    linear.weight = torch.full((8, 8192), 448.0, device=DEVICE).to(torch.float8_e4m3fn)
+    linear.weight_scale, linear.input_format = static_fp8(2**-20).scale, static_fp8(1.0)
+    ops.tactics.sites[site_of(linear, ops.dtype)] = [(1, Tactic("gemv", 1, 4, 256, 1))]
+    y = ops.linear(torch.full((1, 8192), 448.0, device=DEVICE, dtype=ops.dtype), linear)
+    assert y[0].tolist() == pytest.approx([448 * 448 * 8192 / 2**20] * 8, rel=0.01)

@@ -1,0 +1,76 @@
+"""Compiles a step's kernels for a card that is not there: `python -m ... CARD FORMAT`.
+
+It runs as a program because the interpreter, once on, replaces the compiler for good.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from stoker.checkpoint.files import read_json
+from stoker.core.status import Capacity
+from stoker.layers.decoder import Decoder
+from stoker.layers.formats import quantize_per_tensor
+from stoker.layers.source import RandomSource
+from stoker.models.registry import find_family
+from stoker.ops.cuda.backend import CudaOps
+from stoker.ops.cuda.gpu import Gpu
+from stoker.ops.operands import FP8
+from stoker.ops.reference import StepSize
+from stoker.worker.runner import Runner, empty_plan
+
+CARDS = {
+    "sm_80": Gpu("A100", (8, 0), 108, 163 * 1024),
+    "sm_86": Gpu("A10", (8, 6), 72, 99 * 1024),
+    "sm_89": Gpu("L40S", (8, 9), 142, 99 * 1024),
+    "sm_90": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 227 * 1024),
+    "sm_100": Gpu("B200", (10, 0), 148, 227 * 1024),
+    "sm_120": Gpu("RTX 5090", (12, 0), 170, 99 * 1024),
+}
+CONFIG = Path(__file__).parents[2] / "benchmarks/configs/llama-3.1-8b/config.json"
+
+
+class AbsentDriver:
+    def __init__(self, gpu):
+        self.get_current_target = lambda: GPUTarget("cuda", int("%d%d" % gpu.capability), 32)  # noqa: UP031
+        self.get_current_device = self.get_current_stream = lambda *_: 0
+
+
+def weightless_runner(gpu, fp8):
+    """One block of Llama 3.1 8B, on the meta device."""
+    triton.runtime.driver.set_active(AbsentDriver(gpu))
+    device, dtype = torch.device("meta"), torch.bfloat16
+    family, source = find_family(read_json(CONFIG)), RandomSource(device, dtype)
+    embedding, block = family.embedding(source), family.block(source, 0)
+    block.attention.rotary = family.rotary.table(8192, device)
+    shape = (2, 8192, family.heads.num_kv, 64, family.heads.dim)
+    block.attention.cache = torch.empty(shape, dtype=FP8 if fp8 else dtype, device=device)
+    for linear in block.linears if fp8 else []:
+        quantize_per_tensor(linear, torch.ones((), device=device))
+    block.fuse()
+    model = Decoder(embedding, [block], family.final_norm(source), family.head(source, embedding))
+    capacity = Capacity(
+        num_pages=8192, page_size=64, max_batch_size=2048, max_num_tokens=8192, max_seq_len=2**17
+    )
+    return Runner(model, CudaOps(device, dtype, gpu), capacity)
+
+
+def step_kernels(runner):
+    def steps():
+        for size in [StepSize(1, 1, False), StepSize(32, 32, False), StepSize(512, 512, True)]:
+            step = runner.stage(empty_plan(), size)
+            runner.trunk(runner.model, step, size.max_rows)
+            runner.tail(runner.model, step, size.max_rows)
+
+    return runner.ops.gpu.compile(steps)
+
+
+if __name__ == "__main__":
+    card = CARDS[sys.argv[1]]
+    kernels = step_kernels(weightless_runner(card, sys.argv[2] == "fp8"))
+    rows = [k and (k.name, k.metadata.shared, "griddepcontrol" in k.asm["ptx"]) for k in kernels]
+    print(json.dumps({"limit": card.shared_bytes, "kernels": rows}))

@@ -1,0 +1,37 @@
+"""Runs kernels on CPU tensors, through Triton's interpreter. Import before anything of Triton."""
+
+import os
+
+import numpy as np
+import torch
+
+os.environ["TRITON_INTERPRET"] = "1"
+
+import triton.language as tl
+from triton.runtime import interpreter
+
+_TORCH_TYPES = {
+    tl.float32: torch.float32,
+    tl.float16: torch.float16,
+    tl.bfloat16: torch.bfloat16,
+    tl.float8e4nv: torch.float8_e4m3fn,
+}
+
+
+def _convert_like_a_gpu(values, source, target, rounding):
+    """The interpreter's own conversion neither rounds to even nor saturates."""
+    raw = np.ascontiguousarray(values).reshape(-1).view(np.uint8).copy()
+    x = torch.from_numpy(raw).view(_TORCH_TYPES[source]).float()
+    x = (x.clamp(-448, 448) if target == tl.float8e4nv else x).to(_TORCH_TYPES[target])
+    bits = x.view(torch.uint8).numpy().view(f"uint{target.primitive_bitwidth}")
+    return bits.reshape(values.shape)
+
+
+def _patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
+    """NumPy 2.4 no longer turns an array of one element into an int."""
+    patch(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+interpreter._convert_float = _convert_like_a_gpu
+interpreter._patch_lang_tensor = _patch_tensor
