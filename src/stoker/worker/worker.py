@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stoker.core.plan import Plan, StepOutput
 from stoker.core.status import EngineInfo
+from stoker.ops.cpu.threads import thread_limit
 from stoker.worker.runner import Runner
 
 
@@ -22,7 +23,8 @@ class Worker:
     @torch.inference_mode()
     def launch(self, plan: Plan) -> None:
         if not self._on_gpu:
-            self._in_flight.append((self.runner.run(plan).clone(), None))
+            with thread_limit.applied():
+                self._in_flight.append((self.runner.run(plan).clone(), None))
             return
         with torch.cuda.device(self._device):
             tokens = self.runner.run(plan).to("cpu", non_blocking=True)

@@ -1,14 +1,88 @@
-"""The ops that a CPU runs."""
+"""The ops that a CPU runs. Whatever involves FP8 is left to the reference.
+
+With one user, a small model spends as long in calls to PyTorch as in reading its weights, so these
+paths make as few calls as they can.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from stoker.ops.reference import ReferenceOps
+from stoker.ops import sampling
+from stoker.ops.cpu.attention import StepAttention
+from stoker.ops.cpu.matmul import choose_matmul, has_half_weight_gemm
+from stoker.ops.cpu.threads import thread_limit
+from stoker.ops.operands import FP8, Activations, Attention, Batch, Linear, Norm, SlotTables
+from stoker.ops.reference import ACTIVATIONS, ReferenceOps
 
 
 def default_dtype() -> torch.dtype:
-    """What `dtype="auto"` means on this CPU."""
-    return torch.float32
+    """What `dtype="auto"` means on this CPU: float32 wherever its weights can stay in 16 bits."""
+    return torch.float32 if has_half_weight_gemm() else torch.bfloat16
 
 
 class CpuOps(ReferenceOps):
-    pass
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self._products: dict[Linear, Callable[[Tensor], Tensor]] = {}
+
+    def prepare(self, linear: Linear) -> None:
+        """May leave only the weight's shape and size in `linear`, so that it is not held twice."""
+        weight, bias = linear.weight, linear.bias
+        if weight.dtype == FP8 or linear.input_format or linear.output_format:
+            return
+        if linear.gated:
+            # All gates, then all ups: strided activations are five times slower.
+            weight = torch.cat([weight[0::2], weight[1::2]])
+            bias = None if bias is None else torch.cat([bias[0::2], bias[1::2]])
+        with thread_limit.applied():
+            self._products[linear], packed_dtype = choose_matmul(weight, bias)
+        if packed_dtype or linear.gated:
+            linear.weight = torch.empty_like(weight, dtype=packed_dtype, device="meta")
+
+    def add_norm(
+        self, delta: Tensor | None, residual: Tensor, norm: Norm
+    ) -> tuple[Activations, Tensor]:
+        if norm.output_format is not None or (norm.bias is not None and not norm.centered):
+            return super().add_norm(delta, residual, norm)
+        if delta is not None:
+            residual.add_(delta)
+        weight = norm.weight
+        if norm.centered:
+            return torch.layer_norm(residual, weight.shape, weight, norm.bias, norm.eps), residual
+        return torch.rms_norm(residual, weight.shape, weight, norm.eps), residual
+
+    def linear(self, x: Any, linear: Linear) -> Any:
+        if (multiply := self._products.get(linear)) is None:
+            return super().linear(x, linear)
+        y = multiply(x)
+        if linear.activation is not None:
+            activation = ACTIVATIONS[linear.activation]
+            if linear.gated:
+                gate, up = y.chunk(2, 1)
+                y = activation(gate).mul_(up)
+            else:
+                y = activation(y)
+        dtype = torch.float32 if linear.reader == "sampler" else self.dtype
+        return y if y.dtype == dtype else y.to(dtype)
+
+    def attention(self, qkv: Tensor, attention: Attention, batch: Batch) -> Activations:
+        if attention.cache.dtype == FP8:
+            return super().attention(qkv, attention, batch)
+        if not isinstance(batch.attention_work, StepAttention):  # In a step's first layer.
+            batch.attention_work = StepAttention(batch.attention_work, attention, batch)
+        return self.emit(batch.attention_work.run(qkv, attention), attention.output_format)
+
+    def sample(
+        self, logits: Tensor, slots: Tensor, positions: Tensor, tables: SlotTables, out: Tensor
+    ) -> None:
+        history, pages = tables.history.numpy(), tables.pages.numpy()
+        all_settings, drawn = tables.settings.numpy(), out.numpy()
+        rows = zip(logits.numpy(), slots.tolist(), positions.tolist(), strict=True)
+        for index, (scores, slot, position) in enumerate(rows):
+            tokens = history[pages[slot, : position // history.shape[1] + 1]].ravel()
+            sampling.penalize(scores, all_settings[slot], tokens[: position + 1])
+            drawn[index] = sampling.draw(scores, all_settings[slot], position)
+        tables.last_sampled.numpy()[slots.numpy()] = drawn
