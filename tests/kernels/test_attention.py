@@ -46,7 +46,9 @@ def test_a_mixed_step_matches_the_reference(ops, heads, rotated, page_size, fp8)
     attention.output_format = static_fp8(0.01) if fp8 else None
     trial = trial_of(ops, attention, MIXED)
     wanted, cache = trial.reference()
-    assert relative_error(trial.run(), wanted) < (0.06 if fp8 else 2 * TOLERANCE[ops.dtype])
+    assert relative_error(trial.run(), wanted) < (
+        FP8_TOLERANCE if fp8 else 2 * TOLERANCE[ops.dtype]
+    )
     difference = (attention.cache.float() - cache.float()).norm() / cache.float().norm()
     assert difference < TOLERANCE[torch.float16]
 
@@ -54,7 +56,7 @@ def test_a_mixed_step_matches_the_reference(ops, heads, rotated, page_size, fp8)
 def test_more_tiles_and_merges_than_programs():
     ops = make_ops(torch.float16)
     attention = random_attention(ops, Heads(2, 1, 16), 16, 16, False, tokens=4096)
-    tactic = Tactic("decode", 2, 16, 0, 1, 2, parts=200)
+    tactic = Tactic("decode", 2, 16, 0, 1, 2, parts=800 // ops.gpu.num_sms)
     ops.tactics.sites[site_of("decode", attention, ops.dtype)] = [(1, tactic)]
     trial = trial_of(ops, attention, [(3, 2)] * 12 + [(20, 1)] * 18 + [(700, 1)])
     assert relative_error(trial.run(), trial.reference()[0]) < 4e-3
@@ -81,7 +83,7 @@ def test_hopper_prompt_tactics(kernel):
         (1, Tactic(kernel, 64, 64, 0, 4, 2))
     ]
     trial = trial_of(ops, attention, MIXED)
-    tolerance = 2.5 * FP8_TOLERANCE if kernel == "prompt-fp8" else 0.01
+    tolerance = 0.1 if kernel == "prompt-fp8" else 0.01
     assert relative_error(trial.run(), trial.reference()[0]) < tolerance
 
 

@@ -25,9 +25,9 @@ def tactics_for(ops, linear):
     yield 1, Tactic("gemv", 1, 4, 128, 1, prefetch=early)
     parts = 3 if linear.reader == "norm" else 1
     yield 21, Tactic("skinny", 16, 64, 64, 4, 3, parts, prefetch=early * 1024)
-    if (ops.gpu.hopper or DEVICE.type == "cpu") and linear.reader != "sampler":
-        if ops.dtype != torch.float32:
-            yield 150, Tactic("tiled", 128, 256, 64, 8, 3)
+    has_tma = ops.gpu.hopper or DEVICE.type == "cpu"
+    if has_tma and linear.reader != "sampler" and ops.dtype != torch.float32:
+        yield 150, Tactic("tiled", 128, 256, 64, 8, 3)
     # A CPU has neither cuBLAS's FP8 nor its float32 output.
     on_cpu_too = linear.weight_scale is None and linear.reader != "sampler"
     tactic = default_tactic(ops.gpu, linear, ops.dtype, 100)

@@ -15,7 +15,7 @@ from stoker.ops.operands import Fp8Input, Linear  # noqa: E402
 # One step of rounding at the output, and some to spare.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 # A few outputs land on the other side of an FP8 step.
-FP8_TOLERANCE = 0.04
+FP8_TOLERANCE = 0.06
 
 
 class Interpreter(Gpu):

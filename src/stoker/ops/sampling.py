@@ -77,7 +77,7 @@ def draw(logits: Floats, settings: Ints, position: int) -> int:
 def _mix(bits: NDArray[np.uint32], key: NDArray[np.uint32]) -> NDArray[np.uint32]:
     bits = (bits ^ (bits >> 16)) * np.uint32(MIX_FIRST) ^ key
     bits = (bits ^ (bits >> 15)) * np.uint32(MIX_SECOND)
-    return bits ^ (bits >> 16)
+    return bits ^ (bits >> np.uint32(16))
 
 
 def _gumbel(ids: NDArray[np.intp], settings: Ints, position: int) -> NDArray[np.float64]:

@@ -31,7 +31,7 @@ def load_decoder(
 ) -> Decoder:
     """`quantization` applies to layers stored in 16 or 32 bits; the head keeps its precision."""
     embedding = family.embedding(source)
-    rotary = family.rotary and family.rotary.table(family.max_seq_len, source.device)
+    rotary = family.rotary.table(family.max_seq_len, source.device) if family.rotary else None
     calibration = None
     blocks = []
     for index in range(family.num_layers):

@@ -20,7 +20,7 @@ class Gpu:
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
-        card = torch.cuda.get_device_properties(device)
+        card: Any = torch.cuda.get_device_properties(device)
         shared_bytes = card.shared_memory_per_block_optin
         return cls(card.name, (card.major, card.minor), card.multi_processor_count, shared_bytes)
 
@@ -38,7 +38,8 @@ class Gpu:
 
     def compile(self, work: Callable[[], object]) -> list[Any]:
         """The kernels that `work` would launch, compiled on all cores; None where that failed."""
-        self._compiling = pending = []
+        pending: list[Any] = []
+        self._compiling = pending
         try:
             with (
                 ThreadPoolExecutor(os.cpu_count()) as pool,

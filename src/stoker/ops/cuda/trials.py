@@ -8,7 +8,16 @@ from torch import Tensor
 
 from stoker.core.plan import Plan
 from stoker.ops.fp8 import quantize, widen
-from stoker.ops.operands import FP8, Activations, Attention, Batch, Linear, Quantized, SlotTables
+from stoker.ops.operands import (
+    FP8,
+    FP8_MAX,
+    Activations,
+    Attention,
+    Batch,
+    Linear,
+    Quantized,
+    SlotTables,
+)
 from stoker.ops.reference import ReferenceOps, StepSize
 from stoker.ops.staging import Staging
 
@@ -78,5 +87,6 @@ class AttentionTrial:
 def fill_cache(attention: Attention) -> None:
     """With keys and values like those that a trial writes."""
     for half, scale in zip(attention.cache, attention.cache_scales, strict=True):
-        values = torch.randn(half.shape, dtype=torch.float16, device=half.device) / scale
-        half.copy_(values.clamp_(-448, 448) if half.dtype == FP8 else values)
+        for pages in half.split(4096):
+            values = torch.randn(pages.shape, dtype=torch.float16, device=half.device).div_(scale)
+            pages.copy_(values.clamp_(-FP8_MAX, FP8_MAX) if half.dtype == FP8 else values)

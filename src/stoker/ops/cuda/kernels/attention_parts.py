@@ -13,7 +13,17 @@ NO_SCORE = tl.constexpr(-1e30)
 
 
 @triton.jit
-def load_rotated(
+def head_dims(DIM: tl.constexpr) -> Tensor:
+    """[1, DIM padded to a power of two], in runs of 8 so that tensors of any type share a layout.
+
+    Triton 3.6 garbles FP8 keys that it moves between two layouts.
+    """
+    dims = tl.arange(0, max(triton.next_power_of_2(DIM), 16))
+    return tl.max_contiguous(tl.multiple_of(dims, 8), 8)[None, :]
+
+
+@triton.jit
+def load_head(
     heads: Pointer,  # [rows, 1]
     rotary: Pointer,
     positions: Tensor,  # [rows or 1, 1]
@@ -21,26 +31,43 @@ def load_rotated(
     DIM: tl.constexpr,
     ROTATED: tl.constexpr,
 ) -> Tensor:
-    """Heads in float32 after RoPE, padded with zeros to a power of two."""
-    BLOCK: tl.constexpr = max(triton.next_power_of_2(DIM), 16)
+    """Heads in float32 after RoPE, padded with zeros."""
     HALF: tl.constexpr = ROTATED // 2
-    if ROTATED == BLOCK:
+    dims = head_dims(DIM)
+    x = tl.load(heads + dims, valid & (dims < DIM), 0.0).to(tl.float32)
+    if ROTATED > 0:
+        RUN: tl.constexpr = min(HALF & -HALF, 8)
+        index = tl.arange(0, dims.shape[1])
+        pair = tl.max_contiguous(tl.multiple_of(index % HALF, RUN), RUN)[None, :]
+        other = tl.max_contiguous(tl.multiple_of((index + HALF) % ROTATED, RUN), RUN)[None, :]
+        turns, angles = dims < ROTATED, rotary + positions * ROTATED + pair
+        cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + HALF, turns, 0.0)
+        partner = tl.load(heads + other, valid & turns, 0.0).to(tl.float32)
+        x = x * cos + tl.where(dims < HALF, -partner, partner) * sin
+    return x
+
+
+@triton.jit
+def load_queries(
+    heads: Pointer,
+    rotary: Pointer,
+    positions: Tensor,
+    valid: Tensor,
+    DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
+) -> Tensor:
+    """As `load_head`, with half the loads and registers where RoPE turns the whole head."""
+    HALF: tl.constexpr = ROTATED // 2
+    if max(triton.next_power_of_2(DIM), 16) == ROTATED:
         dims = tl.arange(0, HALF)[None, :]
         cos = tl.load(rotary + positions * ROTATED + dims)
         sin = tl.load(rotary + positions * ROTATED + HALF + dims)
         low = tl.load(heads + dims, valid, 0.0).to(tl.float32)
         high = tl.load(heads + HALF + dims, valid, 0.0).to(tl.float32)
         x = tl.join(low * cos - high * sin, high * cos + low * sin)
-        x = tl.reshape(tl.permute(x, (0, 2, 1)), (heads.shape[0], BLOCK))
+        x = tl.reshape(tl.permute(x, (0, 2, 1)), (heads.shape[0], ROTATED))
     else:
-        dims = tl.arange(0, BLOCK)[None, :]
-        x = tl.load(heads + dims, valid & (dims < DIM), 0.0).to(tl.float32)
-        if ROTATED > 0:
-            turns = dims < ROTATED
-            cos = tl.load(rotary + positions * ROTATED + dims % HALF, turns, 1.0)
-            sin = tl.load(rotary + positions * ROTATED + HALF + dims % HALF, turns, 0.0)
-            partner = tl.load(heads + (dims + HALF) % ROTATED, valid & turns, 0.0).to(tl.float32)
-            x = x * cos + tl.where(dims < HALF, -partner, partner) * sin
+        x = load_head(heads, rotary, positions, valid, DIM, ROTATED)
     return x
 
 

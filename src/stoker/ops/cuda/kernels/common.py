@@ -1,11 +1,13 @@
 """Device functions that several kernels share."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-Tensor = tl.tensor
-Pointer = tl.tensor
+Tensor: TypeAlias = tl.tensor
+Pointer: TypeAlias = tl.tensor
 
 FP8_MAX = tl.constexpr(448.0)
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -56,7 +58,9 @@ def activate(
         x, up = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
     if ACTIVATION == "silu" and COARSE:
         x *= 0.5
-        x += x * tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1)
+        x += x * tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
+        )
     elif ACTIVATION == "silu":
         x = tl.fdiv(x, 1 + tl.exp2(x * -LOG2_E))
     elif ACTIVATION == "gelu":

@@ -10,8 +10,10 @@ import triton.language as tl
 from stoker.ops.cuda.kernels.attention_parts import (
     NO_SCORE,
     cache_offset,
+    head_dims,
     load_cached,
-    load_rotated,
+    load_head,
+    load_queries,
     weigh,
 )
 from stoker.ops.cuda.kernels.common import Pointer, Tensor, await_inputs, inverse_scale, prefetch
@@ -89,15 +91,15 @@ def decode(
     row = qkv + token.to(tl.int64) * ((GROUP + 2) * KV_HEADS * DIM)
     members, one = tl.arange(0, BLOCK_M)[:, None], tl.zeros((1, 1), tl.int32)
     head = kv_head * GROUP + members
-    q = load_rotated(row + head * DIM, rotary, one + position, members < GROUP, DIM, ROTATED)
+    q = load_queries(row + head * DIM, rotary, one + position, members < GROUP, DIM, ROTATED)
     q = q.to(OPERAND)
 
     writes = one + end == position
     key_row = row + (GROUP * KV_HEADS + kv_head) * DIM + one
-    k = load_rotated(key_row, rotary, one + position, writes, DIM, ROTATED)
-    v = load_rotated(key_row + KV_HEADS * DIM, rotary, one, writes, DIM, 0)
+    k = load_head(key_row, rotary, one + position, writes, DIM, ROTATED)
+    v = load_head(key_row + KV_HEADS * DIM, rotary, one, writes, DIM, 0)
     k, v = (k * key_gain).to(keys.dtype.element_ty), (v * value_gain).to(keys.dtype.element_ty)
-    dims = tl.arange(0, q.shape[1])[None, :]
+    dims = head_dims(DIM)
     tl.store(keys + newest + dims, k, writes & (dims < DIM))
     tl.store(values + newest + dims, v, writes & (dims < DIM))
     # The newest token starts the softmax, so the loop reads nothing that this step writes.

@@ -15,8 +15,10 @@ import triton.language as tl
 from stoker.ops.cuda.kernels.attention_parts import (
     NO_SCORE,
     cache_offset,
+    head_dims,
     load_cached,
-    load_rotated,
+    load_head,
+    load_queries,
     weigh,
 )
 from stoker.ops.cuda.kernels.common import FP8_MAX, Pointer, Tensor, await_inputs, inverse_scale
@@ -52,11 +54,11 @@ def store_kv(
         token, position = first_token + steps, tl.where(valid, tl.load(tile + 3) + steps, 0)
         page = tl.load(page_table + tl.load(tile + 2) * table_width + position // PAGE)
         heads = qkv + ((token.to(tl.int64) * (GROUP + 2) + GROUP) * KV_HEADS + kv_head) * DIM
-        k = load_rotated(heads, rotary, position, valid, DIM, ROTATED)
-        v = load_rotated(heads + KV_HEADS * DIM, rotary, position, valid, DIM, 0)
+        k = load_head(heads, rotary, position, valid, DIM, ROTATED)
+        v = load_head(heads + KV_HEADS * DIM, rotary, position, valid, DIM, 0)
         k, v = (k * key_gain).to(keys.dtype.element_ty), (v * value_gain).to(keys.dtype.element_ty)
 
-        dims = tl.arange(0, k.shape[1])[None, :]
+        dims = head_dims(DIM)
         at = cache_offset(page, position, kv_head, KV_HEADS, DIM, PAGE) + dims
         tl.store(keys + at, k, valid & (dims < DIM))
         tl.store(values + at, v, valid & (dims < DIM))
@@ -64,7 +66,9 @@ def store_kv(
         wide_v = v.to(tl.float32)
         finite_v = tl.where(tl.abs(wide_v) < float("inf"), wide_v, 0.0)
         tl.store(fresh + at, k.to(tl.float32), valid)
-        tl.store(fresh + at + fresh_tokens.to(tl.int64) * KV_HEADS * k.shape[1], finite_v, valid)
+        tl.store(
+            fresh + at + tl.cast(fresh_tokens, tl.int64) * KV_HEADS * k.shape[1], finite_v, valid
+        )
 
         tile += tl.num_programs(0) // KV_HEADS * 5
         first_token = tl.load(tile)
@@ -140,7 +144,7 @@ def prompt(
         steps, head = tl.minimum(rows // GROUP, count - 1), kv_head * GROUP + rows % GROUP
         token, valid = first_token + steps, rows < count * GROUP
         heads = qkv + (token.to(tl.int64) * (GROUP + 2) * KV_HEADS + head) * DIM
-        wide_q = load_rotated(heads, rotary, first_position + steps, valid, DIM, ROTATED)
+        wide_q = load_queries(heads, rotary, first_position + steps, valid, DIM, ROTATED)
         if OPERAND.is_fp8():
             q_scale = tl.maximum(tl.max(tl.abs(wide_q), 1), 1e-12) / FP8_MAX
             q, row_gain = (wide_q / q_scale[:, None]).to(OPERAND), gain * q_scale
