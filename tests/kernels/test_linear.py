@@ -7,6 +7,7 @@ from tests.support.kernels import DEVICE, FP8_TOLERANCE, TOLERANCE, randn, rando
 from stoker.ops.cuda.linear import CUBLAS, default_tactic, site_of
 from stoker.ops.cuda.tactics import Tactic
 from stoker.ops.cuda.trials import linear_input, relative_error
+from stoker.ops.fp8 import real_values
 from stoker.ops.reference import ReferenceOps
 
 ENDINGS = {
@@ -43,7 +44,7 @@ def tactics_for(ops, linear):
 def test_each_kernel_matches_the_reference(ops, ending, form):
     # No size is a multiple of a tile.
     linear = random_linear(ops, 288, 336, form, **ENDINGS[ending])
-    if ending != "to-sampler" and ending != "plain":
+    if ending not in ("to-sampler", "plain") and (ending, form) != ("to-norm", "plain"):
         linear.bias = randn(ops, 288)
     if form == "fp8" and ending == "swiglu":
         linear.output_format = static_fp8()
@@ -56,6 +57,12 @@ def test_each_kernel_matches_the_reference(ops, ending, form):
         wanted = ReferenceOps(ops.device, ops.dtype).linear(x, linear)
         error = relative_error(ops.linear(x, linear), wanted)
         assert error < (FP8_TOLERANCE if linear.output_format else tolerance), tactic
+        if linear.reader == "norm":
+            residual = randn(ops, rows, 288)
+            wanted = wanted.float() + residual
+            delta = ops.linear_onto(x, linear, residual)
+            got = residual if delta is None else real_values(delta) + residual
+            assert relative_error(got, wanted) < tolerance, tactic
 
 
 @pytest.mark.parametrize("form", ["fp8", "fp8_pc_pt"])

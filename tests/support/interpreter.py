@@ -33,5 +33,12 @@ def _patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
+def _add_through_descriptor(builder, kind, descriptor, value, indices):
+    """The interpreter lacks it."""
+    old = builder.create_descriptor_load(descriptor, indices, None, None)
+    builder.create_descriptor_store(descriptor, builder.create_fadd(old, value), indices)
+
+
+interpreter.InterpreterBuilder.create_descriptor_reduce = _add_through_descriptor
 interpreter._convert_float = _convert_like_a_gpu
 interpreter._patch_lang_tensor = _patch_tensor

@@ -35,11 +35,14 @@ class Block:
 
     def finish(
         self, mixed: Activations, residual: Tensor, ops: ReferenceOps
-    ) -> tuple[Tensor, Tensor]:
-        attended = ops.linear(mixed, self.attention_out)
-        x, residual = ops.add_norm(None if self.parallel else attended, residual, self.mlp_norm)
-        delta = ops.linear(ops.linear(x, self.mlp_in), self.mlp_out)
-        return delta + attended if self.parallel else delta, residual
+    ) -> tuple[Tensor | None, Tensor]:
+        if self.parallel:
+            x, residual = ops.add_norm(None, residual, self.mlp_norm)
+            attended = ops.linear(mixed, self.attention_out)
+            return attended + ops.linear(ops.linear(x, self.mlp_in), self.mlp_out), residual
+        delta = ops.linear_onto(mixed, self.attention_out, residual)
+        x, residual = ops.add_norm(delta, residual, self.mlp_norm)
+        return ops.linear_onto(ops.linear(x, self.mlp_in), self.mlp_out, residual), residual
 
     def fuse(self) -> None:
         """Have each op write what the next one reads, once the layers' formats are final."""

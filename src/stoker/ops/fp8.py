@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from stoker.ops.operands import FP8, FP8_MAX, Fp8Input, Quantized
+from stoker.ops.operands import FP8, FP8_MAX, Activations, Fp8Input, Quantized
 
 MIN_AMAX = 1e-12  # Keeps the scale of an all-zero tensor invertible.
 
@@ -28,3 +28,10 @@ def widen(x: Tensor) -> Tensor:
     # Sign, exponent and mantissa land in a float16's fields, whose exponent bias is 8 higher.
     bits = x.view(torch.int8).to(torch.int16).bitwise_left_shift_(7).bitwise_and_(~0x4000)
     return bits.view(torch.float16).float().mul_(256)
+
+
+def real_values(x: Activations) -> Tensor:
+    """In float32, with any parts added up."""
+    if isinstance(x, Quantized):
+        return widen(x.values) * x.scale
+    return x.sum(0) if x.ndim == 3 else x.float()

@@ -118,6 +118,10 @@ class ReferenceOps:
             y = act(y[:, 0::2]) * y[:, 1::2] if linear.gated else act(y)
         return y if linear.reader == "sampler" else self.emit(y, linear.output_format)
 
+    def linear_onto(self, x: Activations, linear: Linear, residual: Tensor) -> Tensor | None:
+        """What is left for `add_norm` to add to `residual`: None if this has added it in place."""
+        return self.linear(x, linear)
+
     def logits(self, x: Activations, head: Linear, out: Tensor) -> None:
         out.copy_(self.linear(x, head))
 

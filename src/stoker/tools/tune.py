@@ -21,7 +21,7 @@ from stoker.ops.cuda import linear as linear_op
 from stoker.ops.cuda.backend import CudaOps
 from stoker.ops.cuda.tactics import Sites, Tactic
 from stoker.ops.cuda.trials import AttentionTrial, fill_cache, linear_input, relative_error
-from stoker.ops.operands import Linear
+from stoker.ops.operands import Activations, Linear
 from stoker.ops.reference import ReferenceOps, StepSize
 from stoker.worker.graphs import Graphs
 from stoker.worker.runner import Runner
@@ -127,27 +127,41 @@ class Tuner:
         return math.prod(each) ** (1 / len(each))
 
     def _linear_contests(self) -> Iterator[Contest]:
-        ops, capacity = self.ops, self._capacity
         by_site: dict[str, list[Linear]] = {}
         for linear in [*(x for b in self._model.blocks for x in b.linears), self._model.head]:
-            by_site.setdefault(linear_op.site_of(linear, ops.dtype), []).append(linear)
+            by_site.setdefault(linear_op.site_of(linear, self.ops.dtype), []).append(linear)
         for site, linears in by_site.items():
-            first, is_head = linears[0], linears[0] is self._model.head
-            most = capacity.max_batch_size if is_head else capacity.max_num_tokens
+            is_head = linears[0].reader == "sampler"
+            most = self._capacity.max_batch_size if is_head else self._capacity.max_num_tokens
             for rows in _up_to(most, _LINEAR_ROWS):
-                x = linear_input(ops, first, rows)
+                yield self._linear_contest(site, linears, rows)
 
-                def prepare_check(x=x, first=first):  # type: ignore[no-untyped-def]
-                    wanted = ReferenceOps(ops.device, ops.dtype).linear(x, first)
-                    return lambda: relative_error(ops.linear(x, first), wanted)
+    def _linear_contest(self, site: str, linears: list[Linear], rows: int) -> Contest:
+        ops, first = self.ops, linears[0]
+        x = linear_input(ops, first, rows)
+        to_norm = first.reader == "norm"
+        shape = (rows if to_norm else 0, first.output_width)
+        residual = torch.zeros(shape, dtype=ops.dtype, device=ops.device)
 
-                workload = partial(_all_of, [partial(ops.linear, x, each) for each in linears])
-                if rows <= min(_MAX_WHOLE_STEP_ROWS, capacity.max_batch_size) and not is_head:
-                    workload = partial(self._whole_step, rows, _SHORT_CONTEXT)
-                tactics = linear_op.candidate_tactics(ops.gpu, first, ops.dtype, rows)
-                tolerance = 0.05 if first.output_format else 0.015
-                run_once = partial(ops.linear, x, first)
-                yield Contest(site, rows, tactics, run_once, prepare_check, tolerance, [workload])
+        def apply(ops: ReferenceOps, linear: Linear, residual: torch.Tensor) -> Activations:
+            if not to_norm:
+                return ops.linear(x, linear)
+            # With the norm, whose work depends on what the tactic leaves for it.
+            delta = ops.linear_onto(x, linear, residual)
+            return ops.add_norm(delta, residual, self._model.blocks[0].mlp_norm)[1]
+
+        def prepare_check() -> Callable[[], float]:
+            wanted = apply(ReferenceOps(ops.device, ops.dtype), first, residual.normal_().clone())
+            return lambda: relative_error(apply(ops, first, residual.clone()), wanted)
+
+        runs = [partial(apply, ops, linear, residual) for linear in linears]
+        workload: Callable[[], Work] = partial(_all_of, runs)
+        is_small = rows <= min(_MAX_WHOLE_STEP_ROWS, self._capacity.max_batch_size)
+        if is_small and first.reader != "sampler":
+            workload = partial(self._whole_step, rows, _SHORT_CONTEXT)
+        tactics = linear_op.candidate_tactics(ops.gpu, first, ops.dtype, rows)
+        tolerance = 0.05 if first.output_format else 0.015
+        return Contest(site, rows, tactics, runs[0], prepare_check, tolerance, [workload])
 
     def _attention_contests(self) -> Iterator[Contest]:
         ops, capacity, layer = self.ops, self._capacity, self._model.blocks[0].attention

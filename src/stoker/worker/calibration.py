@@ -10,8 +10,8 @@ from torch import Tensor
 from stoker.core.errors import ModelError
 from stoker.layers.block import Block
 from stoker.layers.decoder import Embedding, Family
-from stoker.ops.fp8 import scale_for, widen
-from stoker.ops.operands import Activations, Batch, Linear, Quantized, SlotTables
+from stoker.ops.fp8 import real_values, scale_for
+from stoker.ops.operands import FP8, Activations, Batch, Linear, SlotTables
 from stoker.ops.reference import ReferenceOps
 
 _MAX_TOKENS = 768
@@ -41,8 +41,7 @@ class _ObservingOps(ReferenceOps):
         self.input_amax: dict[Linear, Tensor] = {}
 
     def linear(self, x: Activations, linear: Linear) -> Activations:
-        real = widen(x.values) * x.scale if isinstance(x, Quantized) else x
-        self.input_amax[linear] = real.abs().amax().float() * _HEADROOM
+        self.input_amax[linear] = real_values(x).abs().amax() * _HEADROOM
         return super().linear(x, linear)
 
 
@@ -66,15 +65,21 @@ class Calibration:
         )
         self._cache_shape = (2, len(rows), family.heads.num_kv, length, family.heads.dim)
         self._state: tuple[Tensor | None, Tensor] = (None, embedding(self._batch))
+        self.fp8_cache_error = 0.0  # The most that an FP8 cache has changed a layer's attention.
 
     def observe(self, block: Block) -> dict[Linear, Tensor]:
         """The range that each linear layer's input needs. Also fills in missing KV scales."""
         attention = block.attention
         attention.cache = torch.zeros(self._cache_shape, device=self._ops.device)
         self._ops.input_amax = {}
-        self._state = block.finish(*block.attend(*self._state, self._batch), self._ops)
+        exact, residual = block.attend(*self._state, self._batch)
         if attention.kv_scales is None:
             key, value = scale_for(attention.cache.flatten(1).abs().amax(1) * _HEADROOM).tolist()
             attention.kv_scales = key, value
+        attention.cache = attention.cache.to(FP8)
+        rounded, _ = block.attend(*self._state, self._batch)
         attention.cache = torch.empty(0)
+        error = (real_values(rounded) - real_values(exact)).norm() / real_values(exact).norm()
+        self.fp8_cache_error = max(self.fp8_cache_error, float(error))
+        self._state = block.finish(exact, residual, self._ops)
         return self._ops.input_amax

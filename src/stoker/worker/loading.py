@@ -1,5 +1,6 @@
 """Builds a decoder one block at a time, so that only its final format has to fit in memory."""
 
+import logging
 from pathlib import Path
 
 import torch
@@ -10,6 +11,11 @@ from stoker.layers.source import RandomSource, Source
 from stoker.ops.operands import FP8
 from stoker.ops.reference import ReferenceOps
 from stoker.worker.calibration import Calibration, calibration_ids
+
+log = logging.getLogger(__name__)
+
+# Models that keep their perplexity show up to 10%; pythia-14m, which loses it, shows 200%.
+_HARMFUL_CACHE_ERROR = 0.3
 
 
 def estimate_weight_bytes(family: Family, dtype: torch.dtype, quantized: bool) -> int:
@@ -50,6 +56,12 @@ def load_decoder(
         for linear in block.linears:
             ops.prepare(linear)
         blocks.append(block)
+    if fp8_cache and calibration and calibration.fp8_cache_error > _HARMFUL_CACHE_ERROR:
+        log.warning(
+            "An FP8 KV cache changes this model's attention by up to %.0f%%, so expect much worse "
+            "text. Leave --kv_cache_dtype unset.",
+            100 * calibration.fp8_cache_error,
+        )
     head = family.head(source, embedding)
     ops.prepare(head)
     return Decoder(embedding, blocks, family.final_norm(source), head)

@@ -16,6 +16,7 @@ from stoker.core.status import Capacity, EngineInfo, ModelCost
 from stoker.layers.decoder import Decoder, Family
 from stoker.layers.source import CheckpointSource, RandomSource, Source
 from stoker.models.registry import find_family
+from stoker.ops.cpu.threads import dismiss_idle_threads
 from stoker.ops.operands import FP8
 from stoker.ops.reference import ReferenceOps
 from stoker.worker import device as devices
@@ -43,6 +44,7 @@ def load_worker(config: EngineConfig, make_ops: MakeOps = devices.make_ops) -> W
             f"{device} ran out of memory during start-up. Lower --free_gpu_memory_fraction, "
             "--max_num_tokens or --max_batch_size, or choose a smaller model."
         ) from None
+    dismiss_idle_threads()
     _report(worker.info, config)
     return worker
 

@@ -89,11 +89,15 @@ class CudaOps(ReferenceOps):
             source, settings = x, _row_settings(x.shape[1])
             x, targets = self._row_targets(source, linear.input_format)
             self.gpu.launch(rowwise.quantize, (len(source),), source, *targets, **settings)
-        rows = len(x.values if isinstance(x, Quantized) else x)
-        tactic = self.tactics.find(linear_op.site_of(linear, self.dtype), rows)
-        tactic = tactic or linear_op.default_tactic(self.gpu, linear, self.dtype, rows)
+        tactic = self._linear_tactic(x, linear)
         values = linear_op.run_linear(self.gpu, tactic, x, linear, self.dtype, out)
         return _labelled(values, linear.output_format)
+
+    def linear_onto(self, x: Activations, linear: Linear, residual: Tensor) -> Tensor | None:
+        if not linear_op.adds_in_place(self._linear_tactic(x, linear), linear):
+            return self.linear(x, linear)
+        self.linear(x, linear, residual)
+        return None
 
     def logits(self, x: Activations, head: Linear, out: Tensor) -> None:
         self.linear(x, head, out)
@@ -147,6 +151,11 @@ class CudaOps(ReferenceOps):
         self.gpu.launch(
             sampler.sample, (rows,), *inputs, *outputs, vocab_size, block, num_warps=warps
         )
+
+    def _linear_tactic(self, x: Activations, linear: Linear) -> Tactic:
+        rows = len(x.values if isinstance(x, Quantized) else x)
+        tuned = self.tactics.find(linear_op.site_of(linear, self.dtype), rows)
+        return tuned or linear_op.default_tactic(self.gpu, linear, self.dtype, rows)
 
     def _row_targets(
         self, like: Tensor, wanted: Fp8Input | None

@@ -115,6 +115,12 @@ def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -
     return list(dict.fromkeys(found))
 
 
+def adds_in_place(tactic: Tactic, linear: Linear) -> bool:
+    """Whether `run_linear` adds a result that is bound for a norm to the `out` it is given."""
+    is_plain = linear.weight.dtype != FP8 and linear.bias is None
+    return linear.reader == "norm" and (tactic.kernel == "tiled" or (tactic == CUBLAS and is_plain))
+
+
 def run_linear(
     gpu: Gpu,
     tactic: Tactic,
@@ -127,7 +133,10 @@ def run_linear(
     values, x_scale = x if isinstance(x, Quantized) else (x, None)
     (rows, inputs), outputs = values.shape, len(linear.weight)
     out_scale = linear.output_format.scale if linear.output_format else None
+    adds = out is not None and adds_in_place(tactic, linear)
     if tactic.kernel == "cublas":
+        if out is not None and adds:
+            return out.addmm_(values, linear.weight.T)
         values = _cublas_product(x, linear, dtype, out)
         if linear.activation is None and out_scale is None:
             return values
@@ -163,6 +172,7 @@ def run_linear(
         )
         # With few stages two programs share an SM, and one computes while the other stores.
         grid = min(down * across, gpu.num_sms * (2 if tactic.num_stages <= 3 else 1))
+        options.update(ADDS=adds)
         gpu.launch(gemm.tiled_gemm, (grid,), *tiles, *factors, rows, outputs, inputs, **options)
         return out
 

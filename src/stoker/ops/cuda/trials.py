@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stoker.core.plan import Plan
-from stoker.ops.fp8 import quantize, widen
+from stoker.ops.fp8 import quantize, real_values
 from stoker.ops.operands import (
     FP8,
     FP8_MAX,
@@ -15,17 +15,10 @@ from stoker.ops.operands import (
     Attention,
     Batch,
     Linear,
-    Quantized,
     SlotTables,
 )
 from stoker.ops.reference import ReferenceOps, StepSize
 from stoker.ops.staging import Staging
-
-
-def real_values(x: Activations) -> Tensor:
-    if isinstance(x, Quantized):
-        return widen(x.values) * x.scale
-    return x.sum(0) if x.ndim == 3 else x.float()
 
 
 def relative_error(got: Activations, wanted: Activations) -> float:

@@ -175,6 +175,16 @@ def skinny_gemm(
     _store_tile(out + part * M * N, y, rows, tl.program_id(1), M, N // (1 + GATED))
 
 
+@triton.jit
+def _write_tile(
+    out: tl.tensor_descriptor, row: Tensor, column: Tensor, y: Tensor, ADDS: tl.constexpr
+) -> None:
+    if ADDS:  # L2 does the addition, so the residual never comes to the SM.
+        out.atomic_add([row, column], y)
+    else:
+        out.store([row, column], y)
+
+
 @triton.jit(do_not_specialize=["M"])
 def tiled_gemm(
     x: tl.tensor_descriptor,
@@ -191,6 +201,7 @@ def tiled_gemm(
     PER_CHANNEL: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    ADDS: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
     """Many rows, on Hopper: each SM keeps one program, fed by the tensor memory accelerator."""
@@ -232,8 +243,8 @@ def tiled_gemm(
         )
         n //= 1 + GATED
         if y.shape[1] == STORE_N:
-            out.store([m, n], y)
+            _write_tile(out, m, n, y, ADDS)
         else:  # Half a tile at a time leaves shared memory for another stage of loads.
             left, right = tl.split(tl.permute(tl.reshape(y, (BLOCK_M, 2, STORE_N)), (0, 2, 1)))
-            out.store([m, n], left)
-            out.store([m, n + STORE_N], right)
+            _write_tile(out, m, n, left, ADDS)
+            _write_tile(out, m, n + STORE_N, right, ADDS)
