@@ -57,7 +57,7 @@ def test_more_tiles_and_merges_than_programs():
     ops = make_ops(torch.float16)
     attention = random_attention(ops, Heads(2, 1, 16), 16, 16, False, tokens=4096)
     tactic = Tactic("decode", 2, 16, 0, 1, 2, parts=800 // ops.gpu.num_sms)
-    ops.tactics.sites[site_of("decode", attention, ops.dtype)] = [(1, tactic)]
+    ops.tactics.force(site_of("decode", attention, ops.dtype), tactic)
     trial = trial_of(ops, attention, [(3, 2)] * 12 + [(20, 1)] * 18 + [(700, 1)])
     assert relative_error(trial.run(), trial.reference()[0]) < 4e-3
 
@@ -79,9 +79,7 @@ def test_hopper_prompt_tactics(kernel):
     if DEVICE.type == "cuda" and not ops.gpu.hopper:
         pytest.skip("needs Hopper")
     attention = random_attention(ops, Heads(4, 1, 128), 128, 64, True)
-    ops.tactics.sites[site_of("prompt", attention, ops.dtype)] = [
-        (1, Tactic(kernel, 64, 64, 0, 4, 2))
-    ]
+    ops.tactics.force(site_of("prompt", attention, ops.dtype), Tactic(kernel, 64, 64, 0, 4, 2))
     trial = trial_of(ops, attention, MIXED)
     tolerance = 0.1 if kernel == "prompt-fp8" else 0.01
     assert relative_error(trial.run(), trial.reference()[0]) < tolerance
@@ -96,7 +94,7 @@ def test_fp8_prompt_attention_keeps_a_long_faint_tail():
     attention = random_attention(ops, Heads(4, 1, 128), 0, 64, True, tokens=context)
     attention.kv_scales, attention.score_scale = (1.0, 1.0), np.log(context) / 128
     tactic = Tactic("prompt-fp8", 64, 128, 0, 4, 3)
-    ops.tactics.sites[site_of("prompt", attention, ops.dtype)] = [(1, tactic)]
+    ops.tactics.force(site_of("prompt", attention, ops.dtype), tactic)
     trial = trial_of(ops, attention, [(context - 4, 4)])
     cache = torch.zeros(attention.cache.shape, device=DEVICE)
     cache[1] = 1.0

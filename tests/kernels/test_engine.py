@@ -101,7 +101,7 @@ def test_a_users_table_overrides_the_shipped_one_and_a_damaged_one_is_ignored(
     write_table(path, {site: [(16, small), (64, large)]})
 
     assert read_table(path) == {site: [(16, small), (64, large)]}
-    assert [Tactics(card).find(site, n) for n in (1, 16, 17, 999)] == [small, small, large, large]
+    assert [Tactics(card).find(site, n) for n in (1, 16, 17, 999)] == [small, small, large, None]
     path.write_text("{")
     assert Tactics(card).find(site, 1) == shipped
     assert str(path) in caplog.text

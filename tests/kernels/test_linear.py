@@ -23,7 +23,7 @@ ENDINGS = {
 
 def tactics_for(ops, linear):
     early = int(ops.gpu.hopper)
-    yield 1, Tactic("gemv", 1, 4, 128, 1, prefetch=early)
+    yield 1, Tactic("gemv", 1, 4, 128, 1, prefetch=early * 4096)
     parts = 3 if linear.reader == "norm" else 1
     yield 21, Tactic("skinny", 16, 64, 64, 4, 3, parts, prefetch=early * 1024)
     has_tma = ops.gpu.hopper or DEVICE.type == "cpu"
@@ -52,7 +52,7 @@ def test_each_kernel_matches_the_reference(ops, ending, form):
     if form != "plain" and (DEVICE.type == "cuda" or ops.dtype == torch.float32):
         tolerance = max(tolerance, 3e-3)  # FP8 products are summed in fewer bits.
     for rows, tactic in tactics_for(ops, linear):
-        ops.tactics.sites[site_of(linear, ops.dtype)] = [(rows, tactic)]
+        ops.tactics.force(site_of(linear, ops.dtype), tactic)
         x = linear_input(ops, linear, rows)
         wanted = ReferenceOps(ops.device, ops.dtype).linear(x, linear)
         error = relative_error(ops.linear(x, linear), wanted)
@@ -77,6 +77,6 @@ def test_one_row_of_the_largest_fp8_values_does_not_overflow(ops):
     linear = random_linear(ops, 8, 8192, "plain")
     linear.weight = torch.full((8, 8192), 448.0, device=DEVICE).to(torch.float8_e4m3fn)
     linear.weight_scale, linear.input_format = static_fp8(2**-20).scale, static_fp8(1.0)
-    ops.tactics.sites[site_of(linear, ops.dtype)] = [(1, Tactic("gemv", 1, 4, 256, 1))]
+    ops.tactics.force(site_of(linear, ops.dtype), Tactic("gemv", 1, 4, 256, 1))
     y = ops.linear(torch.full((1, 8192), 448.0, device=DEVICE, dtype=ops.dtype), linear)
     assert y[0].tolist() == pytest.approx([448 * 448 * 8192 / 2**20] * 8, rel=0.01)

@@ -69,7 +69,9 @@ class Tuner:
         self._winners: dict[str, dict[int, Tactic]] = {}
 
     def contests(self) -> list[Contest]:
-        return sorted([*self._attention_contests(), *self._linear_contests()], key=lambda c: c.rows)
+        found = [*self._linear_contests(), *self._attention_contests()]
+        # One user's kernels depend most on one another, so they get a second round.
+        return sorted(found + [c for c in found if c.rows == 1], key=lambda c: c.rows)
 
     @torch.inference_mode()
     def run(self, contests: list[Contest], on_done: Callable[[], object]) -> Sites:
@@ -87,18 +89,15 @@ class Tuner:
         before = dict(self.ops.tactics.sites)
         for contest in contests:
             for tactic in contest.tactics:
-                self._use(contest, tactic)
+                self.ops.tactics.force(contest.site, tactic)
                 contest.run_once()
         self.ops.tactics.sites = before
-
-    def _use(self, contest: Contest, tactic: Tactic) -> None:
-        self.ops.tactics.sites[contest.site] = [(contest.rows, tactic)]
 
     def _hold(self, contest: Contest) -> Tactic:
         measure_error = contest.prepare_check()
         times: dict[Tactic, list[float]] = {}
         for tactic in contest.tactics:
-            self._use(contest, tactic)
+            self.ops.tactics.force(contest.site, tactic)
             try:
                 error = measure_error()
             except Exception as failure:  # Such as needing more shared memory than there is.
@@ -120,7 +119,7 @@ class Tuner:
 
     def _time(self, contest: Contest, tactic: Tactic) -> float:
         """The geometric mean over the contest's workloads, in milliseconds."""
-        self._use(contest, tactic)
+        self.ops.tactics.force(contest.site, tactic)
         each = [_graph_ms(self._graphs, stage()) for stage in contest.workloads]
         shown = " ".join(f"{ms * 1000:.1f}" for ms in each)
         log.debug("%s @%d: %s: %s us", contest.site, contest.rows, tactic, shown)

@@ -65,7 +65,8 @@ def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -> T
     itemsize = linear.weight.itemsize
     if rows == 1:
         depth = min(1024, triton.next_power_of_2(inputs))
-        return Tactic("gemv", 1, 4, depth, num_warps=2 if itemsize == 1 else 4)
+        prefetch = 4096 if _may_prefetch(gpu, linear) else 0
+        return Tactic("gemv", 1, 4, depth, 2 if itemsize == 1 else 4, prefetch=prefetch)
     has_cublas = _suits_cublas(gpu, linear, dtype)
     if (rows <= 32 and itemsize < 4) or not has_cublas:
         programs = triton.cdiv(outputs, 64) * triton.cdiv(rows, 64)
@@ -86,12 +87,13 @@ def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -
         found.append(CUBLAS)
     prefetches = (0, 1) if _may_prefetch(gpu, linear) else (0,)
     if rows == 1:
-        shapes = [(2, 2048, 4), (4, 512, 1), (4, 1024, 2), (4, 2048, 4), (8, 1024, 4), (4, 4096, 8)]
+        # Rows, bytes of each at a time, and warps.
+        shapes = [(n, 512 * warps, warps) for n in (2, 4, 8) for warps in (1, 2, 4)]
         found += [
-            Tactic("gemv", 1, block_n, min(depth // itemsize, 2 * inputs), warps, prefetch=prefetch)
-            for block_n, depth, warps in shapes
+            Tactic("gemv", 1, block_n, depth // itemsize, warps, prefetch=prefetch * 4096)
+            for block_n, depth, warps in [*shapes, (2, 4096, 4), (4, 4096, 8)]
             for prefetch in prefetches
-            if depth // itemsize <= triton.next_power_of_2(inputs)
+            if inputs / 32 <= depth // itemsize <= triton.next_power_of_2(inputs)
         ]
     if rows <= 256 and itemsize < 4:
         block_m, narrow = _skinny_rows(rows), outputs < 128 * gpu.num_sms

@@ -1,13 +1,14 @@
 """Tactics, and the tables that say which one won at each site and number of rows.
 
 A site is an op at one shape and format. The user's own table comes first, then the one shipped for
-the card. A site in neither gets its op's default.
+the card. What is in neither gets its op's default.
 """
 
 import hashlib
 import logging
 import os
 import re
+import sys
 from pathlib import Path
 
 import msgspec
@@ -37,8 +38,7 @@ class Tactic(msgspec.Struct, frozen=True, omit_defaults=True):
         return " ".join([settings.pop("kernel"), *(f"{k}={v}" for k, v in settings.items())])
 
 
-# By site: (rows, tactic) in rising order. An entry serves the sizes above the one before it, and
-# the last serves all larger ones.
+# By site: (rows, tactic) in rising order. An entry serves the sizes above the one before it.
 Sites = dict[str, list[tuple[int, Tactic]]]
 
 
@@ -70,7 +70,7 @@ def read_table(path: Path) -> Sites:
     if table.version != _FORMAT_VERSION:
         log.warning("Ignoring the tuned table %s, which another release of Stoker wrote.", path)
         return {}
-    return {site: entries for site, entries in table.sites.items() if entries}
+    return table.sites
 
 
 def write_table(path: Path, sites: Sites) -> None:
@@ -94,7 +94,7 @@ class Tactics:
         self.sites: Sites = shipped | read_table(user_table_path(gpu_name))
 
     def find(self, site: str, rows: int) -> Tactic | None:
-        entries = self.sites.get(site)
-        if entries is None:
-            return None
-        return next((tactic for most, tactic in entries if rows <= most), entries[-1][1])
+        return next((tactic for most, tactic in self.sites.get(site, ()) if rows <= most), None)
+
+    def force(self, site: str, tactic: Tactic) -> None:
+        self.sites[site] = [(sys.maxsize, tactic)]

@@ -88,8 +88,9 @@ def gemv(
     ahead = tl.load(weights, depth < K, 0.0, eviction_policy="evict_first")
     itemsize: tl.constexpr = weight.dtype.element_ty.primitive_bitwidth // 8
     if PREFETCH:
-        first = tl.program_id(0) * BLOCK_N
-        prefetch(weight + first.to(tl.int64) * K, tl.minimum(BLOCK_N, N - first) * K * itemsize, 1)
+        for i in tl.static_range(BLOCK_N):
+            column = tl.minimum(tl.program_id(0) * BLOCK_N + i, N - 1).to(tl.int64)
+            prefetch(weight + column * K, min(K * itemsize, PREFETCH), 1)
     scale = _tensor_scale(x_scale, weight_scale, PER_TOKEN, PER_CHANNEL)
     out_gain = inverse_scale(out_scale)
     await_inputs(HOPPER)
