@@ -7,11 +7,13 @@ paths make as few calls as they can.
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from stoker.ops import sampling
-from stoker.ops.cpu.attention import StepAttention
+from stoker.ops.cpu.direct_attention import DirectAttention
+from stoker.ops.cpu.gathered_attention import GatheredAttention
 from stoker.ops.cpu.matmul import choose_matmul, has_half_weight_gemm
 from stoker.ops.cpu.threads import thread_limit
 from stoker.ops.operands import FP8, Activations, Attention, Batch, Linear, Norm, SlotTables
@@ -47,6 +49,8 @@ class CpuOps(ReferenceOps):
     ) -> tuple[Activations, Tensor]:
         if norm.output_format is not None or (norm.bias is not None and not norm.centered):
             return super().add_norm(delta, residual, norm)
+        if self.dtype == torch.float32 and not norm.centered:
+            return _add_rms_norm(delta, residual, norm), residual
         if delta is not None:
             residual.add_(delta)
         weight = norm.weight
@@ -71,9 +75,13 @@ class CpuOps(ReferenceOps):
     def attention(self, qkv: Tensor, attention: Attention, batch: Batch) -> Activations:
         if attention.cache.dtype == FP8:
             return super().attention(qkv, attention, batch)
-        if not isinstance(batch.attention_work, StepAttention):  # In a step's first layer.
-            batch.attention_work = StepAttention(batch.attention_work, attention, batch)
-        return self.emit(batch.attention_work.run(qkv, attention), attention.output_format)
+        if isinstance(batch.attention_work, list):  # Still the plan's rows, in the first layer.
+            method = DirectAttention if self.dtype == torch.float32 else GatheredAttention
+            batch.attention_work = method(batch.attention_work, attention, batch)
+        mixed = batch.attention_work.run(qkv, attention)
+        if attention.output_format is None and mixed.dtype == self.dtype:
+            return mixed
+        return self.emit(mixed, attention.output_format)
 
     def sample(
         self, logits: Tensor, slots: Tensor, positions: Tensor, tables: SlotTables, out: Tensor
@@ -86,3 +94,13 @@ class CpuOps(ReferenceOps):
             sampling.penalize(scores, all_settings[slot], tokens[: position + 1])
             drawn[index] = sampling.draw(scores, all_settings[slot], position)
         tables.last_sampled.numpy()[slots.numpy()] = drawn
+
+
+def _add_rms_norm(delta: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
+    """PyTorch's RMSNorm is eight ops on a CPU, and each costs more than NumPy's."""
+    x = residual.numpy()
+    if delta is not None:
+        x += delta.numpy()
+    normed = x * norm.weight.numpy()
+    normed *= ((np.vecdot(x, x) / x.shape[1] + norm.eps) ** -0.5)[:, None]
+    return torch.from_numpy(normed)

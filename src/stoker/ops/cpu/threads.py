@@ -18,6 +18,7 @@ import psutil
 import torch
 
 _WINDOW_SECONDS = 0.2  # The kernel counts in hundredths of a second.
+_OMP_PAUSE_SOFT = 1
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
@@ -53,17 +54,28 @@ def _quota_cores() -> float:
     return max(1, quota // period)
 
 
-def _find_openmp_setter() -> Callable[[int], object] | None:
-    """`torch.set_num_threads` would also change the default for the caller's other threads."""
+def _openmp(name: str) -> Callable[[int], object] | None:
+    """A function of the OpenMP runtime that PyTorch has loaded, if there is one."""
     try:
-        return ctypes.CDLL(None).omp_set_num_threads
+        return getattr(ctypes.CDLL(None), name)
     except (AttributeError, OSError, TypeError):
         return None
 
 
+def dismiss_idle_threads() -> None:
+    """End the calling thread's team, which comes back when it is next needed.
+
+    GNU OpenMP stops spinning when its threads outnumber the cores, even if some only sleep. The
+    team that loaded a model would thus slow the steps of any other thread by more than half.
+    """
+    if pause := _openmp("omp_pause_resource_all"):
+        pause(_OMP_PAUSE_SOFT)
+
+
 class ThreadLimit:
     def __init__(self) -> None:
-        self._set_threads = _find_openmp_setter()
+        # `torch.set_num_threads` would also change the default for the caller's other threads.
+        self._set_threads = _openmp("omp_set_num_threads")
         self._quota = self._num_free = _quota_cores()
         self._usage = read_usage()
 

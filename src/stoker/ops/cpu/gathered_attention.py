@@ -1,4 +1,4 @@
-"""Paged attention on a CPU: gather what a group of rows can see, then one fused call for the group.
+"""Paged attention over a 16-bit cache: gather and widen what some rows see, then one fused call.
 
 Every index is worked out once a step and shared by all layers. Only written positions are ever
 gathered, as the rest of a page may hold NaNs. Arithmetic is float32, and the cache has the
@@ -37,7 +37,7 @@ class Group(NamedTuple):
     mask: Tensor | None
 
 
-class StepAttention:
+class GatheredAttention:
     def __init__(
         self, rows: list[tuple[int, int, int]], attention: Attention, batch: Batch
     ) -> None:
