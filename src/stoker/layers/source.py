@@ -1,5 +1,6 @@
 """Where a model's tensors come from: a checkpoint, or a random generator."""
 
+import math
 from abc import ABC, abstractmethod
 
 import torch
@@ -59,6 +60,26 @@ class Source(ABC):
         else:
             weight = self.tensor(f"{name}.weight", outputs, inputs)
         return Linear(weight, self.tensor(f"{name}.bias", outputs) if bias else None)
+
+
+class CountingSource(Source):
+    """Counts the weights that are asked for, and hands out empty ones.
+
+    Meta tensors would do, but the first op on one imports PyTorch's compiler, which takes seconds.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"), torch.uint8)
+        self.num_weights = 0
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        self.num_weights += math.prod(shape)
+        return torch.empty(shape[0], 0, dtype=self.dtype)
+
+    def gated_linear(
+        self, gate: str, up: str, outputs: int, inputs: int, *, bias: bool, activation: Activation
+    ) -> Linear:
+        return self.linear({gate: outputs, up: outputs}, inputs, bias=bias)
 
 
 class RandomSource(Source):

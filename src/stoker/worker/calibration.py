@@ -15,7 +15,7 @@ from stoker.ops.operands import FP8, Activations, Batch, Linear, SlotTables
 from stoker.ops.reference import ReferenceOps
 
 _MAX_TOKENS = 768
-_ROW_LENGTH = 192  # Several rows, because the largest activations come at a sequence's start.
+ROW_LENGTH = 192  # Several rows, because the largest activations come at a sequence's start.
 # Real inputs will pass the largest seen here. FP8 is a float, so spare range costs no precision.
 _HEADROOM = 2.0
 
@@ -51,7 +51,7 @@ class Calibration:
     def __init__(self, ids: list[int], family: Family, embedding: Embedding) -> None:
         device = embedding.tokens.device
         self._ops = _ObservingOps(device, embedding.tokens.dtype)
-        length = min(_ROW_LENGTH, family.max_seq_len)
+        length = min(ROW_LENGTH, family.max_seq_len)
         index = torch.arange(len(ids), device=device)
         rows = [(row, 0, len(part)) for row, part in enumerate(index.split(length))]
         one_page_each, unused = index[: len(rows), None], torch.empty(0)

@@ -1,6 +1,7 @@
 """Chooses the device, the dtype and the back end."""
 
 import platform
+import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -68,4 +69,19 @@ def make_ops(device: torch.device, dtype: torch.dtype) -> ReferenceOps:
             f"Running on a GPU needs Triton 3.6 or later ({error}). "
             "Install it with `pip install triton`, or use --device cpu."
         ) from error
+    _start_triton()
     return CudaOps(device, dtype)
+
+
+def _start_triton() -> None:
+    """Its driver is built from C on first use, which slim containers cannot do."""
+    from triton.runtime import driver
+
+    try:
+        driver.active.get_current_target()
+    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        cause = "the compiler failed" if isinstance(error, subprocess.CalledProcessError) else error
+        raise ConfigError(
+            f"Triton cannot start ({cause}). It needs a C compiler, Python's headers and a "
+            "writable TRITON_CACHE_DIR: on Debian or Ubuntu, `apt install gcc python3-dev`."
+        ) from error

@@ -7,10 +7,12 @@ import torch
 
 from stoker.layers.decoder import Decoder, Family
 from stoker.layers.formats import quantize_per_channel, quantize_per_tensor
-from stoker.layers.source import RandomSource, Source
+from stoker.layers.source import CountingSource, Source
+from stoker.ops.cpu.matmul import has_half_weight_gemm
 from stoker.ops.operands import FP8
 from stoker.ops.reference import ReferenceOps
-from stoker.worker.calibration import Calibration, calibration_ids
+from stoker.worker.calibration import ROW_LENGTH, Calibration, calibration_ids
+from stoker.worker.memory import check_weights_fit
 
 log = logging.getLogger(__name__)
 
@@ -18,12 +20,19 @@ log = logging.getLogger(__name__)
 _HARMFUL_CACHE_ERROR = 0.3
 
 
-def estimate_weight_bytes(family: Family, dtype: torch.dtype, quantized: bool) -> int:
-    source = RandomSource(torch.device("meta"), dtype)
-    block = sum(linear.weight.numel() for linear in family.block(source, 0).linears)
-    vocabulary = family.vocab_size * family.hidden_size * (1 if family.tied else 2)
-    layer_itemsize = 1 if quantized else dtype.itemsize
-    return family.num_layers * block * layer_itemsize + vocabulary * dtype.itemsize
+def estimate_weight_bytes(
+    family: Family, device: torch.device, dtype: torch.dtype, quantized: bool, narrows: bool = True
+) -> int:
+    """`narrows` says that the weights fit 16 bits, in which a CPU then keeps its matrices."""
+    embedding, block = CountingSource(), CountingSource()
+    family.embedding(embedding)
+    family.block(block, 0)
+    is_packed = narrows and device.type == "cpu" and has_half_weight_gemm()
+    itemsize = 2 if is_packed else dtype.itemsize
+    # Packing makes a copy, even of a tied head.
+    head = 0 if family.tied and not is_packed else family.vocab_size * family.hidden_size
+    layers = family.num_layers * block.num_weights * (1 if quantized else itemsize)
+    return embedding.num_weights * dtype.itemsize + layers + head * itemsize
 
 
 def load_decoder(
@@ -34,10 +43,12 @@ def load_decoder(
     folder: Path,
     quantization: str | None,
     fp8_cache: bool,
+    max_seq_len: int,
 ) -> Decoder:
     """`quantization` applies to layers stored in 16 or 32 bits; the head keeps its precision."""
     embedding = family.embedding(source)
-    rotary = family.rotary.table(family.max_seq_len, source.device) if family.rotary else None
+    num_positions = max(max_seq_len, ROW_LENGTH)
+    rotary = family.rotary.table(num_positions, source.device) if family.rotary else None
     calibration = None
     blocks = []
     for index in range(family.num_layers):
@@ -56,6 +67,11 @@ def load_decoder(
         for linear in block.linears:
             ops.prepare(linear)
         blocks.append(block)
+        # Only the values show that weights need all 32 bits, and Linux kills rather than refuses.
+        if index == 0 and all(linear.weight.dtype == torch.float32 for linear in block.linears):
+            needed = estimate_weight_bytes(family, source.device, source.dtype, False, False)
+            loaded = embedding.tokens.nbytes + sum(x.weight.nbytes for x in block.linears)
+            check_weights_fit(needed, source.device, False, loaded)
     if fp8_cache and calibration and calibration.fp8_cache_error > _HARMFUL_CACHE_ERROR:
         log.warning(
             "An FP8 KV cache changes this model's attention by up to %.0f%%, so expect much worse "

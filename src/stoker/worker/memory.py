@@ -14,6 +14,10 @@ GIB = 2**30
 _CPU_CACHE_BYTES = 2 * GIB
 _CPU_CACHE_SHARE = 0.25
 _GPU_RESERVE_BYTES = GIB // 2  # Graphs, kernels' code, and the libraries' scratch space.
+_CONTAINER_LIMITS = (  # In cgroup v2, and in v1.
+    Path("/sys/fs/cgroup/memory.max"),
+    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
+)
 
 
 def describe_bytes(size_bytes: float) -> str:
@@ -28,15 +32,29 @@ def free_bytes(device: torch.device) -> int:
 
 
 def _container_room_bytes() -> int:
-    try:
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-    except (OSError, ValueError):  # No cgroup, or the word "max".
-        return 2**63
-    return limit - psutil.Process().memory_info().rss
+    for path in _CONTAINER_LIMITS:
+        try:
+            limit = int(path.read_text())
+        except (OSError, ValueError):  # No such cgroup, or the word "max".
+            continue
+        # Mapped files, such as the checkpoint just read, count as resident but give way on demand.
+        used = psutil.Process().memory_info()
+        return max(limit - (used.rss - used.shared), 0)
+    return 2**63
 
 
-def check_weights_fit(weight_bytes: int, device: torch.device, quantized: bool) -> None:
-    free = free_bytes(device)
+def is_exhaustion(error: Exception) -> bool:
+    """Only PyTorch's own GPU allocator has an error type for this."""
+    signs = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+def check_weights_fit(
+    weight_bytes: int, device: torch.device, quantized: bool, loaded_bytes: int = 0
+) -> None:
+    free = free_bytes(device) + loaded_bytes
     if weight_bytes > free:
         smaller = "" if quantized else ", or halve its size with --quantization fp8"
         raise ModelError(
@@ -63,6 +81,7 @@ def count_pages(
     page_bytes: int,
     workspace: int,
     max_useful_pages: int,
+    step_flags: str,
 ) -> int:
     free = free_bytes(device)
     budget = (free - workspace) * config.free_gpu_memory_fraction
@@ -72,8 +91,8 @@ def count_pages(
     if num_pages < 1:
         raise ConfigError(
             f"No memory is left for the KV cache: {device} has {describe_bytes(free)} free after "
-            f"the weights, and a step needs {describe_bytes(workspace)}. Lower --max_num_tokens "
-            "and --max_batch_size, or raise --free_gpu_memory_fraction."
+            f"the weights, and a step needs {describe_bytes(workspace)}. Lower {step_flags}, "
+            "or raise --free_gpu_memory_fraction."
         )
     if config.max_tokens is not None:
         num_pages = min(num_pages, -(-config.max_tokens // page_size))

@@ -1,6 +1,7 @@
 """From a config to a warm worker: load the model, size the cache, capture the graphs."""
 
 import logging
+import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -39,11 +40,15 @@ def load_worker(config: EngineConfig, make_ops: MakeOps = devices.make_ops) -> W
     try:
         with on_device, torch.inference_mode():
             worker = _load(config, device, make_ops)
-    except torch.OutOfMemoryError:
-        raise ConfigError(
-            f"{device} ran out of memory during start-up. Lower --free_gpu_memory_fraction, "
-            "--max_num_tokens or --max_batch_size, or choose a smaller model."
-        ) from None
+    except Exception as error:
+        # A notebook keeps its last error, whose frames would hold the memory that a retry needs.
+        traceback.clear_frames(error.__traceback__)
+        if memory.is_exhaustion(error):
+            raise ConfigError(
+                f"{device} ran out of memory during start-up. Lower --free_gpu_memory_fraction, "
+                "--max_num_tokens or --max_batch_size, or choose a smaller model."
+            ) from None
+        raise
     dismiss_idle_threads()
     _report(worker.info, config)
     return worker
@@ -70,7 +75,7 @@ def _load(config: EngineConfig, device: torch.device, make_ops: MakeOps) -> Work
             f"max_seq_len is {config.max_seq_len}, but the model's context is "
             f"{family.max_seq_len} tokens. Lower it or leave it unset."
         )
-    weight_bytes = estimate_weight_bytes(family, dtype, bool(quantization))
+    weight_bytes = estimate_weight_bytes(family, device, dtype, bool(quantization))
     memory.check_weights_fit(weight_bytes, device, bool(quantization))
 
     source: Source
@@ -83,7 +88,13 @@ def _load(config: EngineConfig, device: torch.device, make_ops: MakeOps) -> Work
     # Layers that a quantized checkpoint left in 16 bits stay so.
     to_apply = None if stored_format and isinstance(source, CheckpointSource) else quantization
     model = load_decoder(
-        family, source, ops, folder=folder, quantization=to_apply, fp8_cache=fp8_cache
+        family,
+        source,
+        ops,
+        folder=folder,
+        quantization=to_apply,
+        fp8_cache=fp8_cache,
+        max_seq_len=config.max_seq_len or family.max_seq_len,
     )
 
     cache_dtype = FP8 if fp8_cache else dtype
@@ -122,8 +133,10 @@ def _fit(
     page_size = config.kv_cache_config.tokens_per_block or page_size
     max_seq_len = config.max_seq_len or family.max_seq_len
     max_num_tokens = config.max_num_tokens or max(max_num_tokens, config.max_batch_size or 0)
-    if not config.enable_chunked_prefill:
-        max_num_tokens = max(max_num_tokens, max_seq_len)
+    step_flags = "--max_num_tokens and --max_batch_size"
+    if not config.enable_chunked_prefill and max_seq_len > max_num_tokens:
+        max_num_tokens = max_seq_len
+        step_flags = "--max_seq_len, which is a step's size without chunked prefill"
     max_batch_size = min(config.max_batch_size or max_batch_size, max_num_tokens)
     workspace = memory.workspace_bytes(model, max_num_tokens, max_batch_size)
     num_pages = memory.count_pages(
@@ -134,6 +147,7 @@ def _fit(
         workspace=workspace,
         # Every slot full at the model's own context, which leaves room for idle prefixes.
         max_useful_pages=max(max_batch_size, 64) * -(-family.max_seq_len // page_size),
+        step_flags=step_flags,
     )
     capacity = Capacity(
         num_pages=num_pages,
