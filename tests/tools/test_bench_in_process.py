@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from stoker import LLM, ConfigError, KvCacheConfig
 from stoker.cli.main import app
 from stoker.tools.bench.in_process import measure
-from stoker.tools.bench.workload import BenchRequest, random_id_requests
+from stoker.tools.bench.workload import BenchRequest, random_id_requests, random_text_requests
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +35,20 @@ def test_cache_hits_are_reported(llm):
 def test_workload_past_the_context_is_refused(llm):
     with pytest.raises(ConfigError, match="Request 2 needs 513"):
         measure(llm, [BenchRequest([1], 1), BenchRequest([1] * 500, 13)])
+
+
+@pytest.mark.parametrize("concurrency", [None, 2])
+def test_text_that_the_context_cuts_short_is_refused(pythia, concurrency):
+    requests = [BenchRequest("one", 14), BenchRequest("one two three four five six", 11)]
+    with LLM(pythia, max_seq_len=16) as llm, pytest.raises(ConfigError, match="Request 2 needs 17"):
+        measure(llm, requests, concurrency=concurrency)
+
+
+def test_a_workload_too_big_for_memory_is_refused():
+    with pytest.raises(ConfigError, match="Lower --num-requests or --input-len"):
+        random_id_requests(8192, 10**11, 1, 256)
+    with pytest.raises(ConfigError, match="Lower --num-requests or --input-len"):
+        random_text_requests(10**11, 128, 1)
 
 
 def bench(tmp_path, *arguments):

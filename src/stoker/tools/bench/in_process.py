@@ -93,7 +93,9 @@ def measure(
 ) -> Measurement:
     """Run `requests` on an otherwise idle engine, after `warmup` short ones that are not timed."""
     info = llm.info
-    _check_context(requests, info.capacity.max_seq_len)
+    # A text's length shows only once it has run.
+    known_lens = [1 if isinstance(r.prompt, str) else len(r.prompt) for r in requests]
+    _check_context(requests, known_lens, info.capacity.max_seq_len)
     ceilings = ceilings_of(info)
 
     def run(batch: Sequence[BenchRequest]) -> list["RequestOutput"]:
@@ -120,6 +122,7 @@ def measure(
     duration_s, after = time.perf_counter() - start, llm.stats()
 
     inputs = np.array([len(result.prompt_token_ids) for result in results])
+    _check_context(requests, inputs.tolist(), info.capacity.max_seq_len)
     outputs = np.array([len(result.outputs[0].token_ids) for result in results])
     metrics = [result.metrics for result in results]
     arrival, first, finish = np.array(
@@ -156,17 +159,18 @@ async def _run_as_users(
     async def user() -> None:
         for prompt, sampling in waiting:
             result = llm.generate_async(prompt, sampling)
-            await result.aresult()
             results.append(result)
+            await result.aresult()
 
     await asyncio.gather(*(user() for _ in range(min(num_users, len(prompts)))))
     return results
 
 
-def _check_context(requests: Sequence[BenchRequest], max_seq_len: int) -> None:
+def _check_context(
+    requests: Sequence[BenchRequest], input_lens: list[int], max_seq_len: int
+) -> None:
     """An output cut short by the context would pass for the workload that was asked for."""
-    for number, request in enumerate(requests, start=1):
-        input_len = 1 if isinstance(request.prompt, str) else len(request.prompt)
+    for number, (request, input_len) in enumerate(zip(requests, input_lens, strict=True), start=1):
         if input_len + request.output_len > max_seq_len:
             raise ConfigError(
                 f"Request {number} needs {input_len + request.output_len} tokens for its prompt "

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 from msgspec import Struct
 
 from stoker.checkpoint.files import read_text
@@ -12,6 +13,8 @@ from stoker.core.checks import Checks, quoted
 from stoker.core.errors import ConfigError, ModelError
 
 _check = Checks(lambda message, _name: ConfigError(message))
+
+_BYTES_PER_TOKEN = 48  # While prompts are made: an array's item, a list's, and a Python integer.
 
 # After a space, each is one token in the common vocabularies, so words stand in for tokens.
 _COMMON_WORDS = """
@@ -36,6 +39,7 @@ def random_id_requests(
     num_requests: int, input_len: int, output_len: int, vocab_size: int, seed: int | None = None
 ) -> list[BenchRequest]:
     """Prompts of random ids. With no seed each call differs, so none hits the prefix cache."""
+    _check_room(num_requests, input_len)
     prompts = np.random.default_rng(seed).integers(vocab_size, size=(num_requests, input_len))
     return [BenchRequest(prompt, output_len) for prompt in prompts.tolist()]
 
@@ -55,12 +59,22 @@ def random_text_requests(
             f"The shared prefix ({shared_prefix_len}) is part of the prompt, "
             f"so it cannot be longer than input_len ({input_len})."
         )
+    _check_room(num_requests, input_len)
+    num_prefixes = min(num_prefixes, num_requests)
     rng = np.random.default_rng(seed)
     words = rng.integers(len(WORDS), size=(num_requests, input_len))
     prefixes = rng.integers(len(WORDS), size=(num_prefixes, shared_prefix_len))
     words[:, :shared_prefix_len] = prefixes[np.arange(num_requests) % num_prefixes]
     spaced = [f" {word}" for word in WORDS]
     return [BenchRequest("".join([spaced[i] for i in row]), output_len) for row in words.tolist()]
+
+
+def _check_room(num_requests: int, input_len: int) -> None:
+    if num_requests * input_len * _BYTES_PER_TOKEN > psutil.virtual_memory().available:
+        raise ConfigError(
+            f"{num_requests:,} prompts of {input_len:,} tokens do not fit in this host's memory. "
+            "Lower --num-requests or --input-len."
+        )
 
 
 def read_dataset(path: Path, num_requests: int | None = None) -> list[BenchRequest]:
