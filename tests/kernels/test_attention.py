@@ -58,7 +58,7 @@ def test_more_tiles_and_merges_than_programs():
     attention = random_attention(ops, Heads(2, 1, 16), 16, 16, False, tokens=4096)
     tactic = Tactic("decode", 2, 16, 0, 1, 2, parts=800 // ops.gpu.num_sms)
     ops.tactics.force(site_of("decode", attention, ops.dtype), tactic)
-    trial = trial_of(ops, attention, [(3, 2)] * 12 + [(20, 1)] * 18 + [(700, 1)])
+    trial = trial_of(ops, attention, [(3, 2)] * 12 + [(70, 1)] * 18 + [(2100, 1)])
     assert relative_error(trial.run(), trial.reference()[0]) < 4e-3
 
 
@@ -112,7 +112,7 @@ def test_decode_items_cover_each_sequence_once_and_fit_their_room(seed):
     count, max_extra = random.integers(1, 40, 2)
     positions = (random.integers(0, 2000, count) >> random.integers(0, 8, count)).astype(np.int32)
     tokens = np.arange(count, dtype=np.int32)
-    items, merges = decode_items(tokens, tokens, positions, 16, max_extra)
+    items, merges = decode_items(tokens, tokens, positions, 16, 1 + seed % 4, max_extra)
 
     assert len(items) <= count + max_extra - 1
     assert len(merges) <= max_extra
@@ -121,3 +121,11 @@ def test_decode_items_cover_each_sequence_once_and_fit_their_room(seed):
         own = sorted(items[items[:, 0] == token].tolist(), key=lambda item: item[3])
         assert [i for item in own for i in range(item[3], item[4])] == list(range(position))
         assert sum(item[4] == position for item in own) == 1
+
+
+def test_one_long_sequence_is_split_and_merged():
+    ops = make_ops(torch.float16)
+    attention = random_attention(ops, Heads(4, 1, 80), 80, 64, True)
+    trial = AttentionTrial(ops, attention, [(1500, 1)], StepSize(1, 1, False))
+    assert trial.batch().attention_work[0].merges[0, 2] > 1
+    assert relative_error(trial.run(), trial.reference()[0]) < 4e-3

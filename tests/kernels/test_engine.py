@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support.kernels import DEVICE, ReplayedCalls, make_ops
 
@@ -89,6 +90,17 @@ def test_the_tuner_keeps_the_fastest_tactic_that_is_right(config, monkeypatch, c
     assert sites[head] == [(1, fast)]
     assert len(sites) == 2
     assert f"{wrong} is off by" in caplog.text
+
+
+def test_timing_one_tactic_does_not_spoil_the_check_of_the_next(config, monkeypatch):
+    monkeypatch.setattr(tune, "Graphs", ReplayedCalls)
+    worker = load_worker(config, kernel_ops)
+    contests = tune.Tuner(worker.runner, worker.runner.ops).contests()
+    contest = next(c for c in contests if c.site.endswith("to-norm") and c.rows == 16)
+    with torch.inference_mode():
+        measure_error = contest.prepare_check()
+        contest.workloads[0]()()
+        assert measure_error() < 1e-4
 
 
 def test_a_users_table_overrides_the_shipped_one_and_a_damaged_one_is_ignored(

@@ -37,7 +37,7 @@ _DECODE_ROWS = (1, 4, 16, 64, 256, 2048)
 _PROMPT_ROWS = (256, 8192)
 _MAX_WHOLE_STEP_ROWS = 64
 _SHORT_CONTEXT, _LONG_CONTEXT = 192, 32768
-_SAMPLE_MS = 6.0
+_SAMPLE_MS = 10.0
 _FINALISTS = 3
 
 
@@ -150,8 +150,9 @@ class Tuner:
             return ops.add_norm(delta, residual, self._model.blocks[0].mlp_norm)[1]
 
         def prepare_check() -> Callable[[], float]:
-            wanted = apply(ReferenceOps(ops.device, ops.dtype), first, residual.normal_().clone())
-            return lambda: relative_error(apply(ops, first, residual.clone()), wanted)
+            before = torch.randn_like(residual)  # Its own, since timed runs add to theirs.
+            wanted = apply(ReferenceOps(ops.device, ops.dtype), first, before.clone())
+            return lambda: relative_error(apply(ops, first, before.clone()), wanted)
 
         runs = [partial(apply, ops, linear, residual) for linear in linears]
         workload: Callable[[], Work] = partial(_all_of, runs)

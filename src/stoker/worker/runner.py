@@ -23,6 +23,9 @@ from stoker.ops.staging import Staging, upload
 from stoker.worker.graphs import Graphs, pad, padded_sizes
 
 _MIN_PROMPT_STEP = 16
+# Attention launches programs for as many rows as a step could hold. Large steps of few rows, such
+# as a lone prompt, have graphs of their own without all those idle programs.
+_FEW_ROWS, _LARGE_STEP = 16, 512
 
 
 class StagedStep(NamedTuple):
@@ -93,9 +96,8 @@ class Runner:
         self, model: Decoder, visit: Callable[[StepSize | int, Callable[[], None]], None]
     ) -> None:
         """Largest first, so that later graphs fit in the memory that earlier ones took."""
-        slots = self.capacity.max_batch_size
-        sizes = [StepSize(n, min(n, slots), True) for n in self._token_sizes]
-        sizes += [StepSize(n, n, False) for n in self._row_sizes]
+        sizes = {self._mixed_size(n, rows) for n in self._token_sizes for rows in (1, n)}
+        sizes |= {StepSize(n, n, False) for n in self._row_sizes}
         for size in sorted(sizes, reverse=True):
             step = self.stage(empty_plan(), size)
             visit(size, partial(self.trunk, model, step, size.max_rows))
@@ -145,8 +147,11 @@ class Runner:
         if num_tokens == num_rows:
             num_rows = pad(num_rows, self._row_sizes)
             return StepSize(num_rows, num_rows, False)
-        num_tokens = pad(num_tokens, self._token_sizes)
-        return StepSize(num_tokens, min(num_tokens, self.capacity.max_batch_size), True)
+        return self._mixed_size(pad(num_tokens, self._token_sizes), num_rows)
+
+    def _mixed_size(self, num_tokens: int, num_rows: int) -> StepSize:
+        max_rows = _FEW_ROWS if num_rows <= _FEW_ROWS and num_tokens >= _LARGE_STEP else num_tokens
+        return StepSize(num_tokens, min(max_rows, self.capacity.max_batch_size), True)
 
     def _update_tables(self, plan: Plan) -> None:
         device = self.ops.device

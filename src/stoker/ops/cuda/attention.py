@@ -54,9 +54,8 @@ def default_decode_tactic(gpu: Gpu, attention: Attention, dtype: torch.dtype, ro
     block_n = _tile_tokens(attention, dtype, 16384)
     prefetch = int(gpu.hopper and attention.heads.dim % 16 == 0)
     if rows * attention.heads.num_kv < 2 * gpu.num_sms:
-        return Tactic("decode", block_m, block_n, 0, 4, 2, parts=3, prefetch=prefetch)
-    warps = 1 if attention.cache.dtype == FP8 and block_m <= 16 else 2
-    return Tactic("decode", block_m, block_n, 0, warps, 2, parts=16, prefetch=prefetch)
+        return Tactic("decode", block_m, block_n, 0, 4, 3, parts=4, prefetch=prefetch)
+    return Tactic("decode", block_m, block_n, 0, 2, 2, parts=6, prefetch=prefetch)
 
 
 def decode_candidates(
@@ -78,7 +77,7 @@ def default_prompt_tactic(gpu: Gpu, attention: Attention, dtype: torch.dtype, ro
     if dtype == torch.float32:
         return Tactic("prompt", max(32, least), _tile_tokens(attention, dtype, 8192), 0, 4, 2)
     if gpu.hopper and _padded_dim(attention.heads) <= 128:
-        return Tactic("prompt-tma", max(64, least), 64, 0, 4, 2)
+        return Tactic("prompt-tma", max(64, least), 64, 0, 4, 3)
     return Tactic("prompt", max(64, least), _tile_tokens(attention, dtype, 8192), 0, 4, 2)
 
 
@@ -120,8 +119,10 @@ def plan_decodes(
     rows = plan.lengths == 1
     tokens = np.cumsum(plan.lengths, dtype=np.int32)[rows] - 1
     max_extra = max(tactic.parts * gpu.num_sms // heads.num_kv, 1)
+    # Once every SM has work, a short sequence costs more to merge than it gains from a split.
+    min_tiles = 1 if len(tokens) * heads.num_kv <= gpu.num_sms else 4
     items, merges = decode_items(
-        tokens, plan.slots[rows], plan.starts[rows], tactic.block_n, max_extra
+        tokens, plan.slots[rows], plan.starts[rows], tactic.block_n, min_tiles, max_extra
     )
     programs = min(size.max_rows, _MAX_MERGE_PROGRAMS)
     return DecodeWork(
@@ -181,9 +182,12 @@ class AttentionLauncher:
             num_warps=tactic.num_warps,
             num_stages=tactic.num_stages,
         )
-        grid = (heads.num_query, work.merge_programs)
+        # Few sequences have many parts each, so their programs take narrower and longer tiles.
+        block_dim = min(_padded_dim(heads), 32 if work.merge_programs <= 2 else 128)
+        grid = (heads.num_query, work.merge_programs, triton.cdiv(heads.dim, block_dim))
         operands = (parts, part_weights, work.merges, out)
-        self._gpu.launch(decode_attention.merge, grid, *operands, heads.num_query, heads.dim, 32)
+        sizes = (heads.num_query, heads.dim, 128 if block_dim == 32 else 32, block_dim)
+        self._gpu.launch(decode_attention.merge, grid, *operands, *sizes)
 
     def prompts(
         self, work: PromptWork, qkv: Tensor, attention: Attention, page_table: Tensor, out: Tensor

@@ -12,11 +12,11 @@ def _spread(counts: Ints) -> tuple[Ints, Ints]:
 
 
 def decode_items(
-    tokens: Ints, slots: Ints, positions: Ints, tile: int, max_extra: int
+    tokens: Ints, slots: Ints, positions: Ints, tile: int, min_tiles: int, max_extra: int
 ) -> tuple[Ints, Ints]:
-    """Items and merges. Long sequences are split, into at most `max_extra` further items."""
+    """Items and merges. Sequences above `min_tiles` may split, into `max_extra` more items."""
     tiles = np.maximum(-(-positions // tile), 1)
-    counts = -(-tiles // max(-(-int(tiles.sum()) // max_extra), 1))
+    counts = -(-tiles // max(-(-int(tiles.sum()) // max_extra), min_tiles))
     rows, piece = _spread(counts)
     span = (-(-tiles // counts) * tile)[rows]
     begin = piece * span

@@ -61,21 +61,23 @@ def _skinny_rows(rows: int) -> int:
 
 
 def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -> Tactic:
+    """Rules that follow what wins on Hopper, with smaller tiles for other cards."""
     outputs, inputs = linear.weight.shape
     itemsize = linear.weight.itemsize
     if rows == 1:
-        depth = min(1024, triton.next_power_of_2(inputs))
-        prefetch = 4096 if _may_prefetch(gpu, linear) else 0
-        return Tactic("gemv", 1, 4, depth, 2 if itemsize == 1 else 4, prefetch=prefetch)
-    has_cublas = _suits_cublas(gpu, linear, dtype)
-    if (rows <= 32 and itemsize < 4) or not has_cublas:
-        programs = triton.cdiv(outputs, 64) * triton.cdiv(rows, 64)
-        splits = linear.reader == "norm" and programs < gpu.num_sms and inputs >= 2048
-        depth = (256 if gpu.hopper else 128) // itemsize
+        depth = min(2048 // itemsize, triton.next_power_of_2(inputs))
+        return Tactic("gemv", 1, 2, depth, num_warps=max(depth * itemsize // 512, 1))
+    few_rows = 64 if gpu.hopper else 32
+    if (rows <= few_rows and itemsize < 4) or not _suits_cublas(gpu, linear, dtype):
+        # Too few programs to fill the card: give each a deeper pipeline, and split K if possible.
+        is_narrow = triton.cdiv(outputs, 64) * triton.cdiv(rows, 64) < gpu.num_sms and inputs > 2047
+        depth_bytes, stages = (128, 4) if not gpu.hopper else (512, 3) if is_narrow else (256, 4)
+        parts = 2 if is_narrow and linear.reader == "norm" else 1
         block_m = min(_skinny_rows(rows), 64)
-        return Tactic("skinny", block_m, 64, depth, num_stages=4, parts=4 if splits else 1)
-    if linear.activation and rows >= 256 and _suits_tiles(gpu, linear, dtype):
-        return Tactic("tiled", 128, 256, 128 // itemsize, num_warps=8, num_stages=4)
+        return Tactic("skinny", block_m, 64, depth_bytes // itemsize, 4, stages, parts)
+    if linear.activation and _suits_tiles(gpu, linear, dtype):
+        block_n, warps, stages = (128, 4, 3) if rows < 2048 else (256, 8, 4)
+        return Tactic("tiled", 128, block_n, 128 // itemsize, warps, stages)
     return CUBLAS
 
 

@@ -153,11 +153,12 @@ def merge(
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_PARTS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
     head, entry = tl.program_id(0), merges + tl.program_id(1) * 3
     token, first, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    dims = tl.arange(0, triton.next_power_of_2(DIM))
+    dims = tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
     await_inputs(HOPPER)
     while token >= 0:
         top, total = tl.full((), NO_SCORE, tl.float32), tl.zeros((), tl.float32)
