@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from stoker.core.config import EngineConfig
+from stoker.core.config import EngineConfig, KvCacheConfig
 from stoker.core.errors import ConfigError, ModelError
 from stoker.models.registry import find_family
 from stoker.ops.cpu.matmul import has_half_weight_gemm
@@ -92,6 +92,26 @@ def test_an_unchunked_step_that_cannot_fit_blames_the_context(tmp_path, monkeypa
     monkeypatch.setattr(memory, "free_bytes", lambda device: 8 * 2**20)
     with pytest.raises(ConfigError, match="Lower --max_seq_len"):
         load_dummy(tmp_path, CONFIGS["llama"], enable_chunked_prefill=False)
+
+
+@pytest.mark.parametrize(
+    ("cache", "advice"),
+    [
+        ({}, "set --kv_cache_max_tokens."),
+        ({"max_tokens": 100}, "raise --kv_cache_max_tokens."),
+        ({"max_tokens": 10**6}, "--free_gpu_memory_fraction or use --kv_cache_dtype fp8."),
+        ({"max_tokens": 10**6, "dtype": "fp8"}, "--free_gpu_memory_fraction."),
+    ],
+)
+def test_a_shrunken_context_names_the_flag_that_limits_it(tmp_path, monkeypatch, cache, advice):
+    warnings = []
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 16 * 2**20)
+    monkeypatch.setattr(
+        startup.log, "warning", lambda text, *values: warnings.append(text % values)
+    )
+    config = CONFIGS["llama"] | {"max_position_embeddings": 2**17}
+    load_dummy(tmp_path, config, kv_cache_config=KvCacheConfig(**cache))
+    assert warnings[-1].endswith(advice)
 
 
 @pytest.mark.parametrize("limits", [(8 * GIB, None), ("max", 8 * GIB), (None, 8 * GIB)])

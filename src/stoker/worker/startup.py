@@ -11,7 +11,7 @@ from stoker.checkpoint.files import read_json
 from stoker.checkpoint.hub import resolve_model
 from stoker.checkpoint.quantization import read_quantization
 from stoker.checkpoint.weights import open_weights
-from stoker.core.config import EngineConfig
+from stoker.core.config import EngineConfig, KvCacheConfig
 from stoker.core.errors import ConfigError
 from stoker.core.status import Capacity, EngineInfo, ModelCost
 from stoker.layers.decoder import Decoder, Family
@@ -172,6 +172,15 @@ def _cost_of(model: Decoder, cache_dtype: torch.dtype) -> ModelCost:
     )
 
 
+def _way_to_more_context(info: EngineInfo, cache: KvCacheConfig) -> str:
+    if cache.max_tokens is None and info.device == "cpu":
+        return "set --kv_cache_max_tokens"
+    if cache.max_tokens is not None and cache.max_tokens <= info.capacity.max_seq_len:
+        return "raise --kv_cache_max_tokens"
+    narrower = "" if info.kv_cache_dtype == "fp8" else " or use --kv_cache_dtype fp8"
+    return f"free some memory, raise --free_gpu_memory_fraction{narrower}"
+
+
 def _report(info: EngineInfo, config: EngineConfig) -> None:
     capacity, size = info.capacity, memory.describe_bytes
     formats = info.dtype + (f" with {info.quantization} layers" if info.quantization else "")
@@ -190,10 +199,10 @@ def _report(info: EngineInfo, config: EngineConfig) -> None:
     wanted = config.max_seq_len or info.model_max_seq_len
     if capacity.max_seq_len < wanted:
         log.warning(
-            "The context shrank from %s to %s tokens to fit the KV cache. For more, enlarge the "
-            "cache or use --kv_cache_dtype fp8.",
+            "The context shrank from %s to %s tokens to fit the KV cache. For more, %s.",
             f"{wanted:,}",
             f"{capacity.max_seq_len:,}",
+            _way_to_more_context(info, config.kv_cache_config),
         )
     if config.max_num_tokens and capacity.max_num_tokens > config.max_num_tokens:
         log.warning(
