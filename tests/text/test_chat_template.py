@@ -4,7 +4,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from stoker import ConfigError, RequestError
-from stoker.text.chat_template import ChatTemplates, read_custom_template, read_model_templates
+from stoker.text.chat import ChatTemplates
+from stoker.text.chat_template import read_custom_template, read_model_templates
 from stoker.text.model_text import ModelText, TextSource
 from tests.support.folders import edit_json
 
@@ -37,7 +38,7 @@ def test_prompts_equal_transformers(smollm, template, add_generation_prompt):
         {"role": "user", "content": " {{ 1 + 1 }} <b>北京</b>\r\n"},
         {"role": "assistant", "content": "Yes."},
     ]
-    options = {"tools": TOOLS, "add_generation_prompt": add_generation_prompt}
+    options = {"tools": template and TOOLS, "add_generation_prompt": add_generation_prompt}
     theirs = AutoTokenizer.from_pretrained(smollm)
     expected = theirs.apply_chat_template(
         messages, chat_template=template, tokenize=False, mood="calm", **options
@@ -51,7 +52,7 @@ def test_prompts_equal_transformers(smollm, template, add_generation_prompt):
 def test_template_files_override_the_config(tmp_path):
     edit_json(tmp_path / "tokenizer_config.json", chat_template="C:{{ messages[0].content }}")
     assert render_folder(tmp_path) == "C:Hi"
-    (tmp_path / "chat_template.jinja").write_text("A:{{ messages[0].content }}")
+    (tmp_path / "chat_template.jinja").write_text("A:{{ messages[-1].content }}")
     assert render_folder(tmp_path) == render_folder(tmp_path, tools=TOOLS) == "A:Hi"
     (tmp_path / "additional_chat_templates").mkdir()
     (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("T:{{ tools | length }}")

@@ -21,5 +21,9 @@ class RequestError(StokerError, ValueError):
         self.param = param
 
 
+class PromptTooLongError(RequestError):
+    """Agents shorten their history when they see this one."""
+
+
 class EngineError(StokerError):
     """The engine has failed or has been shut down."""

@@ -17,6 +17,8 @@ _INTEGER_RANGES: dict[str, tuple[int, int | None]] = {
     "top_k": (-1, None),
     "seed": (-(2**63), 2**64 - 1),
     "end_id": (-1, None),
+    "pad_id": (-1, None),
+    "truncate_prompt_tokens": (-1, None),
 }
 # The open-ended ones are bounded so that logits stay finite in float32.
 _NUMBER_RANGES = {
@@ -33,6 +35,7 @@ _FLAGS = (
     "detokenize",
     "add_special_tokens",
     "skip_special_tokens",
+    "exclude_input_from_output",
 )
 
 
@@ -61,6 +64,9 @@ class SamplingParams:
     detokenize: bool = True
     add_special_tokens: bool = True
     skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None  # Keeps the last so many; -1 keeps what fits.
+    exclude_input_from_output: bool = True
+    pad_id: int | None = None  # Makes no difference: nothing is padded.
 
     def __post_init__(self) -> None:
         store = object.__setattr__
@@ -72,6 +78,8 @@ class SamplingParams:
                 store(self, name, _check.number(name, value, low, high))
         for name in _FLAGS:
             _check.flag(name, getattr(self, name))
+        if self.truncate_prompt_tokens == 0:
+            raise _check.refuse("truncate_prompt_tokens", "at least 1, or -1 for what fits", 0)
         if self.stop is not None:
             store(self, "stop", _checked_stop_strings(self.stop))
         if self.stop_token_ids is not None:
@@ -79,6 +87,13 @@ class SamplingParams:
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             expected = f"at most max_tokens ({self.max_tokens})"
             raise _check.refuse("min_tokens", expected, self.min_tokens)
+
+    def num_prompt_tokens_kept(self, context: int) -> int | None:
+        """How many tokens at the prompt's end are used, or None for all."""
+        if self.truncate_prompt_tokens != -1:
+            return self.truncate_prompt_tokens
+        has_room = self.max_tokens is not None and self.max_tokens < context
+        return context - (self.max_tokens or 1) if has_room else context - 1
 
 
 def _checked_stop_strings(stop: object) -> tuple[str, ...]:

@@ -1,1 +1,1 @@
-"""Between text and tokens: tokenizer, chat template, detokenizer and stop strings."""
+"""Between text and tokens: tokenizer, chat template, detokenizer, stop strings and answers."""

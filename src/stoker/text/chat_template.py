@@ -14,41 +14,24 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from stoker.checkpoint.files import read_text
 from stoker.core.errors import ConfigError, ModelError, RequestError
-from stoker.text.messages import template_messages
 from stoker.text.tokenizer import read_optional_json
 
 
-class ChatTemplates:
-    """Templates by name. Requests with tools take `tool_use` if it exists, others `default`."""
-
-    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
-        self._sources = sources
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
+        self.names = _names_in(source)  # Of the variables that it mentions.
         self._special_tokens = special_tokens
-
-    @property
-    def has_default(self) -> bool:
-        return "default" in self._sources
 
     def render(
         self,
-        messages: object,
-        *,
+        messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        name = "tool_use" if tools and "tool_use" in self._sources else "default"
-        source = self._sources.get(name)
-        if source is None:
-            raise RequestError(
-                "This model has no chat template. Send plain text as a completion, or give a "
-                "template with --chat-template FILE (chat_template= in Python).",
-                "messages",
-            )
-        knows_developer = "'developer'" in source or '"developer"' in source
-        developer_role = "developer" if knows_developer else "system"
         reserved = {
-            "messages": template_messages(messages, developer_role=developer_role),
+            "messages": messages,
             "tools": tools or None,
             "add_generation_prompt": add_generation_prompt,
         }
@@ -60,7 +43,7 @@ class ChatTemplates:
             )
         try:
             context = {"documents": None, **self._special_tokens, **variables, **reserved}
-            return _compile(source).render(context)
+            return _compile(self.source).render(context)
         except jinja2.TemplateSyntaxError as error:
             raise RequestError(
                 f"The model's chat template is not valid Jinja (line {error.lineno}: "
@@ -144,12 +127,25 @@ def _to_json(
     )
 
 
+def _names_in(source: str) -> frozenset[str]:
+    try:
+        tree = _environment().parse(source)
+    except jinja2.TemplateSyntaxError:  # Rendering reports it.
+        return frozenset()
+    return frozenset(node.name for node in tree.find_all(jinja2.nodes.Name))
+
+
 @cache
 def _compile(source: str) -> jinja2.Template:
+    return _environment().from_string(source)
+
+
+@cache
+def _environment() -> jinja2.Environment:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment.from_string(source)
+    return environment

@@ -14,8 +14,14 @@ class CompletionText:
 
     __slots__ = ("_detokenizer", "_hidden_ids", "_num_unstoppable", "_stops")
 
-    def __init__(self, tokenizer: Tokenizer, request: Request, params: SamplingParams) -> None:
-        pieces = tokenizer.pieces(skip_special_tokens=params.skip_special_tokens)
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        request: Request,
+        params: SamplingParams,
+        markup: tuple[str, ...] = (),
+    ) -> None:
+        pieces = tokenizer.pieces(skip_special_tokens=params.skip_special_tokens, markup=markup)
         keep_stop = params.include_stop_str_in_output
         self._detokenizer = Detokenizer(pieces, request.prompt_ids)
         self._hidden_ids = () if keep_stop else request.stop_ids

@@ -1,15 +1,15 @@
 """Everything about a model that concerns text, loaded without its weights."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from stoker.checkpoint.hub import resolve_model
-from stoker.core.checks import quoted
 from stoker.core.errors import ModelError, RequestError
-from stoker.text.chat_template import ChatTemplates, read_model_templates
-from stoker.text.tokenizer import Tokenizer, load_tokenizer, read_optional_json
+from stoker.text.chat import ChatTemplates
+from stoker.text.chat_template import read_model_templates
+from stoker.text.generation_config import read_eos_ids, read_sampling_defaults
+from stoker.text.tokenizer import Tokenizer, load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class TextSource:
 
 class ModelText:
     def __init__(self, source: TextSource) -> None:
-        eos_ids = _read_eos_ids(Path(source.model_folder))
+        eos_ids = read_eos_ids(Path(source.model_folder))
+        self.sampling_defaults = read_sampling_defaults(Path(source.model_folder))
         self.tokenizer: Tokenizer | None = None
         self.templates = ChatTemplates({}, {})
         if source.tokenizer_folder is not None:
@@ -62,34 +63,8 @@ class ModelText:
             )
         return self.tokenizer
 
-    def encode_chat(
-        self,
-        messages: object,
-        *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        add_generation_prompt: bool = True,
-        variables: Mapping[str, Any] | None = None,
-        context: int | None = None,
-    ) -> tuple[str, list[int]]:
-        """A conversation's prompt, as text and as ids."""
+    def encode_chat(self, messages: object, **options: Any) -> tuple[str, list[int]]:
+        """A conversation's prompt, as text and as ids. Options are `ChatTemplates.render`'s."""
         tokenizer = self.require_tokenizer("Chat", "messages")
-        prompt = self.templates.render(
-            messages, tools=tools, add_generation_prompt=add_generation_prompt, variables=variables
-        )
-        # The template writes BOS itself.
-        return prompt, tokenizer.encode(prompt, add_special_tokens=False, context=context)
-
-
-def _read_eos_ids(folder: Path) -> list[int]:
-    for path in (folder / "generation_config.json", folder / "config.json"):
-        stored = read_optional_json(path).get("eos_token_id")
-        if stored is None:
-            continue
-        ids = stored if isinstance(stored, list) else [stored]
-        if not all(type(token_id) is int for token_id in ids):
-            raise ModelError(
-                f"eos_token_id in {path} must be a token id or a list of them, "
-                f"not {quoted(stored)}."
-            )
-        return ids
-    return []
+        prompt = self.templates.render(messages, **options)
+        return prompt, tokenizer.encode(prompt, add_special_tokens=False)  # The template has BOS.

@@ -25,7 +25,14 @@ _ALPHABET = _byte_level_alphabet()
 class Pieces(dict[int, bytes]):
     """Token id to bytes, filled on first use. An id that names no token has none."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, *, skip_special_tokens: bool) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        *,
+        skip_special_tokens: bool,
+        markup: tuple[str, ...] = (),
+    ) -> None:
+        """A special token that is part of a string in `markup` is never skipped."""
         super().__init__()
         self._backend = backend
         self._decoder = backend.decoder
@@ -33,8 +40,10 @@ class Pieces(dict[int, bytes]):
         self._is_byte_level = "ByteLevel" in kinds
         self._has_byte_tokens = "ByteFallback" in kinds
         if skip_special_tokens:
-            added = backend.get_added_tokens_decoder()
-            self.update({token_id: b"" for token_id, token in added.items() if token.special})
+            kept = "\0".join(markup)
+            for token_id, token in backend.get_added_tokens_decoder().items():
+                if token.special and token.content not in kept:
+                    self[token_id] = b""
 
     def __missing__(self, token_id: int) -> bytes:
         token = self._backend.id_to_token(token_id)

@@ -28,7 +28,7 @@ class StopStrings:
                 start, length, self.matched = min(matches)
                 self._held = ""
                 return window[: start + length if self._keep_match else start]
-        cut = min(_start_of_partial_match(window, stop) for stop in self._stops)
+        cut = min(start_of_partial_match(window, stop) for stop in self._stops)
         self._held = window[cut:]
         return window[:cut]
 
@@ -37,8 +37,9 @@ class StopStrings:
         return held
 
 
-def _start_of_partial_match(text: str, stop: str) -> int:
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+def start_of_partial_match(text: str, stop: str, earliest: int = 0) -> int:
+    """Where the end of `text` begins to spell `stop`, or else its length."""
+    start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return len(text) if start < 0 else start

@@ -1,14 +1,15 @@
 """A model folder's tokenizer: text to ids, and each id's bytes."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from stoker.checkpoint.files import read_json, read_text
-from stoker.core.errors import ModelError, RequestError
+from stoker.core.errors import ModelError, PromptTooLongError, RequestError
+from stoker.text.detokenizer import Detokenizer
 from stoker.text.pieces import Pieces
 
 # From here on, encoding lets go of the GIL. Below, handing over to a thread costs too much.
@@ -31,8 +32,9 @@ class Tokenizer:
         self.special_tokens = dict(special_tokens or {})  # By role, such as "bos_token".
         eos_token = self.special_tokens.get("eos_token")
         self.eos_id: int | None = backend.token_to_id(eos_token) if eos_token else None
+        self.vocab_size: int = backend.get_vocab_size()
         self._all_pieces = Pieces(backend, skip_special_tokens=False)
-        self._plain_pieces = Pieces(backend, skip_special_tokens=True)
+        self._plain_pieces: dict[tuple[str, ...], Pieces] = {}
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, context: int | None = None
@@ -51,15 +53,35 @@ class Tokenizer:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]
 
-    def pieces(self, *, skip_special_tokens: bool) -> Pieces:
-        return self._plain_pieces if skip_special_tokens else self._all_pieces
+    def tail(self, text: str, num_tokens: int) -> str:
+        """An end of `text` that has the same last `num_tokens` tokens, and is cheap to encode."""
+        length = 16 * num_tokens + LONG_TEXT_LENGTH
+        while length < len(text) and len(self.encode(text[-length:])) <= 2 * num_tokens:
+            length *= 2
+        return text[-length:]
+
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        detokenizer = Detokenizer(self.pieces(skip_special_tokens=skip_special_tokens), ())
+        return detokenizer.push(token_ids) + detokenizer.flush()
+
+    def spelling(self, token_id: int) -> str | None:
+        """The token as the vocabulary writes it."""
+        return self._backend.id_to_token(token_id)
+
+    def pieces(self, *, skip_special_tokens: bool, markup: tuple[str, ...] = ()) -> Pieces:
+        if not skip_special_tokens:
+            return self._all_pieces
+        if markup not in self._plain_pieces:
+            pieces = Pieces(self._backend, skip_special_tokens=True, markup=markup)
+            self._plain_pieces[markup] = pieces
+        return self._plain_pieces[markup]
 
     def _refuse_if_far_too_long(self, text: str, context: int) -> None:
         # Encoding takes around a hundred times a text's size in memory, so try prefixes first.
         length = 16 * context
         while length < len(text):
             if len(self.encode(text[:length])) > 2 * context:
-                raise RequestError(
+                raise PromptTooLongError(
                     f"The prompt has over {2 * context} tokens, but this model's maximum context "
                     f"length is {context} tokens. Shorten the prompt.",
                     "prompt",

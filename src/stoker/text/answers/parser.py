@@ -1,0 +1,105 @@
+"""Turns one answer's text into parts. They are the same however the text is split."""
+
+from bisect import bisect_left
+from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+from stoker.text.answers.formats import CallFormat, ThinkingTags
+from stoker.text.answers.parts import Part, PartWriter
+from stoker.text.answers.scanner import Scanner, Waits
+from stoker.text.pieces import Pieces
+
+
+class AnswerParser:
+    """An answer is thinking, if it opens with that, and then text and calls in any order."""
+
+    def __init__(
+        self,
+        thinking: ThinkingTags | None = None,
+        calls: CallFormat | None = None,
+        *,
+        schemas: Mapping[str, Any] | None = None,
+        free_text_tools: Collection[str] = (),
+        max_calls: int | None = None,
+        starts_in_thinking: bool = False,
+        is_continuation: bool = False,
+    ) -> None:
+        self.has_thought = starts_in_thinking
+        # Once set, all further text is just text, and need not be pushed.
+        self.is_plain = thinking is None and calls is None
+        self._thinking = thinking
+        self._calls = calls
+        self._scanner = Scanner()
+        self._writer = PartWriter(self._scanner, schemas or {}, free_text_tools, max_calls)
+        self._writer.trims_start = starts_in_thinking and not is_continuation
+        self._reader = self._read()
+
+    @property
+    def num_calls(self) -> int:
+        return self._writer.num_calls
+
+    @property
+    def markup(self) -> tuple[str, ...]:
+        """Special tokens inside these strings must be decoded, or the parser cannot see them."""
+        tags, calls = self._thinking, self._calls
+        markup = (tags.opener, tags.closer) if tags else ()
+        return (*markup, *calls.openers, *calls.closers, *calls.inner_markup) if calls else markup
+
+    def push(self, text: str, *, is_last: bool = False) -> list[Part]:
+        if self.is_plain:
+            return [Part("text", text)] if text else []
+        self._scanner.feed(text)
+        self._scanner.ended = is_last
+        next(self._reader, None)
+        return self._writer.drain()
+
+    def count_thinking_tokens(self, token_ids: Sequence[int], pieces: Pieces) -> int:
+        """How many of the answer's tokens were spent on thinking, with its tags."""
+        if not self.has_thought or self._thinking is None:
+            return 0
+        spelled = [pieces[token_id] for token_id in token_ids]
+        before, closer, _ = b"".join(spelled).partition(self._thinking.closer.encode())
+        if not closer:
+            return len(token_ids)
+        return bisect_left(list(accumulate(map(len, spelled))), len(before + closer)) + 1
+
+    def _read(self) -> Waits[None]:
+        scanner, writer = self._scanner, self._writer
+        if tags := self._thinking:
+            scanner.mark()
+            if (yield from scanner.accept(tags.opener)):
+                scanner.commit()
+                self.has_thought = writer.trims_start = True
+            scanner.rewind()
+            if self.has_thought:
+                yield from scanner.through((tags.closer,), writer.thinking)
+                writer.end_thinking()
+                yield from scanner.peek_past_space()
+        if self._calls:
+            yield from self._read_text_and_calls(self._calls)
+        writer.text(scanner.take_all())
+        writer.end_text()
+        self.is_plain = True
+
+    def _read_text_and_calls(self, calls: CallFormat) -> Waits[None]:
+        if calls.may_start_bare:
+            yield from self._read_calls(calls, "")
+        writer = self._writer
+        while True:
+            markers = calls.openers + calls.closers if writer.num_calls else calls.openers
+            marker = yield from self._scanner.through(markers, writer.text)
+            if marker is None:
+                return
+            if marker in calls.openers:
+                yield from self._read_calls(calls, marker)
+
+    def _read_calls(self, calls: CallFormat, opener: str) -> Waits[None]:
+        scanner, writer = self._scanner, self._writer
+        num_before = writer.num_calls
+        scanner.mark()
+        yield from calls.read(scanner, writer, opener)
+        scanner.rewind()
+        writer.end_call()
+        if writer.num_calls == num_before:
+            writer.text(opener)
