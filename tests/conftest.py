@@ -33,6 +33,13 @@ def gpt2():
 
 
 @pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    from tests.support.scripted import save_scripted_model
+
+    return save_scripted_model(tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     """A random float32 Llama with grouped queries, 256 tokens, no EOS and no tokenizer."""
     import torch

@@ -58,6 +58,11 @@ class Server:
 
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
+    def anthropic_client(self):
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0)
+
     def fetch(self, path, body=None):
         """The status, headers and body of a reply, on a connection of its own."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()

@@ -18,17 +18,16 @@ def word_tokenizer(pieces, decoder=None):
     return backend
 
 
-def save_foxes_model(folder):
-    """A Llama with a Metaspace tokenizer that continues `▁red` with `▁fox`, `es`, `▁run`, EOS."""
+def save_successor_weights(folder, successors, *, eos_id, num_heads=1):
+    """A Llama in which token `i` predicts `successors[i]`, whatever came before."""
     import torch
     from safetensors.torch import save_file
 
-    pieces = ["<unk>", "▁red", "▁fox", "es", "▁run", "</s>"]
-    size = 32
+    size = len(successors)
     weights = {
         "model.embed_tokens.weight": torch.eye(size),
         "model.norm.weight": torch.ones(size),
-        "lm_head.weight": 10 * torch.eye(size).roll(1, dims=0),  # Each token predicts the next id.
+        "lm_head.weight": 10 * torch.eye(size)[:, successors].contiguous(),
     }
     for name in ("input_layernorm", "post_attention_layernorm"):
         weights[f"model.layers.0.{name}.weight"] = torch.ones(size)
@@ -38,13 +37,20 @@ def save_foxes_model(folder):
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         **dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), size),
-        **dict.fromkeys(("num_hidden_layers", "num_attention_heads", "num_key_value_heads"), 1),
+        **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), num_heads),
+        "num_hidden_layers": 1,
         "max_position_embeddings": 16384,
         "tie_word_embeddings": False,
-        "eos_token_id": 5,
+        "eos_token_id": eos_id,
     }
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def save_foxes_model(folder):
+    """A Llama with a Metaspace tokenizer that continues `▁red` with `▁fox`, `es`, `▁run`, EOS."""
+    pieces = ["<unk>", "▁red", "▁fox", "es", "▁run", "</s>"]
+    save_successor_weights(folder, [*range(1, 32), 0], eos_id=5)
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"}))
     (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
     word_tokenizer(pieces).save(str(folder / "tokenizer.json"))

@@ -6,7 +6,6 @@ It belongs to one event loop, and imports no tensor library.
 import asyncio
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Self
 
 import msgspec
 import zmq
@@ -22,7 +21,7 @@ from stoker.text.model_text import ModelText
 
 
 class TextStream:
-    """One request's text. Leaving its `with` block early cancels the request."""
+    """One request's text. Closing it early cancels the request."""
 
     __slots__ = ("_cancel", "_loop", "_num_read", "_reader", "_waiter", "ended", "generation")
 
@@ -50,10 +49,7 @@ class TextStream:
         self._num_read = len(generation.token_ids)
         return self._reader.read(self._num_read, is_last=self.ended)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         self.generation.listeners = ()
         if not self.generation.done:
             self._cancel([self.generation.request.id])
@@ -100,24 +96,35 @@ class EngineClient:
         assert self.info is not None
         return self.info
 
-    async def start(
+    def start(
         self,
-        prompt_ids: Sequence[int],
+        prompts: Sequence[Sequence[int]],
         params: SamplingParams,
         *,
         arrival_time: float,
         streaming: bool,
-    ) -> TextStream:
-        """Submits a request, or raises `RequestError`. It waits for an engine that is loading."""
-        await self.wait_until_ready()
+        markup: tuple[str, ...] = (),
+    ) -> list[TextStream]:
+        """Submits a request for each prompt, or none and raises `RequestError`.
+
+        The engine must be ready, and the caller must close every stream.
+        """
         assert self._translator is not None
-        (request,) = self._translator.translate([prompt_ids], [params])
-        generation = Generation(
-            request, params, self.text.tokenizer, arrival_time=arrival_time, streaming=streaming
-        )
-        self._dispatcher.add([generation])
-        self._outbox.send(self._encode(wire.Submit([request])))
-        return TextStream(generation, self._cancel)
+        requests = self._translator.translate(prompts, [params] * len(prompts))
+        generations = [
+            Generation(
+                request,
+                params,
+                self.text.tokenizer,
+                arrival_time=arrival_time,
+                streaming=streaming,
+                markup=markup,
+            )
+            for request in requests
+        ]
+        self._dispatcher.add(generations)
+        self._outbox.send(self._encode(wire.Submit(requests)))
+        return [TextStream(generation, self._cancel) for generation in generations]
 
     def fail(self, message: str) -> None:
         """Ends every open request with this error, and refuses new ones."""

@@ -25,6 +25,7 @@ class Generation:
         "finish_time",
         "first_token_time",
         "listeners",
+        "markup",
         "num_cached_tokens",
         "params",
         "request",
@@ -44,11 +45,13 @@ class Generation:
         *,
         arrival_time: float,
         streaming: bool,
+        markup: tuple[str, ...] = (),
     ) -> None:
         self.request = request
         self.params = params
         self.tokenizer = tokenizer
         self.streaming = streaming
+        self.markup = markup  # Special tokens that stay in the text, for its parser.
         self.token_ids: list[int] = []
         self.done = False  # Set last, so that a reader who sees it sees everything.
         self.error: EngineError | None = None
@@ -62,8 +65,17 @@ class Generation:
         self.listeners: tuple[Callable[[], object], ...] = ()
         self.watched = True  # Whether a new token needs more than appending.
         self.scanner = (
-            CompletionText(tokenizer, request, params) if params.stop and tokenizer else None
+            CompletionText(tokenizer, request, params, markup)
+            if params.stop and tokenizer
+            else None
         )
+
+    def prompt_text(self) -> str:
+        """The prompt's ids, decoded as the output is."""
+        if self.tokenizer is None or not self.params.detokenize:
+            return ""
+        skip = self.params.skip_special_tokens
+        return self.tokenizer.decode(self.request.prompt_ids, skip_special_tokens=skip)
 
     def notify(self) -> None:
         for listener in self.listeners:
@@ -80,7 +92,7 @@ class TextReader:
         self._num_read = 0
         tokenizer, params = generation.tokenizer, generation.params
         self._text = (
-            CompletionText(tokenizer, generation.request, params)
+            CompletionText(tokenizer, generation.request, params, generation.markup)
             if tokenizer and params.detokenize
             else None
         )

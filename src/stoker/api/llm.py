@@ -154,7 +154,8 @@ class LLM:
         use_tqdm: bool = True,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
-        add_generation_prompt: bool = True,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         """Like `generate`, for one conversation in OpenAI's form or a list of conversations."""
@@ -166,6 +167,7 @@ class LLM:
                 conversation,
                 tools=tools,
                 add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
                 variables=chat_template_kwargs,
             )
             for conversation in ([messages] if is_single else messages)
@@ -182,7 +184,8 @@ class LLM:
         *,
         streaming: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
-        add_generation_prompt: bool = True,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> RequestOutput:
         """Like `generate_async`, for one conversation."""
@@ -192,6 +195,7 @@ class LLM:
             messages,
             tools=tools,
             add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
             variables=chat_template_kwargs,
         )
         return self._start(prompt, prompt_ids, params, arrival_time, streaming)

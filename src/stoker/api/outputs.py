@@ -51,13 +51,14 @@ class CompletionOutput:
     def token_ids(self) -> list[int]:
         """Every generated id, including one that stopped the request."""
         self._catch_up()
-        return self._generation.token_ids[: self._num_tokens]
+        return self._echoed_ids() + self._generation.token_ids[: self._num_tokens]
 
     @property
     def text(self) -> str:
         self._catch_up()
         with _readers_lock:
-            self._reader = self._reader or TextReader(self._generation)
+            if self._reader is None:
+                self._reader, self._text = TextReader(self._generation), self._echoed_text()
             self._text += self._reader.read(self._num_tokens, is_last=self._is_last)
             return self._text
 
@@ -65,7 +66,8 @@ class CompletionOutput:
     def token_ids_diff(self) -> list[int]:
         """The ids that the latest iteration added."""
         self._catch_up()
-        return self._generation.token_ids[self._num_tokens_before : self._num_tokens]
+        new_ids = self._generation.token_ids[self._num_tokens_before : self._num_tokens]
+        return new_ids if self._num_tokens_before else self._echoed_ids() + new_ids
 
     @property
     def text_diff(self) -> str:
@@ -89,6 +91,14 @@ class CompletionOutput:
             f"token_ids={self.token_ids}, finish_reason={self.finish_reason!r})"
         )
 
+    def _echoed_ids(self) -> list[int]:
+        generation = self._generation
+        return [] if generation.params.exclude_input_from_output else generation.request.prompt_ids
+
+    def _echoed_text(self) -> str:
+        generation = self._generation
+        return generation.prompt_text() if self._echoed_ids() else ""
+
     def _catch_up(self) -> None:
         if not self._generation.streaming:
             self._show_all()
@@ -106,7 +116,7 @@ class CompletionOutput:
     def _advance(self) -> None:
         if (error := self._generation.error) is not None:
             raise EngineError(str(error)) from error.__cause__
-        if self._generation.streaming and not self._is_last:
+        if self._generation.streaming and self._num_tokens and not self._is_last:
             self._num_tokens_before, self._num_chars_before = self._num_tokens, len(self.text)
         self._show_all()
 

@@ -10,7 +10,7 @@ import msgspec
 
 from stoker.core.checks import quoted
 from stoker.core.config import EngineConfig
-from stoker.core.errors import RequestError
+from stoker.core.errors import PromptTooLongError, RequestError
 from stoker.core.request import MAX_STOP_IDS, Request, Sampler
 from stoker.core.sampling import SamplingParams
 from stoker.core.status import EngineInfo
@@ -52,12 +52,13 @@ class Translator:
             try:
                 if wanted is not resolved:
                     shared, stop_ids = self._sampler(wanted), self._stop_ids(wanted)
+                    num_kept = wanted.num_prompt_tokens_kept(self._capacity.max_seq_len)
                     resolved = wanted
-                prompt_ids = self._prompt_ids(prompt)
+                prompt_ids = self._prompt_ids(prompt[-num_kept:] if num_kept else prompt)
             except RequestError as error:
                 if len(prompts) == 1:
                     raise
-                raise RequestError(f"Prompt {index}: {error}", error.param) from None
+                raise type(error)(f"Prompt {index}: {error}", error.param) from None
             room = self._capacity.max_seq_len - len(prompt_ids)
             max_tokens = wanted.max_tokens and min(wanted.max_tokens, room)
             sampler = shared
@@ -75,7 +76,7 @@ class Translator:
         if length == 0:
             raise RequestError("The prompt is empty. It needs at least one token.", "prompt")
         if length >= context:
-            raise RequestError(
+            raise PromptTooLongError(
                 f"The prompt has {length} tokens, but this model's maximum context length is "
                 f"{context} tokens, which must also hold the output. Shorten the prompt.",
                 "prompt",

@@ -4,12 +4,14 @@ The parent holds the write end of each child's standard input. However the paren
 reads end-of-file there.
 """
 
+import asyncio
 import contextlib
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 
 Child = subprocess.Popen[bytes]
 
@@ -36,6 +38,18 @@ def stop_children(children: Sequence[Child], *, timeout: float) -> None:
         except subprocess.TimeoutExpired:
             child.kill()
             child.wait()
+
+
+def on_exit(child: Child, report: Callable[[int], None]) -> None:
+    """Calls `report` with the child's exit status, on the event loop that is running now."""
+    loop = asyncio.get_running_loop()
+
+    def watch() -> None:
+        status = child.wait()
+        with contextlib.suppress(RuntimeError):  # The loop has closed, so this exit was asked for.
+            loop.call_soon_threadsafe(report, status)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def wait_for_parent() -> None:

@@ -4,6 +4,8 @@ Each process pulls from one Unix socket in a folder that only this user can ente
 belongs to front end `r % num_frontends`.
 """
 
+import os
+import tempfile
 from collections.abc import Iterator
 
 import zmq
@@ -15,6 +17,7 @@ from stoker.core.status import EngineInfo, EngineStats
 # One turn reads no more, so that a flood cannot keep the reader from its other work.
 MAX_MESSAGES_PER_TURN = 1024
 
+_MAX_TEMP_PATH_BYTES = 60  # A Unix socket's whole path is limited to about 100.
 _NOBLOCK = int(zmq.NOBLOCK)
 
 
@@ -53,6 +56,13 @@ class Wiring(Struct, frozen=True):
 
     def frontend_address(self, index: int) -> str:
         return f"ipc://{self.folder}/frontend{index}"
+
+
+def private_folder() -> tempfile.TemporaryDirectory[str]:
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES
+    return tempfile.TemporaryDirectory(
+        prefix="stoker-", dir=None if is_short else "/tmp", ignore_cleanup_errors=True
+    )
 
 
 def open_inbox(context: zmq.Context, address: str) -> zmq.Socket:

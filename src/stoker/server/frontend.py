@@ -16,10 +16,10 @@ from aiohttp.typedefs import Handler
 from stoker.api.client import EngineClient
 from stoker.core.errors import EngineError
 from stoker.core.logs import show_logs
+from stoker.server.errors import response_for
 from stoker.server.listener import BACKLOG
 from stoker.server.metrics import CONTENT_TYPE, Metrics
-from stoker.server.openai.errors import error_response, response_for
-from stoker.server.openai.routes import OpenAIRoutes
+from stoker.server.routes import Routes
 from stoker.server.settings import ServerSettings
 from stoker.text.model_text import ModelText
 
@@ -43,7 +43,7 @@ class Frontend:
         self._num_handlers = 0
         self._app = web.Application(middlewares=[self._guard], client_max_size=_MAX_BODY_BYTES)
         self._app.add_routes([web.get("/health", self._health), web.get("/metrics", self._scrape)])
-        self._app.add_routes(OpenAIRoutes(settings, self.client).table())
+        self._app.add_routes(Routes(settings, self.client).table())
         self.client.failure.add_done_callback(lambda _: self._leaving.set())
 
     def drain(self) -> None:
@@ -82,7 +82,7 @@ class Frontend:
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if self.was_asked_to_stop:
-            return error_response(503, _SHUTTING_DOWN)
+            return response_for(EngineError(_SHUTTING_DOWN), request)
         self._num_handlers += 1
         try:
             return await handler(request)

@@ -10,17 +10,15 @@ import os
 import signal
 import socket
 import sys
-import tempfile
-import threading
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError, EngineError
-from stoker.engine.children import Child, describe_exit, start_child, stop_children
+from stoker.engine.children import Child, describe_exit, on_exit, start_child, stop_children
 from stoker.engine.process import start_engine_process
-from stoker.engine.wire import Wiring
+from stoker.engine.wire import Wiring, private_folder
 from stoker.server.listener import allow_many_connections, listen, url_of
 
 if TYPE_CHECKING:
@@ -31,7 +29,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _CHILD_EXIT_SECONDS = 3.0
-_MAX_TEMP_PATH_BYTES = 60  # A Unix socket's whole path is limited to about 100.
 
 
 def run_server(
@@ -53,7 +50,7 @@ def run_server(
     children: list[Child] = []
     with contextlib.ExitStack() as cleanup:
         listener = cleanup.enter_context(listen(host, port))
-        folder = cleanup.enter_context(_private_folder())
+        folder = cleanup.enter_context(private_folder())
         cleanup.callback(stop_children, children, timeout=_CHILD_EXIT_SECONDS)
         wiring = Wiring(folder, num_frontends or _default_num_frontends(config))
         children.append(start_engine_process(config, wiring))
@@ -126,25 +123,11 @@ def _is_running(child: Child) -> bool:
 
 
 def _fail_on_exit(child: Child, name: str, frontend: "Frontend", *, is_engine: bool) -> None:
-    loop = asyncio.get_running_loop()
-
     def report(status: int) -> None:
         if is_engine or not frontend.was_asked_to_stop:
             frontend.client.fail(f"{name} {describe_exit(status)}.")
 
-    def watch() -> None:
-        status = child.wait()
-        with contextlib.suppress(RuntimeError):  # The loop has closed, so this exit was asked for.
-            loop.call_soon_threadsafe(report, status)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def _private_folder() -> tempfile.TemporaryDirectory[str]:
-    is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES
-    return tempfile.TemporaryDirectory(
-        prefix="stoker-", dir=None if is_short else "/tmp", ignore_cleanup_errors=True
-    )
+    on_exit(child, report)
 
 
 def _default_num_frontends(config: EngineConfig) -> int:

@@ -1,0 +1,1 @@
+"""The bodies of requests and replies, with no HTTP, so that the server and batches share them."""

@@ -1,0 +1,112 @@
+"""/v1/messages and /v1/messages/count_tokens."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from stoker.protocols.anthropic.content import Message, chat_messages
+from stoker.protocols.anthropic.reply import MessageReply
+from stoker.protocols.body import GenerationBody
+from stoker.protocols.conversation import Conversation
+from stoker.protocols.fields import read_item, type_of, unsupported
+from stoker.protocols.job import Job, Json, ServedModel, encode_json
+from stoker.protocols.toolbox import Tool, Toolbox
+
+
+class _Tool(Struct):
+    name: str
+    input_schema: Json
+    description: str = ""
+    input_examples: list[Any] = []
+    strict: bool = False
+
+
+class _ToolChoice(Struct):
+    type: str
+    disable_parallel_tool_use: bool = False
+
+
+class _Thinking(Struct):
+    type: str
+    budget_tokens: int | None = None
+
+
+class _OutputConfig(Struct):
+    effort: str | None = None
+    format: Json | None = None
+
+
+class _PromptBody(GenerationBody, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    system: str | list[Any] = ""
+    tools: list[Any] = []
+    tool_choice: _ToolChoice | None = None
+    thinking: _Thinking | None = None
+    output_config: _OutputConfig | None = None
+    chat_template_kwargs: Json | None = None
+
+    def conversation(self, model: ServedModel, unused: list[str]) -> Conversation:
+        messages = chat_messages(self.system, self.messages, unused)
+        conversation = Conversation(
+            messages=messages,
+            toolbox=self._toolbox(unused),
+            variables=self.chat_template_kwargs,
+            continue_final_message=self.messages[-1].role == "assistant",
+        )
+        config = self.output_config or _OutputConfig()
+        if config.format is not None:
+            raise unsupported("output_config.format")
+        dialect = conversation.dialect(model)
+        # As in Anthropic's API, a model thinks only when it is asked to.
+        is_on = self.thinking.type != "disabled" if self.thinking else config.effort is not None
+        if not is_on:
+            conversation.set_switches(dialect.effort_variables("none"), "thinking", [])
+        elif config.effort is not None:
+            conversation.set_effort(model, config.effort, "output_config.effort", unused)
+        else:
+            switches = dialect.thinking_variables(True) or dialect.effort_variables("high")
+            conversation.set_switches(switches, "thinking", [] if dialect.thinking else unused)
+        return conversation
+
+    def _toolbox(self, unused: list[str]) -> Toolbox:
+        toolbox = Toolbox(unused)
+        for index, entry in enumerate(self.tools):
+            where = f"tools[{index}]"
+            if (kind := type_of(entry, where, "custom")) != "custom":
+                toolbox.skip(kind)  # Anthropic runs it, or keeps its schema in its own models.
+                continue
+            tool = read_item(entry, _Tool, where)
+            examples = [f"Example: {encode_json(each).decode()}" for each in tool.input_examples]
+            description = "\n".join([tool.description, *examples])
+            toolbox.add(
+                Tool(tool.name, description, tool.input_schema), where, is_strict=tool.strict
+            )
+        if self.tool_choice:
+            toolbox.choose(self.tool_choice.type)
+            toolbox.allows_parallel_calls = not self.tool_choice.disable_parallel_tool_use
+        return toolbox
+
+
+class CountTokensBody(_PromptBody, kw_only=True):
+    def answer(self, model: ServedModel, unused: list[str]) -> Json:
+        return {"input_tokens": self.conversation(model, unused).count_tokens(model)}
+
+
+class MessagesBody(_PromptBody, kw_only=True):
+    max_tokens: int
+    stop_sequences: list[str] | None = None
+
+    def prepare(self, model: ServedModel, unused: list[str]) -> Job:
+        params = self.sampling_params(model, self.max_tokens, self.stop_sequences)
+        conversation = self.conversation(model, unused)
+        prompt = conversation.render(model)
+        parser = conversation.parser(model, prompt)
+        prompt_ids = model.encode(prompt, params, add_special_tokens=False)
+        budget = self.thinking.budget_tokens if self.thinking else None
+        # A budget can be kept only where the end of the output keeps it.
+        most = min(self.max_tokens, model.context - len(prompt_ids)) - 1
+        if budget is not None and budget < most and conversation.dialect(model).thinking:
+            advice = 'Send thinking {"type": "adaptive"}, or a budget of max_tokens - 1'
+            raise unsupported("thinking.budget_tokens", advice)
+        reply = MessageReply(model.name, self.max_tokens, parser, conversation.toolbox)
+        return Job([prompt_ids], params, reply, parser.markup)

@@ -1,0 +1,149 @@
+"""Reads a request's body, and decides how each field is treated.
+
+A field is honoured (it is in the body's struct), refused by name, known to make no difference, or
+unknown. The last two are reported but accepted, so that newer clients keep working.
+"""
+
+import codecs
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from stoker.core.errors import RequestError
+from stoker.protocols.job import Json
+
+# Fields that cannot be honoured, each with the values that ask for nothing. A body that has one
+# of them as its own field honours it.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "n": (1,),
+    "best_of": (1,),
+    "echo": (False,),
+    "suffix": ("",),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "prompt_logprobs": (),
+    "logit_bias": ({},),
+    "logits_processors": ([],),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "output_format": (),
+    "modalities": (["text"],),
+    "audio": (),
+    "moderation": (),
+    "store": (False,),
+    "background": (False,),
+    "previous_response_id": (),
+    "conversation": (),
+    "container": (),
+    "mcp_servers": ([],),
+    "truncation": ("disabled",),
+    "reasoning_effort": ("none",),
+    "thinking_token_budget": (),
+    "web_search_options": (),
+    "use_beam_search": (False,),
+    "length_penalty": (1, 1.0),
+    "early_stopping": (False,),
+    "bad_words": ([],),
+    "allowed_token_ids": (),
+    "no_repeat_ngram_size": (0,),
+    "continue_final_message": (False,),
+    "return_token_ids": (False,),
+    "chat_template": (),
+    "documents": ([],),
+    "prompt_embeds": (),
+    "cache_salt": (),
+    "priority": (0,),
+    "lora_request": (),
+    "structured_outputs": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+}
+# Objects whose own unknown fields are reported as well.
+_NESTED = ("stream_options", "reasoning", "text", "thinking", "output_config")
+
+_S = TypeVar("_S", bound=Struct)
+
+
+def decode_object(data: bytes) -> Json:
+    try:
+        fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
+    except UnicodeDecodeError:
+        raise RequestError("The request's body is not UTF-8.") from None
+    except RecursionError:
+        raise RequestError("The request's body is nested too deeply.") from None
+    except msgspec.DecodeError as error:
+        raise RequestError(f"The request's body is not valid JSON. {error}.") from None
+    if not isinstance(fields, dict):
+        raise RequestError("The request's body must be a JSON object.")
+    return fields
+
+
+def read_body(fields: Json, kind: type[_S]) -> tuple[_S, list[str]]:
+    """The request, and the names of the fields in it that will not be used."""
+    fields = _without_nulls(fields)
+    unused = []
+    nested = {}
+    for name, value in fields.items():
+        if name in kind.__struct_fields__:
+            if name in _NESTED and isinstance(value, dict):
+                nested[name] = fields[name] = _without_nulls(value)
+        elif name in _UNSUPPORTED:
+            _refuse_unless_neutral(name, value)
+        else:
+            unused.append(name)
+    try:
+        body = msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise _explain(error, "") from None
+    for name, given in nested.items():
+        known = getattr(body, name).__struct_fields__
+        unused += [f"{name}.{inner}" for inner in given if inner not in known]
+    return body, unused
+
+
+def read_item(value: Any, kind: type[_S], name: str) -> _S:
+    """An object inside a body, such as a tool, which errors call `name`."""
+    try:
+        return msgspec.convert(_without_nulls(value) if isinstance(value, dict) else value, kind)
+    except msgspec.ValidationError as error:
+        raise _explain(error, name) from None
+
+
+def type_of(item: object, name: str, default: str | None = None) -> str:
+    """The `type` of an object that can be one of several kinds."""
+    kind = (item.get("type") or default) if isinstance(item, dict) else None
+    if not isinstance(kind, str):
+        raise RequestError(f"{name} must be an object with a type.", name)
+    return kind
+
+
+def unsupported(name: str, advice: str = "Leave it out", what: str | None = None) -> RequestError:
+    return RequestError(f"{what or name} is not supported. {advice}.", name)
+
+
+def _without_nulls(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _refuse_unless_neutral(name: str, value: object) -> None:
+    neutral = _UNSUPPORTED[name]
+    # Types count: `logprobs: 0` asks for logprobs, although 0 == False.
+    if not any(type(value) is type(other) and value == other for other in neutral):
+        instead = f", or send {msgspec.json.encode(neutral[0]).decode()}" if neutral else ""
+        raise unsupported(name, f"Leave it out{instead}")
+
+
+def _explain(error: msgspec.ValidationError, parent: str) -> RequestError:
+    problem, _, path = str(error).partition(" - at `$")
+    name = (parent + path.removesuffix("`")).removeprefix(".")
+    if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
+        name = f"{name}.{missing[1]}".removeprefix(".")
+        return RequestError(f"{name} is required.", name)
+    return RequestError(f"{name or 'The request'} is invalid. {problem}.", name or None)

@@ -1,0 +1,83 @@
+"""/v1/completions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from stoker.core.checks import Checks
+from stoker.core.errors import RequestError
+from stoker.protocols.job import Job, Json, ServedModel, encode_json
+from stoker.protocols.openai.choices import TEXT_MARK, ChoicesBody, ChoicesReply
+
+MAX_PROMPTS = 2048
+
+_check = Checks(RequestError)
+
+
+class CompletionBody(ChoicesBody, kw_only=True):
+    prompt: str | list[Any]
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    def prepare(self, model: ServedModel, unused: list[str]) -> Job:
+        limit = max(16, self.min_tokens or 0) if self.max_tokens is None else self.max_tokens
+        params = self.sampling_params(model, limit, self.stop)
+        prompts = self._prompts()
+        encoded = [
+            model.encode(prompt, params, add_special_tokens=self.add_special_tokens)
+            if isinstance(prompt, str)
+            else prompt
+            for prompt in prompts
+        ]
+        return Job(encoded, params, CompletionReply(model.name, self, prompts))
+
+    def _prompts(self) -> list[str | list[Any]]:
+        """Each is text, or what should be token ids."""
+        prompt = self.prompt
+        if isinstance(prompt, str) or not prompt or not isinstance(prompt[0], str | list):
+            return [prompt]
+        if len(prompt) > MAX_PROMPTS:
+            raise _check.refuse("prompt", f"at most {MAX_PROMPTS} prompts", len(prompt))
+        for each in prompt:
+            if not isinstance(each, str | list):
+                raise _check.refuse("prompt", "a list of texts or of lists of token ids", each)
+        return prompt
+
+
+class CompletionReply(ChoicesReply):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, model_name: str, body: CompletionBody, prompts: Sequence[object]) -> None:
+        super().__init__(model_name, body, len(prompts))
+        self._echoed = prompts if body.echo else None
+        if body.stream and self._is_uniform:
+            self._before_text, self._after_text = self._around_text({"text": TEXT_MARK})
+
+    def whole(self, texts: Sequence[str]) -> Json:
+        openings = map(self._opening, range(len(texts)))
+        pairs = zip(openings, texts, strict=True)
+        return self._whole([opening | {"text": opening["text"] + text} for opening, text in pairs])
+
+    def first_events(self, index: int) -> bytes:
+        return self._chunk(index, self._opening(index)) if self._echoed or self._has_ids else b""
+
+    def events(self, index: int, text: str) -> bytes:
+        if not text:
+            return b""
+        if self._is_uniform:
+            return self._before_text + encode_json(text) + self._after_text
+        return self._chunk(index, {"text": text})
+
+    def last_events(self, index: int, text: str) -> bytes:
+        return self.events(index, text) + self._chunk(index, {"text": ""}, is_last=True)
+
+    def _opening(self, index: int) -> Json:
+        generation = self.generations[index]
+        opening: Json = {"text": ""}
+        if self._echoed:
+            prompt = self._echoed[index]
+            is_as_sent = isinstance(prompt, str) and not generation.params.truncate_prompt_tokens
+            opening["text"] = prompt if is_as_sent else generation.prompt_text()
+        if self._has_ids:
+            opening["prompt_token_ids"] = generation.request.prompt_ids
+        return opening

@@ -1,0 +1,98 @@
+"""OpenAI's tools. Chat nests each under its type, and Responses writes the same fields flat."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from stoker.protocols.fields import read_item, type_of
+from stoker.protocols.job import Json
+from stoker.protocols.toolbox import Tool, Toolbox, full_name
+
+
+class _Function(Struct):
+    name: str
+    description: str = ""
+    parameters: Json | None = None
+    strict: bool = False
+
+
+class _Grammar(Struct):
+    definition: str = ""
+
+
+class _TextFormat(_Grammar):
+    grammar: _Grammar | None = None
+
+
+class _Custom(Struct):
+    name: str
+    description: str = ""
+    format: _TextFormat | None = None
+
+
+class _Namespace(Struct):
+    name: str
+    tools: list[Any]
+
+
+class _Allowed(Struct):
+    mode: str
+    tools: list[Any]
+
+
+class _Named(Struct):
+    name: str = ""
+    namespace: str | None = None
+
+
+def chat_toolbox(tools: list[Any], choice: str | Json, unused: list[str]) -> Toolbox:
+    return _toolbox(tools, choice, unused, is_nested=True)
+
+
+def responses_toolbox(tools: list[Any], choice: str | Json, unused: list[str]) -> Toolbox:
+    return _toolbox(tools, choice, unused, is_nested=False)
+
+
+def _toolbox(tools: list[Any], choice: str | Json, unused: list[str], is_nested: bool) -> Toolbox:
+    toolbox = Toolbox(unused)
+    _add_tools(toolbox, tools, "tools", None, is_nested)
+    if isinstance(choice, str) or choice.get("type") != "allowed_tools":
+        toolbox.choose(choice)
+        return toolbox
+    _, fields, where = _unwrap(choice, "tool_choice", is_nested)
+    allowed = read_item(fields, _Allowed, where)
+    names = set()
+    for index, entry in enumerate(allowed.tools):
+        _, fields, entry_where = _unwrap(entry, f"{where}.tools[{index}]", is_nested)
+        named = read_item(fields, _Named, entry_where)
+        names.add(full_name(named.name, named.namespace))
+    toolbox.choose(allowed.mode, names)
+    return toolbox
+
+
+def _add_tools(
+    toolbox: Toolbox, tools: list[Any], name: str, namespace: str | None, is_nested: bool
+) -> None:
+    for index, entry in enumerate(tools):
+        kind, fields, where = _unwrap(entry, f"{name}[{index}]", is_nested)
+        if kind == "function":
+            function = read_item(fields, _Function, where)
+            tool = Tool(function.name, function.description, function.parameters, namespace)
+            toolbox.add(tool, where, is_strict=function.strict)
+        elif kind == "custom":
+            custom = read_item(fields, _Custom, where)
+            grammar = (custom.format.grammar or custom.format).definition if custom.format else ""
+            toolbox.add_free_text(custom.name, custom.description, grammar, where, namespace)
+        elif kind == "namespace" and namespace is None:
+            group = read_item(fields, _Namespace, where)
+            _add_tools(toolbox, group.tools, f"{where}.tools", group.name, is_nested)
+        else:
+            toolbox.skip(kind)
+
+
+def _unwrap(entry: Any, where: str, is_nested: bool) -> tuple[str, Any, str]:
+    """Its type, its fields, and where errors should say that they are."""
+    kind = type_of(entry, where, "function")
+    if is_nested and kind in ("function", "custom", "allowed_tools"):
+        return kind, entry.get(kind), f"{where}.{kind}"
+    return kind, entry, where

@@ -1,0 +1,93 @@
+"""The tools that a request offers. Whatever their protocol and kind, the model sees functions."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from stoker.core.checks import Checks, quoted
+from stoker.core.errors import RequestError
+from stoker.protocols.fields import unsupported
+from stoker.protocols.job import Json
+from stoker.text.answers.parts import FREE_TEXT_PARAMETER
+
+_NAME = re.compile(r"[\w.\-/:]{1,128}")
+
+_check = Checks(RequestError)
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Json | None = None
+    namespace: str | None = None
+    takes_free_text: bool = False
+
+
+class Toolbox:
+    def __init__(self, unused: list[str]) -> None:
+        self.tools: dict[str, Tool] = {}  # By the name that the model sees.
+        self.allows_parallel_calls = True
+        self._unused = unused
+
+    def add(self, tool: Tool, where: str, *, is_strict: bool = False) -> None:
+        if is_strict:
+            advice = "Send false: arguments are not held to the schema"
+            raise unsupported(f"{where}.strict", advice)
+        name = full_name(tool.name, tool.namespace)
+        if not _NAME.fullmatch(name):
+            raise _check.refuse(f"{where}.name", "up to 128 letters, digits and _.-/:", name)
+        if name in self.tools:
+            raise RequestError(f"Two tools are named {quoted(name)}.", f"{where}.name")
+        self.tools[name] = tool
+
+    def add_free_text(
+        self, name: str, description: str, grammar: str, where: str, namespace: str | None = None
+    ) -> None:
+        about = "The tool's whole input, as plain text."
+        if grammar:
+            about += f" It must follow this grammar:\n{grammar}"
+            self.skip("format")
+        parameters = {
+            "type": "object",
+            "properties": {FREE_TEXT_PARAMETER: {"type": "string", "description": about}},
+            "required": [FREE_TEXT_PARAMETER],
+        }
+        self.add(Tool(name, description, parameters, namespace, takes_free_text=True), where)
+
+    def skip(self, what: str) -> None:
+        """Reports something that only the API's own vendor can run or enforce."""
+        self._unused.append(f"tools.{what}")
+
+    def choose(self, choice: object, allowed: Collection[str] | None = None) -> None:
+        """With `none` the model is shown no tools, since nothing else would stop it calling one."""
+        if choice == "none":
+            self.tools = {}
+        elif choice != "auto":
+            what = "A tool_choice that forces a call"
+            if isinstance(choice, str) and choice not in ("required", "any", "tool"):
+                what = f"The tool_choice {quoted(choice)}"
+            raise unsupported("tool_choice", "Use auto or none", what)
+        elif allowed is not None:
+            self.tools = {name: tool for name, tool in self.tools.items() if name in allowed}
+
+    def find(self, name: str) -> Tool:
+        """A model may call a tool that was not offered. The client can tell it so."""
+        return self.tools.get(name) or Tool(name)
+
+    def for_template(self) -> list[Json]:
+        return [
+            {
+                "type": "function",
+                "function": {
+                    "name": name,
+                    "description": tool.description,
+                    "parameters": tool.parameters or {"type": "object", "properties": {}},
+                },
+            }
+            for name, tool in self.tools.items()
+        ]
+
+
+def full_name(name: str, namespace: str | None) -> str:
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name

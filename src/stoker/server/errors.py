@@ -1,0 +1,43 @@
+"""The status and body for each failure, in the shape of the protocol that the route belongs to."""
+
+from aiohttp import web
+
+from stoker.core.checks import quoted
+from stoker.core.errors import EngineError, RequestError
+from stoker.protocols.anthropic import errors as anthropic
+from stoker.protocols.job import UnknownModelError, encode_json
+from stoker.protocols.openai import errors as openai
+
+
+def response_for(error: Exception, request: web.Request) -> web.Response:
+    status, message = _explain(error, request)
+    protocol = anthropic if "/v1/messages" in request.path else openai
+    body = encode_json(protocol.error_body(status, message, error))
+    response = web.Response(status=status, body=body, content_type="application/json")
+    if isinstance(error, web.HTTPMethodNotAllowed):
+        response.headers["Allow"] = error.headers["Allow"]
+    return response
+
+
+def _explain(error: Exception, request: web.Request) -> tuple[int, str]:
+    """The status is 500 only for a fault of Stoker's own."""
+    match error:
+        case UnknownModelError():
+            return 404, str(error)
+        case RequestError():
+            return 400, str(error)
+        case EngineError():
+            return 503, str(error)
+        case web.HTTPNotFound():
+            return 404, (
+                f"There is no route {quoted(request.path)}. The base URL ends in /v1 for OpenAI's "
+                "clients, and has no /v1 for Anthropic's."
+            )
+        case web.HTTPMethodNotAllowed():
+            allowed = " or ".join(sorted(error.allowed_methods))
+            return 405, f"{quoted(request.path)} takes only {allowed}."
+        case web.HTTPRequestEntityTooLarge():
+            return 413, f"The request's body is larger than {request.client_max_size // 2**20} MiB."
+        case web.RequestPayloadError() | ConnectionError():
+            return 400, "The request's body is cut off or wrongly encoded."
+    return 500, "Stoker failed on this request. The server's log has the cause."

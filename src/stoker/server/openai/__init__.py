@@ -1,1 +1,0 @@
-"""OpenAI's HTTP API, translated to and from the engine's requests."""
