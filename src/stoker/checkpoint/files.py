@@ -21,7 +21,7 @@ def read_text(path: str | Path) -> str:
     """The text of a UTF-8 or UTF-16 file, with no byte order mark and with `\\n` line ends."""
     data = read_bytes(path)
     try:
-        text = data.decode(_encoding_of(data))
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         raise ModelError(
             f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
@@ -60,7 +60,8 @@ def read_bytes(path: str | Path, limit_bytes: int = -1) -> bytes:
     return data
 
 
-def _encoding_of(data: bytes) -> str:
+def encoding_of(data: bytes) -> str:
+    """The codec for a file that begins with `data`."""
     for mark, encoding in _BYTE_ORDER_MARKS:
         if data.startswith(mark):
             return encoding

@@ -7,6 +7,7 @@ import typer
 
 import stoker
 from stoker.cli import bench
+from stoker.cli.batch import batch
 from stoker.cli.chat import chat
 from stoker.cli.generate import generate
 from stoker.cli.serve import serve
@@ -27,6 +28,7 @@ app = typer.Typer(
 app.command()(serve)
 app.command()(generate)
 app.command()(chat)
+app.command()(batch)
 app.command()(tune)
 app.add_typer(bench.app, name="bench")
 

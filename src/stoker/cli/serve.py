@@ -1,4 +1,4 @@
-"""`stoker serve`: an OpenAI-compatible HTTP server."""
+"""`stoker serve`: an HTTP server for OpenAI's and Anthropic's clients."""
 
 from typing import Annotated
 
@@ -30,7 +30,7 @@ def serve(
         ),
     ] = None,
 ) -> None:
-    """Serve a model over OpenAI's HTTP API."""
+    """Serve a model over OpenAI's and Anthropic's HTTP APIs."""
     from stoker.server.supervisor import run_server
 
     run_server(

@@ -1,0 +1,1 @@
+"""`stoker batch`: runs a file of requests, and resumes where it was stopped."""

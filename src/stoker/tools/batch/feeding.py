@@ -1,0 +1,75 @@
+"""Keeps an engine busy with a file's rows, holding only a window of them in memory."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from time import perf_counter
+
+from stoker.api.client import EngineClient
+from stoker.core.errors import RequestError
+from stoker.protocols.job import Job, Json
+from stoker.tools.batch.requests import RowTranslator, failure, success
+from stoker.tools.batch.rows import Row
+
+WINDOW_ROWS = 4096
+_WINDOW_CHARACTERS = 2**23
+
+_Prepared = tuple[Row, Job | RequestError]
+
+
+async def feed(
+    rows: Iterator[Row],
+    translator: RowTranslator,
+    client: EngineClient,
+    record: Callable[[Json], None],
+) -> None:
+    """Calls `record` once for each row, as it ends."""
+    info = await client.wait_until_ready()
+    # Enough waiting that the scheduler can always fill a step.
+    room = asyncio.Semaphore(2 * info.capacity.max_batch_size + 16)
+
+    async def run(row: Row, job: Job | RequestError) -> None:
+        try:
+            if isinstance(job, RequestError):
+                raise job
+            streams = job.start(client, perf_counter(), streaming=False)
+            record(success(row, job.reply.whole([await stream.read() for stream in streams])))
+        except RequestError as error:
+            record(failure(row, error))
+        finally:
+            room.release()
+
+    def read_ahead() -> asyncio.Future[list[_Prepared]]:
+        return asyncio.get_running_loop().run_in_executor(None, _next_window, rows, translator)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            upcoming = read_ahead()
+            while window := await upcoming:
+                upcoming = read_ahead()
+                while window:
+                    await room.acquire()
+                    group.create_task(run(*window.pop()))
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+
+def _next_window(rows: Iterator[Row], translator: RowTranslator) -> list[_Prepared]:
+    """Sorted, last first, so that prompts with a common prefix run while it is in the cache."""
+    window: list[_Prepared] = []
+    size = 0
+    for row in rows:
+        try:
+            window.append((row, translator.prepare(row)))
+        except RequestError as error:
+            window.append((row, error.with_traceback(None)))
+        size += row.size
+        if len(window) >= WINDOW_ROWS or size >= _WINDOW_CHARACTERS:
+            break
+    return sorted(window, key=_sort_key)[::-1]
+
+
+def _sort_key(prepared: _Prepared) -> list[int]:
+    _, job = prepared
+    prompt = job.prompts[0] if isinstance(job, Job) else []
+    # A row's own ids have not been checked yet.
+    return prompt if isinstance(prompt, list) and set(map(type, prompt)) == {int} else []
