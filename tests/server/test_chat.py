@@ -5,6 +5,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.support.scripted import CALLS, ENDLESS, PATCH, PLAIN, THINK
+from tests.support.servers import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
@@ -206,3 +207,12 @@ def test_refusals_name_the_field(scripted_server, path, fields, param):
         path, fields = "/v1/chat/completions", {"messages": ask(PLAIN)} | fields
     status, _, body = scripted_server.fetch(path, fields)
     assert (status, json.loads(body)["error"]["param"]) == (400, param)
+
+
+def test_leaving_a_stream_cancels_every_prompt(scripted_server, openai_client):
+    before = scripted_server.metrics()["cancelled"]
+    options = {"model": "m", "prompt": [ENDLESS] * 3, "max_tokens": 4000, "stream": True}
+    with openai_client.completions.create(**options) as stream:
+        next(stream)
+    wait_for(lambda: scripted_server.metrics()["cancelled"] == before + 3)
+    assert scripted_server.metrics()["vllm:num_requests_running"] == 0

@@ -1,6 +1,7 @@
 """The one translation from a user's prompt and `SamplingParams` to the engine's `Request`."""
 
 import itertools
+import logging
 import random
 from collections.abc import Iterator, Sequence
 from numbers import Integral
@@ -15,6 +16,8 @@ from stoker.core.request import MAX_STOP_IDS, Request, Sampler
 from stoker.core.sampling import SamplingParams
 from stoker.core.status import EngineInfo
 from stoker.text.model_text import ModelText
+
+logger = logging.getLogger(__name__)
 
 # Below this, dividing by the temperature only risks overflow.
 _MIN_TEMPERATURE = 1e-5
@@ -36,6 +39,7 @@ class Translator:
         self._is_chunked = config.enable_chunked_prefill
         self._eos_ids = [i for i in text.eos_ids if 0 <= i < info.vocab_size]
         self._request_ids = request_ids or itertools.count()
+        self._has_reported_pad_id = False
         self._seeds = random.Random()  # Its own, so that the caller's random.seed() is unaffected.
         token_id = Annotated[int, msgspec.Meta(ge=0, lt=info.vocab_size)]
         # A struct, because msgspec works out a bare list type again on every call.
@@ -53,6 +57,7 @@ class Translator:
                 if wanted is not resolved:
                     shared, stop_ids = self._sampler(wanted), self._stop_ids(wanted)
                     num_kept = wanted.num_prompt_tokens_kept(self._capacity.max_seq_len)
+                    self._report_pad_id(wanted)
                     resolved = wanted
                 prompt_ids = self._prompt_ids(prompt[-num_kept:] if num_kept else prompt)
             except RequestError as error:
@@ -69,6 +74,11 @@ class Translator:
             request_id = next(self._request_ids)
             requests.append(Request(request_id, prompt_ids, max_tokens, sampler, stop_ids))
         return requests
+
+    def _report_pad_id(self, params: SamplingParams) -> None:
+        if params.pad_id is not None and not self._has_reported_pad_id:
+            self._has_reported_pad_id = True
+            logger.info("pad_id makes no difference: nothing is padded.")
 
     def _prompt_ids(self, prompt: Sequence[int]) -> list[int]:
         """A copy, since the engine reads it long after the call."""

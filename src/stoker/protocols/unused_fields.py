@@ -30,6 +30,7 @@ _NO_EFFECT = frozenset(
         "text.verbosity",
         "include",
         "max_tool_calls",
+        "stream_options",
         "stream_options.include_obfuscation",
         "reasoning.summary",
         "thinking.display",
