@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import openai
 import psutil
 import pytest
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 FLAGS = ("--served-model-name", "foxes", "--num-frontends", "2", "--device", "cpu")
 RED = {"model": "foxes", "prompt": "red", "temperature": 0}
+ASK_RED = [{"role": "user", "content": "red"}]
 ENDLESS = RED | {"max_tokens": 16000, "extra_body": {"ignore_eos": True}}
 
 
@@ -51,7 +53,7 @@ def child_running(server, module):
 
 
 def test_leading_spaces_on_every_route(server):
-    chat = {"model": "foxes", "messages": [{"role": "user", "content": "red"}], "temperature": 0}
+    chat = {"model": "foxes", "messages": ASK_RED, "temperature": 0}
     with server.client() as client:
         assert client.completions.create(**RED).choices[0].text == " foxes run"
         chunks = client.completions.create(**RED, stream=True)
@@ -59,6 +61,10 @@ def test_leading_spaces_on_every_route(server):
         assert client.chat.completions.create(**chat).choices[0].message.content == " foxes run"
         chunks = client.chat.completions.create(**chat, stream=True)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == " foxes run"
+        assert client.responses.create(model="foxes", input="red").output_text == " foxes run"
+    with server.anthropic_client() as client:
+        reply = client.messages.create(model="foxes", messages=ASK_RED, max_tokens=9)
+        assert reply.content[0].text == " foxes run"
 
 
 def test_every_front_end_answers_and_counts_once(server):
@@ -132,8 +138,18 @@ def test_sigterm_lets_open_requests_finish(foxes):
 
 @pytest.mark.parametrize(("victim", "status"), [("engine", 1), ("supervisor", 0)])
 def test_open_requests_get_an_error_on_engine_death_and_ctrl_c(foxes, victim, status):
-    with Server(foxes, *FLAGS) as server, server.client() as client:
-        streams = [client.completions.create(**ENDLESS, stream=True) for _ in range(4)]
+    with (
+        Server(foxes, *FLAGS) as server,
+        server.client() as client,
+        server.anthropic_client() as anthropic_client,
+    ):
+        prompts = ("red", "red", "red", ["red", "red"])
+        streams = [
+            client.completions.create(**ENDLESS | {"prompt": p}, stream=True) for p in prompts
+        ]
+        endless = {"model": "foxes", "stream": True, "extra_body": {"ignore_eos": True}}
+        response = client.responses.create(**endless, input="red")
+        messages = anthropic_client.messages.create(**endless, messages=ASK_RED, max_tokens=16000)
         if victim == "engine":
             child_running(server, "stoker.engine.process").kill()
         else:
@@ -141,6 +157,9 @@ def test_open_requests_get_an_error_on_engine_death_and_ctrl_c(foxes, victim, st
         for stream in streams:
             with pytest.raises(openai.APIError, match=r"was killed|shutting down"):
                 list(stream)
+        assert list(response)[-1].type == "response.failed"
+        with pytest.raises(anthropic.APIError, match=r"was killed|shutting down"):
+            list(messages)
         assert server.process.wait(10) == status
         assert all(map(is_gone, server.children))
         assert ("engine's process was killed" in server.log) == (victim == "engine")

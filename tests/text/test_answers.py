@@ -80,7 +80,9 @@ TWO_CALLS = {
 
 def parse_pieces(pieces, calls, **options):
     parser = AnswerParser(THINK, calls, schemas=SCHEMAS, **options)
-    parts = [part for piece in pieces for part in parser.push(piece)]
+    parts = []
+    for piece in filter(None, pieces):
+        parts += [("thinking", piece)] if parser.passes_as_thinking(piece) else parser.push(piece)
     result = {"thinking": "", "text": "", "calls": []}
     for kind, text in parts + parser.push("", is_last=True):
         if kind == "call":

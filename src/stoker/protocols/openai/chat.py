@@ -89,8 +89,10 @@ class ChatReply(ChoicesReply):
     def events(self, index: int, text: str) -> bytes:
         if not text:
             return b""
-        if self._parser.is_plain and self._is_uniform:
+        if self._is_uniform and self._parser.is_plain:
             return self._before_text + encode_json(text) + self._after_text
+        if self._around_thinking and self._parser.passes_as_thinking(text):
+            return encode_json(text).join(self._around_thinking)
         return b"".join(map(self._part_event, self._parser.push(text)))
 
     def last_events(self, index: int, text: str) -> bytes:

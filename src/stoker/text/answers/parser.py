@@ -29,6 +29,8 @@ class AnswerParser:
         # Once set, all further text is just text, and need not be pushed.
         self.is_plain = thinking is None and calls is None
         self._thinking = thinking
+        self._closer_initial = thinking.closer[0] if thinking else ""
+        self._is_thinking = self._is_mid_thought = False
         self._calls = calls
         self._scanner = Scanner()
         self._writer = PartWriter(self._scanner, schemas or {}, free_text_tools, max_calls)
@@ -52,7 +54,12 @@ class AnswerParser:
         self._scanner.feed(text)
         self._scanner.ended = is_last
         next(self._reader, None)
+        self._is_mid_thought = self._is_thinking and self._scanner.is_empty and self._writer.is_idle
         return self._writer.drain()
+
+    def passes_as_thinking(self, text: str) -> bool:
+        """Whether `text`, not empty, is just more thinking, and need not be pushed."""
+        return self._is_mid_thought and self._closer_initial not in text and not text[-1].isspace()
 
     def count_thinking_tokens(self, token_ids: Sequence[int], pieces: Pieces) -> int:
         """How many of the answer's tokens were spent on thinking, with its tags."""
@@ -73,7 +80,9 @@ class AnswerParser:
                 self.has_thought = writer.trims_start = True
             scanner.rewind()
             if self.has_thought:
+                self._is_thinking = True
                 yield from scanner.through((tags.closer,), writer.thinking)
+                self._is_thinking = False
                 writer.end_thinking()
                 yield from scanner.peek_past_space()
         if self._calls:

@@ -42,6 +42,11 @@ class PartWriter:
         self._held_space = ""
         self._held_arguments: list[str] | None = None
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether it holds no white space back, and waits to drop none."""
+        return not (self._held_space or self.trims_start)
+
     def drain(self) -> list[Part]:
         parts, self._parts = self._parts, []
         return parts

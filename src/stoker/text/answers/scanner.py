@@ -27,6 +27,10 @@ class Scanner:
         self._position = 0
         self._mark: int | None = None
 
+    @property
+    def is_empty(self) -> bool:
+        return self._position == len(self._text)
+
     def feed(self, text: str) -> None:
         if self._mark is None:
             self._text, self._position = self._text[self._position :] + text, 0
@@ -56,7 +60,7 @@ class Scanner:
 
     def peek(self) -> Waits[str]:
         """The next character, or nothing at the end."""
-        while self._position == len(self._text) and not self.ended:
+        while self.is_empty and not self.ended:
             yield
         return self._text[self._position : self._position + 1]
 
@@ -66,7 +70,7 @@ class Scanner:
         while True:
             if found := run.match(self._text, self._position):
                 taken += self.take(len(found[0]))
-            if self._position < len(self._text) or self.ended:
+            if not self.is_empty or self.ended:
                 return taken
             yield
 
