@@ -64,7 +64,7 @@ def test_a_template_without_tools_is_told_of_them():
 
 def test_deepseek_v3_is_told_of_tools_in_its_own_markup():
     prompt = render(PLAIN + "{# tool_calls <｜tool▁call▁begin｜> #}", with_calls("a"), tools=TOOLS)
-    assert "TOOL_NAME<｜tool▁sep｜>" in prompt
+    assert "go<｜tool▁sep｜>{}" in prompt.partition("[user:U]")[0]
     assert prompt.endswith("go<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>][tool:R]")
 
 

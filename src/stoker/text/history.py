@@ -98,15 +98,25 @@ def _with_tools_described(
     write = (dialect.calls and dialect.calls.write) or formats.HERMES.write
     assert write is not None
     listing = "\n".join(_as_json(tool.get("function", tool)) for tool in tools)
-    example = write([("TOOL_NAME", '{"PARAMETER": "VALUE"}')])
+    example = write([_example_call(tools[0].get("function", tools[0]))])
     text = (
         f"These tools are available, each described by one line of JSON:\n{listing}\n\n"
-        f"To use one, write a call in exactly this form, then wait for its result:\n{example}"
+        "To use one, write a call like this, with your own values, and wait for its result:\n"
+        + example
     )
     if messages[0]["role"] in _SYSTEM_ROLES:
         _append(messages[0], text)
         return messages
     return [{"role": "system", "content": text}, *messages]
+
+
+def _example_call(function: Any) -> tuple[str, str]:
+    """With a real tool's names, since small models copy placeholders."""
+    try:
+        keys = dict.fromkeys(function.get("parameters", {}).get("properties", {}), "...")
+        return function["name"], _as_json(keys)
+    except (AttributeError, KeyError, TypeError):
+        return "TOOL_NAME", "{}"
 
 
 def _fit_roles(messages: list[Message], dialect: Dialect) -> list[Message]:

@@ -35,7 +35,7 @@ class AnswerParser:
         self._scanner = Scanner()
         self._writer = PartWriter(self._scanner, schemas or {}, free_text_tools, max_calls)
         self._writer.trims_start = starts_in_thinking and not is_continuation
-        self._reader = self._read()
+        self._reader = iter(()) if self.is_plain else self._read()
 
     @property
     def num_calls(self) -> int:
