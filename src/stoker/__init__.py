@@ -8,9 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from stoker.api.llm import LLM
+    from stoker.api.logprobs import Logprob
     from stoker.api.outputs import CompletionOutput, RequestOutput
     from stoker.core.config import CapacitySchedulerPolicy, KvCacheConfig, SchedulerConfig
-    from stoker.core.errors import ConfigError, EngineError, ModelError, RequestError, StokerError
+    from stoker.core.constraints import GuidedDecodingParams, ThinkingParams
+    from stoker.core.errors import (
+        ConfigError,
+        EngineError,
+        ModelError,
+        OutputError,
+        RequestError,
+        StokerError,
+    )
     from stoker.core.sampling import SamplingParams
 
 __version__ = "0.1.0"
@@ -21,13 +30,17 @@ __all__ = [
     "CompletionOutput",
     "ConfigError",
     "EngineError",
+    "GuidedDecodingParams",
     "KvCacheConfig",
+    "Logprob",
     "ModelError",
+    "OutputError",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
     "SchedulerConfig",
     "StokerError",
+    "ThinkingParams",
     "__version__",
 ]
 

@@ -24,7 +24,8 @@ def translate(tmp_path):
     def run(prompt=(1,), *, copies=1, chunked=True, **options):
         config = EngineConfig(model="fake", enable_chunked_prefill=chunked)
         params = [SamplingParams(**options)] * copies
-        requests = Translator(text, config, info).translate([prompt] * copies, params)
+        groups = Translator(text, config, info).translate([prompt] * copies, params)
+        requests = [request for (request,) in groups]
         return requests if copies > 1 else requests[0]
 
     return run
@@ -35,6 +36,16 @@ def translate(tmp_path):
     [
         *[("max_tokens", value) for value in (0, 1.5, True, "8")],
         *[("temperature", value) for value in (-0.1, math.nan, math.inf, True, "1", 10**400)],
+        ("n", 0),
+        ("best_of", 129),
+        ("logprobs", 101),
+        ("early_stopping", "sometimes"),
+        *[("logit_bias", value) for value in ({"1": 1}, {1: 101}, [1])],
+        ("embedding_bias", [math.nan]),
+        ("bad", [""]),
+        ("bad_token_ids", [[-1]]),
+        ("logits_processor", [1]),
+        ("guided_decoding", {"regex": "a"}),
         ("top_p", 1.1),
         ("top_k", -2),
         ("min_p", -1),

@@ -116,5 +116,5 @@ def test_plain_rows(prepare):
     assert (params.max_tokens, params.seed) == (5, None)
     with pytest.raises(RequestError, match="plain digits"):
         prepare("in.csv", "prompt;max_tokens\nHi;1.000")
-    with pytest.raises(RequestError, match="logprobs is not supported"):
-        prepare("in.jsonl", '{"prompt": "Hi", "logprobs": 1}')
+    with pytest.raises(RequestError, match="cache_salt is not supported"):
+        prepare("in.jsonl", '{"prompt": "Hi", "cache_salt": "a"}')

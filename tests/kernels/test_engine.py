@@ -10,7 +10,9 @@ from tests.support.kernels import DEVICE, ReplayedCalls, make_ops
 
 # isort: split
 from stoker.core.config import EngineConfig, KvCacheConfig
-from stoker.core.request import Request, Sampler
+from stoker.core.request import Beams, Request, Sampler
+from stoker.core.rules import Rules
+from stoker.core.scores import Detail
 from stoker.engine.loop import Engine
 from stoker.ops.cuda import attention, linear
 from stoker.ops.cuda.tactics import Tactic, Tactics, read_table, user_table_path, write_table
@@ -53,6 +55,32 @@ def test_padded_steps_give_the_references_tokens(config):
     tokens = generate(config, kernel_ops)
     assert len(tokens) == 14
     assert tokens == generate(config, ReferenceOps)
+
+
+def steer(config, ops):
+    """Tokens and logprobs from steps in which the host has a say."""
+    rules = Rules(bad_ids=[[i] for i in range(0, 256, 2)])
+    engine = Engine(load_worker(config, ops), config)
+    engine.submit(
+        [
+            Request(0, list(range(11)), 2, prompt_detail=Detail(1), output_detail=Detail(1)),
+            Request(1, [5, 6, 7], 3, rules=rules, prompt_detail=Detail()),
+            Request(2, [9] * 3, 3, beams=Beams(2, 2, 1.0, False), output_detail=Detail()),
+        ]
+    )
+    tokens, logprobs = [], []
+    while engine.has_work:
+        deltas = engine.step()
+        tokens += zip(deltas.request_ids, deltas.token_ids, strict=True)
+        logprobs += [score.logprob for each in deltas.scores for score in each.scores]
+    return tokens, logprobs
+
+
+def test_steered_steps_give_the_references_tokens_and_scores(config):
+    (tokens, logprobs), wanted = steer(config, kernel_ops), steer(config, ReferenceOps)
+    assert (len(tokens), len(logprobs)) == (8, 19)
+    assert sorted(tokens) == sorted(wanted[0])
+    assert logprobs == pytest.approx(wanted[1], abs=2e-2)
 
 
 def test_the_tuner_keeps_the_fastest_tactic_that_is_right(config, monkeypatch, caplog):

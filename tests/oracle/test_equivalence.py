@@ -4,11 +4,12 @@ A new feature that must not change the output joins `draw_engine` or `draw_param
 """
 
 import random
+from itertools import chain
 
 import pytest
 
-from stoker import SamplingParams
-from tests.support.oracle import generate, start_llm
+from stoker import GuidedDecodingParams, SamplingParams
+from tests.support.oracle import start_llm
 
 VOCAB_SIZE, MAX_SEQ_LEN = 256, 96
 
@@ -37,11 +38,24 @@ def draw_params(rng):
         "presence_penalty": rng.choice([-1.0, 1.5]),
         "frequency_penalty": rng.choice([-0.3, 0.8]),
         "min_tokens": rng.randint(1, 20),
-        "stop_token_ids": rng.sample(range(VOCAB_SIZE), 20),
+        "stop_token_ids": rng.sample(range(100, VOCAB_SIZE), 20),
+    }
+    rarer = {
+        "n": 2,
+        "best_of": 3,
+        "use_beam_search": True,
+        "logprobs": 2,
+        "prompt_logprobs": 1,
+        "logit_bias": dict.fromkeys(rng.sample(range(VOCAB_SIZE), 5), 3.0),
+        "bad_token_ids": [rng.choices(range(VOCAB_SIZE), k=rng.randint(1, 2)) for _ in range(99)],
+        "no_repeat_ngram_size": rng.randint(1, 2),
+        "guided_decoding": GuidedDecodingParams(regex=r"([a-z]+=[0-9]{2,};? ?){2,4}"),
+        "stop": list("xyz"),
     }
     chosen = {name: value for name, value in options.items() if rng.random() < 0.4}
+    chosen |= {name: value for name, value in rarer.items() if rng.random() < 0.2}
     return SamplingParams(
-        max_tokens=rng.choice([20, 35, 50, None]), seed=rng.getrandbits(64), **chosen
+        max_tokens=rng.choice([20, 35, 50, None]), seed=rng.getrandbits(64), end_id=255, **chosen
     )
 
 
@@ -49,8 +63,28 @@ def draw_prompt(rng, stem):
     return stem[: rng.randrange(len(stem))] + rng.choices(range(VOCAB_SIZE), k=rng.randint(1, 6))
 
 
+def summarize(output):
+    places = (output.prompt_logprobs or [None])[1:] + (output.logprobs or [])
+    logprobs = [score.logprob for place in places for score in place.values()]
+    return (output.token_ids, output.text, output.finish_reason, list(map(list, places))), logprobs
+
+
+def run(llm, prompts, params, *, streaming):
+    results = [
+        llm.generate_async(*pair, streaming=streaming) for pair in zip(prompts, params, strict=True)
+    ]
+    for result in results:
+        texts = [""] * len(result.outputs)
+        for _ in result:
+            texts = [
+                text + each.text_diff for text, each in zip(texts, result.outputs, strict=True)
+            ]
+        assert texts == [output.text for output in result.outputs]
+    return [list(map(summarize, result.outputs)) for result in results]
+
+
 @pytest.fixture(scope="module")
-def plain(tiny_llama):
+def plain(tiny_llama, scripted):
     """Prompts, their params, and their outputs when run one at a time with no feature on."""
     rng = random.Random(0)
     stem = rng.choices(range(VOCAB_SIZE), k=32)
@@ -58,6 +92,7 @@ def plain(tiny_llama):
     params = [draw_params(rng) for _ in prompts]
     with start_llm(
         tiny_llama,
+        tokenizer=scripted,
         max_seq_len=MAX_SEQ_LEN,
         max_batch_size=1,
         page_size=128,
@@ -65,17 +100,20 @@ def plain(tiny_llama):
         enable_chunked_prefill=False,
         disable_overlap_scheduler=True,
     ) as llm:
-        return list(zip(prompts, params, generate(llm, prompts, params), strict=True))
+        return list(zip(prompts, params, run(llm, prompts, params, streaming=False), strict=True))
 
 
-def test_every_combination_gives_the_plain_tokens(tiny_llama, plain):
+def test_every_combination_gives_the_plain_tokens(tiny_llama, scripted, plain):
     num_pauses = num_cached_tokens = 0
     for seed in range(24):
         rng = random.Random(seed)
         settings = draw_engine(rng)
         prompts, params, expected = map(list, zip(*rng.sample(plain, 8), strict=True))
-        with start_llm(tiny_llama, **settings) as llm:
-            assert generate(llm, prompts, params) == expected, (seed, settings)
+        with start_llm(tiny_llama, tokenizer=scripted, **settings) as llm:
+            results = run(llm, prompts, params, streaming=seed % 2 == 0)
+            for got, wanted in zip(chain(*results), chain(*expected), strict=True):
+                assert got[0] == wanted[0], (seed, settings)
+                assert got[1] == pytest.approx(wanted[1], abs=1e-3)
             num_pauses += llm.stats().total_pauses
             num_cached_tokens += llm.stats().total_cached_tokens
     assert num_pauses > 10

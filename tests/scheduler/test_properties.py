@@ -5,7 +5,13 @@ import random
 import pytest
 
 from stoker.core.request import Request, Sampler
-from tests.support.fake_worker import VOCAB_SIZE, Transcript, fake_engine, plain_output
+from tests.support.fake_worker import (
+    VOCAB_SIZE,
+    Transcript,
+    assert_at_rest,
+    fake_engine,
+    plain_output,
+)
 
 POLICIES = ["max_utilization", "guaranteed_no_evict"]
 
@@ -44,21 +50,6 @@ def draw_request(rng, request_id, stems, max_seq_len):
     if rng.random() < 0.1:
         request.output_ids = output[: rng.randrange(len(output))]
     return request
-
-
-def assert_at_rest(engine):
-    """Nothing is held, and every slot and a whole context can be used again."""
-    stats, capacity = engine.stats(), engine.info.capacity
-    assert (stats.num_waiting, stats.num_running, stats.num_used_pages) == (0, 0, 0)
-    longest = Request(-1, [5] * (capacity.max_seq_len - 2))
-    assert Transcript(engine).run([longest]).result(-1) == plain_output(
-        longest, capacity.max_seq_len
-    )
-    num_requests = min(capacity.max_batch_size, capacity.num_pages)
-    engine.submit([Request(index, [7], max_tokens=1) for index in range(num_requests)])
-    while not (deltas := engine.step()).finishes:
-        pass
-    assert len(deltas.finishes) == num_requests
 
 
 def run_random_traffic(seed, policy):

@@ -109,7 +109,7 @@ def test_an_agents_later_turns_reuse_the_prompt(anthropic_client):
     ("fields", "cause"),
     [
         ({"tool_choice": {"type": "any"}}, "tool_choice"),
-        ({"thinking": {"type": "enabled", "budget_tokens": 5}}, "thinking.budget_tokens"),
+        ({"thinking": {"type": "enabled", "budget_tokens": -5}}, "thinking.budget_tokens"),
         ({"output_config": {"format": {"type": "json_schema"}}}, "output_config.format"),
         ({"tools": [{"name": "f"}]}, "tools[0].input_schema is required"),
         ({"messages": []}, "messages"),

@@ -20,7 +20,7 @@ def server(smollm, tmp_path_factory):
     folder = edited_copy(smollm, tmp_path_factory.mktemp("smollm"))
     edit_json(folder / "generation_config.json", eos_token_id=[2, COMMA])
     flags = ("--served_model_name", "org/smol", "--dtype=float32", "--max_seq_len", "64")
-    with Server(folder, *flags, "--tokens-per-block", "8") as server:
+    with Server(folder, *flags, "--tokens-per-block", "4", "--max-num-tokens", "8") as server:
         yield server
         assert "Traceback" not in server.log
 
@@ -65,7 +65,7 @@ def test_chat_whole_and_streamed(client):
     choice = streamed.choices[0]
     assert (choice.message.role, choice.finish_reason) == ("assistant", "stop")
     assert choice.message.content == whole.choices[0].message.content
-    assert streamed.usage.prompt_tokens_details.cached_tokens == 32
+    assert streamed.usage.prompt_tokens_details.cached_tokens == 36
     short = client.chat.completions.create(**options, max_completion_tokens=2)
     assert short.choices[0].message.content == "The capital"
 
@@ -116,14 +116,21 @@ def test_seeded_sampling_repeats_in_a_crowd(client):
         ({"top_p": "high"}, "top_p"),
         ({"seed": 2**64}, "seed"),
         ({"stop_token_ids": [10**9]}, "stop_token_ids"),
-        ({"n": 2}, "n"),
-        ({"logprobs": 0}, "logprobs"),
-        ({"logit_bias": {"1": 5}}, "logit_bias"),
+        ({"n": 0}, "n"),
+        ({"n": 2, "best_of": 1}, "best_of"),
+        ({"prompt": ["a"] * 17, "n": 128}, "n"),
+        ({"logprobs": 101}, "logprobs"),
+        *[({"logit_bias": bias}, "logit_bias") for bias in ({"a": 5}, {"49152": 5}, {"1": 101})],
+        ({"bad_words": [""]}, "bad_words"),
+        ({"guided_regex": "("}, "guided_regex"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
+        ({"guided_json": {"$ref": "#/nowhere"}}, "guided_json"),
+        ({"messages": QUESTION, "top_logprobs": 2}, "top_logprobs"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "content": "word " * 64}]}, "messages"),
         ({"messages": QUESTION, "tools": [{"type": "function"}]}, "tools[0].function"),
         ({"messages": QUESTION, "tool_choice": "required"}, "tool_choice"),
-        ({"messages": QUESTION, "response_format": {"type": "json_object"}}, "response_format"),
+        ({"messages": QUESTION, "response_format": {"type": "json_schema"}}, "response_format"),
     ],
 )
 def test_bad_fields_are_refused_by_name(server, fields, param, stream):
@@ -179,3 +186,85 @@ def test_each_request_is_counted_once(server, client):
     count = "stoker_time_to_first_token_seconds_count"
     assert after[count] - before[count] == 4
     assert after["vllm:num_requests_waiting"] == after["vllm:kv_cache_usage_perc"] == 0
+
+
+def test_an_echoed_prompt_is_scored_in_chunks_even_when_cached(client):
+    options = {"model": "org/smol", "prompt": FOX, "temperature": 0}
+    client.completions.create(**options, max_tokens=1)
+    whole = client.completions.create(**options, max_tokens=0, echo=True, logprobs=1)
+    (choice,), scores = whole.choices, whole.choices[0].logprobs
+    assert (choice.text, choice.finish_reason, whole.usage.completion_tokens) == (FOX, "length", 0)
+    first, *rest = logprobs = scores.token_logprobs
+    assert (first, scores.top_logprobs[0], len(rest)) == (None, None, 20)
+    wanted = [-5.769, -0.270, -3.571, -0.233]
+    assert [logprobs[i] for i in (7, 8, 9, 16)] == pytest.approx(wanted, abs=0.002)
+    assert sum(rest) == pytest.approx(-54.26, abs=0.01)
+    for token, offset in zip(scores.tokens, scores.text_offset, strict=True):
+        assert FOX.startswith(token, offset)
+
+    chunks = client.completions.create(**options, max_tokens=2, echo=True, logprobs=0, stream=True)
+    pieces = [chunk.choices[0].logprobs for chunk in chunks]
+    assert "".join(token for piece in pieces for token in piece.tokens) == FOX + " blue whale"
+    streamed = [logprob for piece in pieces for logprob in piece.token_logprobs]
+    assert streamed[1:21] == pytest.approx(rest, abs=0.002)
+
+
+def test_logprobs_ignore_sampling_options_and_keep_raw_bytes(server, client):
+    options = {
+        "model": "org/smol",
+        "max_tokens": 1,
+        "temperature": 0.3,
+        "logit_bias": {"7042": 100},
+    }
+    reply = client.completions.create(**options, prompt="The capital of France is", logprobs=2)
+    assert reply.choices[0].logprobs.top_logprobs[0][" Paris"] == pytest.approx(-0.7565, abs=0.002)
+
+    options = {"model": "org/smol", "messages": QUESTION, "logprobs": True, "top_logprobs": 3}
+    options |= {"extra_body": {"guided_choice": ["a🦊"]}, "temperature": 0}
+    whole = client.chat.completions.create(**options).choices[0].logprobs.content
+    chunks = client.chat.completions.create(**options, stream=True)
+    streamed = [x for c in chunks if c.choices[0].logprobs for x in c.choices[0].logprobs.content]
+    for entries in (whole, streamed):
+        assert b"".join(bytes(entry.bytes) for entry in entries[:-1]).decode() == "a🦊"
+        assert entries[1].token.startswith("bytes:\\xf0")
+        assert {len(entry.top_logprobs) for entry in entries} == {3}
+
+
+def test_choices_of_several_prompts_keep_their_places_and_count_each_prompt_once(server, client):
+    options = {"model": "org/smol", "max_tokens": 4, "seed": 1, "n": 3, "extra_body": IGNORE_EOS}
+    before = server.metrics()
+    whole = client.completions.create(**options, prompt=["The", FOX], temperature=2)
+    texts = [choice.text for choice in whole.choices]
+    assert len(set(texts)) == 6
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (22, 24)
+    assert server.metrics()["length"] == before["length"] + 2
+    streamed = [""] * 3
+    for chunk in client.completions.create(**options, prompt=FOX, temperature=2, stream=True):
+        streamed[chunk.choices[0].index] += chunk.choices[0].text
+    assert streamed == texts[3:]
+
+    best = client.completions.create(**options | {"n": 1}, prompt=FOX, temperature=2, best_of=3)
+    assert best.choices[0].text in streamed
+    assert (len(best.choices), best.usage.completion_tokens) == (1, 12)
+
+
+def test_beams_and_bad_words(client):
+    beams = {"use_beam_search": True}
+    assert complete(client, max_tokens=9, best_of=3, extra_body=beams) == (" blue whale", "stop", 3)
+    text, _, _ = complete(client, max_tokens=3, extra_body={"bad_words": ["blue whale"]})
+    assert text.startswith(" blue") and not text.startswith(" blue whale")
+
+
+def test_no_eos_id_is_drawn_inside_a_value(client):
+    schema = {
+        "type": "array",
+        "items": {"type": "string", "maxLength": 9},
+        "maxItems": 1,
+        "minItems": 1,
+    }
+    response_format = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    extra = {"response_format": response_format}
+    text, reason, _ = complete(
+        client, max_tokens=40, logit_bias={str(COMMA): 100}, extra_body=extra
+    )
+    assert (len(json.loads(text)), reason) == (1, "stop")

@@ -63,7 +63,7 @@ def step_kernels(runner):
     def steps():
         for size in [StepSize(1, 1, False), StepSize(32, 32, False), StepSize(512, 512, True)]:
             step = runner.stage(empty_plan(), size)
-            runner.trunk(runner.model, step, size.max_rows)
+            runner.trunk(runner.model, step)
             runner.tail(runner.model, step, size.max_rows)
 
     return runner.ops.gpu.compile(steps)

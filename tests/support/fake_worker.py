@@ -12,6 +12,8 @@ import numpy as np
 
 from stoker.core.config import EngineConfig, KvCacheConfig, SchedulerConfig
 from stoker.core.plan import LAST_SAMPLED, StepOutput
+from stoker.core.request import Request
+from stoker.core.scores import Score, Scores
 from stoker.core.status import Capacity, EngineInfo, ModelCost
 from stoker.engine.loop import Engine
 
@@ -64,7 +66,7 @@ class CountingWorker:
         self._outputs.append(self._run(plan))
 
     def collect(self):
-        return StepOutput(self._outputs.popleft())
+        return self._outputs.popleft()
 
     def trace(self, name):
         return nullcontext()
@@ -73,7 +75,7 @@ class CountingWorker:
         self.closed = True
 
     def _run(self, plan):
-        return np.zeros(np.count_nonzero(plan.samples), np.int32)
+        return StepOutput(np.zeros(np.count_nonzero(plan.samples), np.int32))
 
 
 class FakeWorker(CountingWorker):
@@ -109,7 +111,13 @@ class FakeWorker(CountingWorker):
             assert 0 <= page < capacity.num_pages
             self._tables[slot][index] = page
 
-        sampled, written, named = [], {}, {}
+        self._cache |= {
+            (target, offset): self._cache.get((source, offset))
+            for source, target in plan.page_copies
+            for offset in range(capacity.page_size)
+        }
+
+        sampled, scores, written, named = [], [], {}, {}
         rows = np.split(plan.token_ids, plan.lengths.cumsum()[:-1])
         for slot, start, row, samples in zip(
             slots, plan.starts.tolist(), rows, plan.samples, strict=True
@@ -130,13 +138,17 @@ class FakeWorker(CountingWorker):
             if samples:
                 self._last_sampled[slot] = next_token(context, self._requests[slot])
                 sampled.append(self._last_sampled[slot])
+                if (request := self._requests[slot]).beams:
+                    gains = [-zlib.crc32(bytes([*context, i])) / 2**30 for i in range(VOCAB_SIZE)]
+                    choices = [(i, gain, gain) for i, gain in enumerate(gains)]
+                    scores.append(Scores(request.id, [Score(0.0, 1, [], [], choices=choices)]))
 
         self._named.append(named)
         for place, (writer, token, context) in written.items():
             users = {s for step in self._named for s, pages in step.items() if place[0] in pages}
             assert users == {writer}, "a page is written while another sequence uses it"
             self._cache[place] = (token, context)
-        return np.array(sampled, np.int32)
+        return StepOutput(np.array(sampled, np.int32), scores)
 
     def _place(self, slot, position):
         index, offset = divmod(position, self.info.capacity.page_size)
@@ -205,3 +217,18 @@ class Transcript:
 
     def result(self, request_id):
         return self.tokens.get(request_id, []), self.finishes[request_id].reason
+
+
+def assert_at_rest(engine):
+    """Nothing is held, and every slot and a whole context can be used again."""
+    stats, capacity = engine.stats(), engine.info.capacity
+    assert (stats.num_waiting, stats.num_running, stats.num_used_pages) == (0, 0, 0)
+    longest = Request(-1, [5] * (capacity.max_seq_len - 2))
+    assert Transcript(engine).run([longest]).result(-1) == plain_output(
+        longest, capacity.max_seq_len
+    )
+    num_requests = min(capacity.max_batch_size, capacity.num_pages)
+    engine.submit([Request(index, [7], max_tokens=1) for index in range(num_requests)])
+    while not (deltas := engine.step()).finishes:
+        pass
+    assert len(deltas.finishes) == num_requests

@@ -35,7 +35,7 @@ def start_llm(folder, *, cache_tokens=2048, page_size=None, reuse=True, policy=N
         folder,
         dtype="float32",
         device="cpu",
-        skip_tokenizer_init=True,
+        skip_tokenizer_init="tokenizer" not in settings,
         kv_cache_config=KvCacheConfig(
             max_tokens=cache_tokens, tokens_per_block=page_size, enable_block_reuse=reuse
         ),

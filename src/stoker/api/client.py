@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 import zmq
 
+from stoker.api.choices import make_choices
 from stoker.api.generation import Dispatcher, Generation, TextReader
 from stoker.api.translator import Translator
 from stoker.core.config import EngineConfig
@@ -21,7 +22,7 @@ from stoker.text.model_text import ModelText
 
 
 class TextStream:
-    """One request's text. Closing it early cancels the request."""
+    """One request's text. Closing it early cancels all the sequences of its prompt."""
 
     __slots__ = ("_cancel", "_loop", "_num_read", "_reader", "_waiter", "ended", "generation")
 
@@ -43,8 +44,7 @@ class TextStream:
         ):
             self._waiter = self._loop.create_future()
             await self._waiter
-        if generation.error is not None:
-            raise EngineError(str(generation.error))
+        generation.raise_if_failed()
         self.ended = generation.done
         self._num_read = len(generation.token_ids)
         return self._reader.read(self._num_read, is_last=self.ended)
@@ -52,7 +52,7 @@ class TextStream:
     def close(self) -> None:
         self.generation.listeners = ()
         if not self.generation.done:
-            self._cancel([self.generation.request.id])
+            self._cancel([each.request.id for each in self.generation.running])
 
     def _wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():
@@ -105,26 +105,26 @@ class EngineClient:
         streaming: bool,
         markup: tuple[str, ...] = (),
     ) -> list[TextStream]:
-        """Submits a request for each prompt, or none and raises `RequestError`.
+        """Returns `params.n` streams for each prompt in turn, or raises `RequestError`.
 
         The engine must be ready, and the caller must close every stream.
         """
         assert self._translator is not None
-        requests = self._translator.translate(prompts, [params] * len(prompts))
-        generations = [
-            Generation(
-                request,
+        choices = [
+            make_choices(
+                requests,
                 params,
                 self.text.tokenizer,
                 arrival_time=arrival_time,
                 streaming=streaming,
                 markup=markup,
             )
-            for request in requests
+            for requests in self._translator.translate(prompts, [params] * len(prompts))
         ]
-        self._dispatcher.add(generations)
-        self._outbox.send(self._encode(wire.Submit(requests)))
-        return [TextStream(generation, self._cancel) for generation in generations]
+        running = [generation for each in choices for generation in each[0].running]
+        self._dispatcher.add(running)
+        self._outbox.send(self._encode(wire.Submit([each.request for each in running])))
+        return [TextStream(generation, self._cancel) for each in choices for generation in each]
 
     def fail(self, message: str) -> None:
         """Ends every open request with this error, and refuses new ones."""

@@ -4,14 +4,21 @@ Under `LLM`, `deliver` runs on the loop's thread between two steps, so its cost 
 throughput. It only appends ids; whoever reads a generation decodes the text.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 
-from stoker.core.errors import EngineError
+from stoker.core.errors import EngineError, OutputError
 from stoker.core.request import Deltas, FinishReason, Request
 from stoker.core.sampling import SamplingParams
+from stoker.core.scores import Score
 from stoker.text.completion import CompletionText
 from stoker.text.tokenizer import Tokenizer
+
+# In the order in which a reader on another thread may see them.
+_RESULT_FIELDS = (
+    *("prompt_scores", "scores", "token_ids", "finish_reason", "stop_reason", "num_cached_tokens"),
+    *("first_token_time", "finish_time", "done"),
+)
 
 
 class Generation:
@@ -28,13 +35,17 @@ class Generation:
         "markup",
         "num_cached_tokens",
         "params",
+        "prompt_scores",
         "request",
         "scanner",
+        "scores",
+        "siblings",
         "stop_reason",
         "streaming",
         "token_ids",
         "tokenizer",
         "watched",
+        "winners",
     )
 
     def __init__(
@@ -53,6 +64,11 @@ class Generation:
         self.streaming = streaming
         self.markup = markup  # Special tokens that stay in the text, for its parser.
         self.token_ids: list[int] = []
+        # These two may run ahead of `token_ids`.
+        self.scores: list[Score] = []
+        self.prompt_scores: list[Score] = []
+        self.siblings: Sequence[Generation] = ()  # All that run for its prompt, if several do.
+        self.winners: Sequence[Generation] = ()  # Where the best of the siblings end up.
         self.done = False  # Set last, so that a reader who sees it sees everything.
         self.error: EngineError | None = None
         self.finish_reason: FinishReason | None = None
@@ -66,9 +82,22 @@ class Generation:
         self.watched = True  # Whether a new token needs more than appending.
         self.scanner = (
             CompletionText(tokenizer, request, params, markup)
-            if params.stop and tokenizer
+            if params.stop_strings and tokenizer
             else None
         )
+
+    @property
+    def running(self) -> "Sequence[Generation]":
+        """The generations that the engine runs for its prompt."""
+        return self.siblings or (self,)
+
+    @property
+    def logprob(self) -> float:
+        return sum(score.logprob for score in self.scores[: len(self.token_ids)])
+
+    def raise_if_failed(self) -> None:
+        if (error := self.error) is not None:
+            raise type(error)(str(error)) from error.__cause__
 
     def prompt_text(self) -> str:
         """The prompt's ids, decoded as the output is."""
@@ -107,7 +136,10 @@ class TextReader:
 
 
 class Dispatcher:
-    """`deliver` and `fail` never run at once; `add` may come from any thread."""
+    """`deliver` and `fail` never run at once; `add` may come from any thread.
+
+    `on_end` is called once for each prompt, with the last of its generations to end.
+    """
 
     def __init__(
         self,
@@ -138,6 +170,12 @@ class Dispatcher:
         live = self._live
         now = perf_counter()
         stopped: list[int] = []
+        for scores in deltas.scores:
+            generation = live[scores.request_id]
+            if (start := scores.prompt_position) is None:
+                generation.scores += scores.scores
+            else:  # A prompt that was paused is scored again from its start.
+                generation.prompt_scores[start : start + len(scores.scores)] = scores.scores
         for request_id, token_id in zip(deltas.request_ids, deltas.token_ids, strict=True):
             generation = live[request_id]
             if generation.watched:
@@ -151,6 +189,10 @@ class Dispatcher:
             reason = finish.reason
             if generation.stop_reason is not None:  # A stop string, which the engine never sees.
                 reason = "stop"
+            elif finish.error is not None:
+                generation.error = OutputError(finish.error)
+            elif reason == "stop" and not generation.token_ids:  # It was to have no output.
+                reason = "length"
             elif reason == "stop":
                 last_id = generation.token_ids[-1]
                 if last_id in (generation.params.stop_token_ids or ()):
@@ -170,9 +212,23 @@ class Dispatcher:
     def _end(self, generation: Generation, now: float) -> None:
         generation.finish_time = now
         generation.done = True
-        if self._on_end is not None:
+        is_last = all(sibling.done for sibling in generation.siblings)
+        if is_last and self._on_end is not None:
             self._on_end(generation)
         generation.notify()
+        if is_last and generation.winners:
+            _crown(generation.siblings, generation.winners)
+
+
+def _crown(rivals: Sequence[Generation], winners: Sequence[Generation]) -> None:
+    """The best have the highest logprob for each token, as in OpenAI's API."""
+    ranked = sorted(rivals, key=lambda each: -each.logprob / max(len(each.token_ids), 1))
+    error = next((each.error for each in rivals if each.error), None)
+    for winner, rival in zip(winners, ranked, strict=False):
+        winner.error = error
+        for name in _RESULT_FIELDS:
+            setattr(winner, name, getattr(rival, name))
+        winner.notify()
 
 
 def _deliver_watched(generation: Generation, token_id: int, now: float, stopped: list[int]) -> None:
@@ -180,6 +236,8 @@ def _deliver_watched(generation: Generation, token_id: int, now: float, stopped:
     if generation.first_token_time is None:
         generation.first_token_time = now
         generation.watched = generation.streaming or scanner is not None
+        if generation.params.max_tokens == 0:
+            return
     if scanner is not None:
         if generation.stop_reason is not None:  # Sampled before the cancellation arrived.
             return

@@ -9,6 +9,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, Self, overload
 
+from stoker.api.choices import make_choices
 from stoker.api.generation import Dispatcher, Generation
 from stoker.api.outputs import RequestOutput
 from stoker.api.prompts import Prompt, encode_prompts, list_params, list_prompts, plain_prompt
@@ -218,12 +219,12 @@ class LLM:
         arrival_time: float,
         streaming: bool,
     ) -> RequestOutput:
-        (request,) = self._translator.translate([prompt_ids], [params])
-        generation = Generation(
-            request, params, self._text.tokenizer, arrival_time=arrival_time, streaming=streaming
+        (requests,) = self._translator.translate([prompt_ids], [params])
+        choices = make_choices(
+            requests, params, self._text.tokenizer, arrival_time=arrival_time, streaming=streaming
         )
-        result = self._result(generation, prompt)
-        self._host.submit([generation])
+        result = self._result(choices, prompt)
+        self._host.submit(choices[0].running)
         return result
 
     def _run(
@@ -238,26 +239,28 @@ class LLM:
             return []
         tokenizer = self._text.tokenizer
         with _collector_paused():
-            requests = self._translator.translate(prompt_ids, params)
-            generations = [
-                Generation(request, wanted, tokenizer, arrival_time=arrival_time, streaming=False)
-                for request, wanted in zip(requests, params, strict=True)
+            groups = self._translator.translate(prompt_ids, params)
+            choices = [
+                make_choices(group, wanted, tokenizer, arrival_time=arrival_time, streaming=False)
+                for group, wanted in zip(groups, params, strict=True)
             ]
-            results = list(map(self._result, generations, prompts))
+            results = list(map(self._result, choices, prompts))
+            generations = [generation for each in choices for generation in each]
+            running = [generation for each in choices for generation in each[0].running]
         batch = Batch(generations)
         try:
-            self._host.submit(generations)
+            self._host.submit(running)
             batch.wait(show_progress=show_progress)
         except BaseException:
-            self._host.cancel([each.request.id for each in generations if not each.done])
+            self._host.cancel([each.request.id for each in running if not each.done])
             raise
-        if any(generation.error for generation in generations):
-            self._host.dispatcher.raise_if_failed()
+        for generation in generations:
+            generation.raise_if_failed()
         return results
 
-    def _result(self, generation: Generation, prompt: str | Sequence[int]) -> RequestOutput:
+    def _result(self, choices: Sequence[Generation], prompt: str | Sequence[int]) -> RequestOutput:
         text = prompt if isinstance(prompt, str) else None
-        return RequestOutput(generation, text, self._host.cancel)
+        return RequestOutput(choices, text, self._host.cancel)
 
 
 class _Host:
@@ -269,7 +272,7 @@ class _Host:
             engine, self.dispatcher.deliver, self._on_failure
         )
 
-    def submit(self, generations: list[Generation]) -> None:
+    def submit(self, generations: Sequence[Generation]) -> None:
         self.dispatcher.add(generations)
         self._running_thread().submit([generation.request for generation in generations])
 

@@ -3,14 +3,17 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from stoker.api.generation import Generation, TextReader
-from stoker.core.errors import EngineError
+from stoker.api.logprobs import Logprob, as_logits, as_logprobs
 from stoker.core.request import FinishReason
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # Guards the readers' side only, so the loop's thread never waits for it.
 _readers_lock = threading.RLock()
@@ -30,21 +33,22 @@ class CompletionOutput:
 
     __slots__ = (
         "_generation",
+        "_has_shown_end",
         "_is_last",
         "_num_chars_before",
         "_num_tokens",
         "_num_tokens_before",
         "_reader",
         "_text",
+        "index",
     )
 
-    index = 0
-
-    def __init__(self, generation: Generation) -> None:
+    def __init__(self, generation: Generation, index: int) -> None:
+        self.index = index
         self._generation = generation
         self._reader: TextReader | None = None
         self._text = ""
-        self._is_last = False
+        self._is_last = self._has_shown_end = False
         self._num_tokens = self._num_tokens_before = self._num_chars_before = 0
 
     @property
@@ -85,6 +89,40 @@ class CompletionOutput:
         self._catch_up()
         return self._generation.stop_reason if self._is_last else None
 
+    @property
+    def logprobs(self) -> list[dict[int, Logprob]] | None:
+        """For each generated token, its own logprob and those of the likeliest tokens."""
+        self._catch_up()
+        generation = self._generation
+        if generation.params.logprobs is None:
+            return None
+        return as_logprobs(generation.token_ids[: self._num_tokens], generation.scores)
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        self._catch_up()
+        generation = self._generation
+        if generation.request.output_detail is None:
+            return None
+        return sum(score.logprob for score in generation.scores[: self._num_tokens])
+
+    @property
+    def prompt_logprobs(self) -> list[dict[int, Logprob] | None] | None:
+        """Like `logprobs`, for each of the prompt's tokens. The first has None."""
+        generation = self._generation
+        if generation.params.prompt_logprobs is None:
+            return None
+        return [None, *as_logprobs(generation.request.prompt_ids[1:], generation.prompt_scores)]
+
+    @property
+    def generation_logits(self) -> "Tensor | None":
+        """[tokens, vocabulary]: the model's own logits, from which each token was drawn."""
+        self._catch_up()
+        generation = self._generation
+        if not generation.params.return_generation_logits:
+            return None
+        return as_logits(generation.scores[: self._num_tokens])
+
     def __repr__(self) -> str:
         return (
             f"CompletionOutput(index={self.index}, text={self.text!r}, "
@@ -111,110 +149,109 @@ class CompletionOutput:
     def _has_news(self) -> bool:
         generation = self._generation
         has_tokens = generation.streaming and len(generation.token_ids) > self._num_tokens
-        return generation.done or has_tokens
+        return has_tokens or (generation.done and not self._has_shown_end)
 
     def _advance(self) -> None:
-        if (error := self._generation.error) is not None:
-            raise EngineError(str(error)) from error.__cause__
-        if self._generation.streaming and self._num_tokens and not self._is_last:
+        self._generation.raise_if_failed()
+        if self._generation.streaming and (self._num_tokens or self._has_shown_end):
             self._num_tokens_before, self._num_chars_before = self._num_tokens, len(self.text)
         self._show_all()
+        self._has_shown_end = self._is_last
 
 
 class RequestOutput:
     """One request. Iterate over it, with `for` or `async for`, to follow it as it streams."""
 
-    __slots__ = ("_cancel", "_generation", "outputs", "prompt")
+    __slots__ = ("_cancel", "_choices", "_has_shown_end", "outputs", "prompt")
 
     def __init__(
-        self, generation: Generation, prompt: str | None, cancel: Callable[[list[int]], None]
+        self, choices: Sequence[Generation], prompt: str | None, cancel: Callable[[list[int]], None]
     ) -> None:
-        self._generation = generation
+        self._choices = choices
         self._cancel = cancel
+        self._has_shown_end = False
         self.prompt = prompt  # None when it was given as ids.
-        self.outputs = [CompletionOutput(generation)]
+        self.outputs = [CompletionOutput(choice, index) for index, choice in enumerate(choices)]
 
     @property
     def request_id(self) -> int:
-        return self._generation.request.id
+        return self._choices[0].request.id
 
     @property
     def prompt_token_ids(self) -> list[int]:
-        return list(self._generation.request.prompt_ids)
+        return list(self._choices[0].request.prompt_ids)
 
     @property
     def finished(self) -> bool:
-        output = self.outputs[0]
-        output._catch_up()
-        return output._is_last
+        for output in self.outputs:
+            output._catch_up()
+        return all(output._is_last for output in self.outputs)
 
     @property
     def cached_tokens(self) -> int:
         """Prompt tokens that the prefix cache supplied. Known once the request has finished."""
-        return self._generation.num_cached_tokens
+        return min(each.num_cached_tokens for each in self._choices[0].running)
+
+    @property
+    def context_logits(self) -> "Tensor | None":
+        """[prompt tokens, vocabulary]: the model's logits after each of the prompt's tokens."""
+        first = self._choices[0]
+        return as_logits(first.prompt_scores) if first.params.return_context_logits else None
 
     @property
     def metrics(self) -> RequestMetrics:
-        generation = self._generation
-        return RequestMetrics(
-            generation.arrival_time, generation.first_token_time, generation.finish_time
-        )
+        firsts = [each.first_token_time for each in self._choices if each.first_token_time]
+        lasts = [each.finish_time for each in self._choices if each.finish_time]
+        finish_time = max(lasts) if len(lasts) == len(self._choices) else None
+        return RequestMetrics(self._choices[0].arrival_time, min(firsts, default=None), finish_time)
 
     def abort(self) -> None:
         """Ends the request with the reason "cancelled", unless it has already finished."""
-        if not self._generation.done:
-            self._cancel([self.request_id])
+        if not self._is_done():
+            self._cancel([each.request.id for each in self._choices[0].running])
 
     def result(self, timeout: float | None = None) -> Self:
         """Waits for the end. After a `TimeoutError` the request goes on; Ctrl-C cancels it."""
-        generation = self._generation
         ended: SimpleQueue[None] = SimpleQueue()
-        with self._listening(lambda: ended.put(None) if generation.done else None):
+        with self._listening(lambda: ended.put(None) if self._is_done() else None):
             try:
-                if not generation.done:
+                if not self._is_done():
                     ended.get(timeout=timeout)
             except Empty:
                 raise TimeoutError(f"The request did not finish in {timeout} seconds.") from None
-        self.outputs[0]._advance()
+        self._advance()
         return self
 
     async def aresult(self) -> Self:
         """Waits for the end. Cancelling the waiting task cancels the request."""
-        generation = self._generation
         ended = asyncio.Event()
         wake = _waker(ended)
-        with self._listening(lambda: generation.done and wake()):
-            if not generation.done:
+        with self._listening(lambda: self._is_done() and wake()):
+            if not self._is_done():
                 await ended.wait()
-        self.outputs[0]._advance()
+        self._advance()
         return self
 
     def __iter__(self) -> Iterator[Self]:
-        output = self.outputs[0]
         news: SimpleQueue[None] = SimpleQueue()
         with self._listening(lambda: news.put(None) if news.empty() else None):
-            while True:
-                while not output._has_news():
+            is_last = False
+            while not is_last:
+                while not self._has_news():
                     news.get()
-                output._advance()
-                is_last = output._is_last
+                is_last = self._advance()
                 yield self
-                if is_last:
-                    return
 
     async def __aiter__(self) -> AsyncIterator[Self]:
-        output = self.outputs[0]
         news = asyncio.Event()
         with self._listening(_waker(news)):
-            while True:
-                while not output._has_news():
+            is_last = False
+            while not is_last:
+                while not self._has_news():
                     await news.wait()
                     news.clear()
-                output._advance()
-                is_last = output._is_last
+                is_last = self._advance()
                 yield self
-                if is_last:
-                    return
 
     def __repr__(self) -> str:
         return (
@@ -222,11 +259,26 @@ class RequestOutput:
             f"outputs={self.outputs}, finished={self.finished})"
         )
 
+    def _is_done(self) -> bool:
+        return all(choice.done for choice in self._choices)
+
+    def _has_news(self) -> bool:
+        is_streaming = self._choices[0].streaming
+        return self._is_done() or (is_streaming and any(x._has_news() for x in self.outputs))
+
+    def _advance(self) -> bool:
+        """Returns whether this is the end, at which the outputs stay."""
+        if not self._has_shown_end:
+            for output in self.outputs:
+                output._advance()
+            self._has_shown_end = all(output._has_shown_end for output in self.outputs)
+        return self._has_shown_end
+
     @contextlib.contextmanager
     def _listening(self, listener: Callable[[], object]) -> Iterator[None]:
-        generation = self._generation
         with _readers_lock:
-            generation.listeners += (listener,)
+            for choice in self._choices:
+                choice.listeners += (listener,)
         try:
             yield
         except (KeyboardInterrupt, asyncio.CancelledError):
@@ -234,7 +286,8 @@ class RequestOutput:
             raise
         finally:
             with _readers_lock:
-                generation.listeners = tuple(x for x in generation.listeners if x is not listener)
+                for choice in self._choices:
+                    choice.listeners = tuple(x for x in choice.listeners if x is not listener)
 
 
 def _waker(event: asyncio.Event) -> Callable[[], object]:

@@ -8,12 +8,15 @@ from numbers import Integral
 from typing import Annotated, Any
 
 import msgspec
+from msgspec.structs import replace
 
+from stoker.api.rules import rules_for
 from stoker.core.checks import quoted
 from stoker.core.config import EngineConfig
 from stoker.core.errors import PromptTooLongError, RequestError
-from stoker.core.request import MAX_STOP_IDS, Request, Sampler
+from stoker.core.request import MAX_STOP_IDS, Beams, Request, Sampler
 from stoker.core.sampling import SamplingParams
+from stoker.core.scores import Detail
 from stoker.core.status import EngineInfo
 from stoker.text.model_text import ModelText
 
@@ -21,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 # Below this, dividing by the temperature only risks overflow.
 _MIN_TEMPERATURE = 1e-5
+# Between the seeds of one prompt's sequences, so that they differ from those of nearby seeds.
+_SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 class Translator:
@@ -48,32 +53,63 @@ class Translator:
 
     def translate(
         self, prompts: Sequence[Sequence[int]], params: Sequence[SamplingParams]
-    ) -> list[Request]:
-        """One request for each prompt. If any is invalid, the error says which."""
-        requests = []
+    ) -> list[list[Request]]:
+        """For each prompt, a request for each of its sequences. An error says which is invalid."""
+        groups = []
         resolved = None
         for index, (prompt, wanted) in enumerate(zip(prompts, params, strict=True)):
             try:
                 if wanted is not resolved:
-                    shared, stop_ids = self._sampler(wanted), self._stop_ids(wanted)
+                    model, resolved = self._model_request(wanted), wanted
                     num_kept = wanted.num_prompt_tokens_kept(self._capacity.max_seq_len)
-                    self._report_pad_id(wanted)
-                    resolved = wanted
                 prompt_ids = self._prompt_ids(prompt[-num_kept:] if num_kept else prompt)
             except RequestError as error:
                 if len(prompts) == 1:
                     raise
                 raise type(error)(f"Prompt {index}: {error}", error.param) from None
-            room = self._capacity.max_seq_len - len(prompt_ids)
-            max_tokens = wanted.max_tokens and min(wanted.max_tokens, room)
-            sampler = shared
-            if sampler.temperature and wanted.seed is None:
-                sampler = msgspec.structs.replace(sampler, seed=self._seeds.getrandbits(64))
-            if sampler.min_tokens > room:
-                sampler = msgspec.structs.replace(sampler, min_tokens=room)
-            request_id = next(self._request_ids)
-            requests.append(Request(request_id, prompt_ids, max_tokens, sampler, stop_ids))
+            groups.append(self._requests(model, prompt_ids, wanted))
+        return groups
+
+    def _model_request(self, params: SamplingParams) -> Request:
+        """All that requests with these params have in common."""
+        self._report_pad_id(params)
+        request = Request(0, [], sampler=self._sampler(params), stop_ids=self._stop_ids(params))
+        request.rules = rules_for(params, self._text, self._vocab_size, self._token_id)
+        request.prompt_detail = self._detail(params.prompt_logprobs, params.return_context_logits)
+        request.output_detail = self._detail(params.logprobs, params.return_generation_logits)
+        if _num_sequences(params) > params.n:  # The best are known by their logprobs.
+            request.output_detail = request.output_detail or Detail()
+        return request
+
+    def _requests(
+        self, model: Request, prompt_ids: list[int], params: SamplingParams
+    ) -> list[Request]:
+        room = self._capacity.max_seq_len - len(prompt_ids)
+        # With no output wanted, one token is drawn all the same, and dropped on arrival.
+        max_tokens = None if params.max_tokens is None else min(params.max_tokens or 1, room)
+        sampler = model.sampler
+        if sampler.min_tokens > room:
+            sampler = replace(sampler, min_tokens=room)
+        if sampler.temperature and params.seed is None:
+            sampler = replace(sampler, seed=self._seeds.getrandbits(64))
+        first_id = next(self._request_ids)
+        first = replace(
+            model, id=first_id, prompt_ids=prompt_ids, max_tokens=max_tokens, sampler=sampler
+        )
+        if params.use_beam_search:
+            penalty = 1.0 if params.length_penalty is None else params.length_penalty
+            width = params.best_of or params.n
+            first.beams = Beams(first_id, width, penalty, params.early_stopping)
+        requests = [first]
+        for index in range(1, _num_sequences(params)):
+            own = replace(sampler, seed=(sampler.seed + index * _SEED_STRIDE) % 2**64)
+            requests.append(replace(first, id=next(self._request_ids), sampler=own))
         return requests
+
+    def _detail(self, num_top: int | None, has_logits: bool) -> Detail | None:
+        if num_top is None and not has_logits:
+            return None
+        return Detail(min(num_top or 0, self._vocab_size), has_logits)
 
     def _report_pad_id(self, params: SamplingParams) -> None:
         if params.pad_id is not None and not self._has_reported_pad_id:
@@ -115,13 +151,18 @@ class Translator:
         return int(value)
 
     def _stop_ids(self, params: SamplingParams) -> list[int]:
-        if params.stop:
+        if params.stop_strings:
             self._text.require_tokenizer("A stop string", "stop")
         eos_ids = self._eos_ids
         if params.end_id is not None:
             eos_ids = [self._token_id(params.end_id, "end_id")] if params.end_id >= 0 else []
         asked = [self._token_id(i, "stop_token_ids") for i in params.stop_token_ids or ()]
-        stop_ids = list(dict.fromkeys(asked if params.ignore_eos else asked + eos_ids))
+        is_endless = params.ignore_eos and not params.guided_decoding
+        stop_ids = list(dict.fromkeys(asked if is_endless else asked + eos_ids))
+        if params.guided_decoding and not stop_ids:
+            raise RequestError(
+                "Structured output ends with an EOS token, but there is none. Set end_id.", "end_id"
+            )
         if len(stop_ids) > MAX_STOP_IDS:
             raise RequestError(
                 f"stop_token_ids and the EOS ids may be {MAX_STOP_IDS} at most, "
@@ -141,7 +182,7 @@ class Translator:
         if _is_greedy(params):
             return penalized
         top_k = params.top_k or 0
-        return msgspec.structs.replace(
+        return replace(
             penalized,
             temperature=params.temperature or 1.0,
             top_k=top_k if 0 < top_k < self._vocab_size else 0,
@@ -150,8 +191,12 @@ class Translator:
         )
 
 
+def _num_sequences(params: SamplingParams) -> int:
+    return params.n if params.use_beam_search else params.best_of or params.n
+
+
 def _is_greedy(params: SamplingParams) -> bool:
-    if params.top_k == 1 or params.top_p == 0:
+    if params.use_beam_search or params.top_k == 1 or params.top_p == 0:
         return True
     if params.temperature is not None:
         return params.temperature < _MIN_TEMPERATURE

@@ -27,3 +27,7 @@ class PromptTooLongError(RequestError):
 
 class EngineError(StokerError):
     """The engine has failed or has been shut down."""
+
+
+class OutputError(EngineError):
+    """One request's own grammar or logits processor failed while it ran. The engine goes on."""

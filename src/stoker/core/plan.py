@@ -1,11 +1,12 @@
 """The two messages between scheduler and worker: a plan goes down, its output comes back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.core.request import Request
+from stoker.core.scores import Scores
 
 Ints = NDArray[np.int32]
 
@@ -27,7 +28,9 @@ class Plan:
     samples: NDArray[np.bool_]  # [rows]: whether to sample from the row's last position
     token_ids: Ints  # [sum(lengths)], row after row
     page_updates: Ints  # [updates, 3]: slot, index in its page table, page
-    admitted: list[tuple[int, Request]]  # Slots that have a new owner from this step on.
+    admitted: list[tuple[int, Request]]  # Slots' new owners, each with its output so far.
+    # Source and target. All are read before any is written, and before the step runs.
+    page_copies: list[tuple[int, int]] = field(default_factory=list)
 
     def positions(self) -> Ints:
         """The position of each of the step's tokens."""
@@ -39,3 +42,5 @@ class Plan:
 @dataclass(slots=True)
 class StepOutput:
     token_ids: Ints  # One for each row that samples, in row order.
+    scores: list[Scores] = field(default_factory=list)
+    errors: dict[int, str] = field(default_factory=dict)  # By request id. Their tokens are void.

@@ -7,9 +7,12 @@ from typing import Literal
 
 from msgspec import Struct
 
+from stoker.core.rules import Rules
+from stoker.core.scores import Detail, Scores
+
 MAX_STOP_IDS = 256
 
-FinishReason = Literal["stop", "length", "cancelled"]
+FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
 class Sampler(Struct, frozen=True, array_like=True):
@@ -26,6 +29,22 @@ class Sampler(Struct, frozen=True, array_like=True):
     min_tokens: int = 0  # No stop id is drawn until the output is this long.
 
 
+class Beams(Struct, frozen=True, array_like=True):
+    """Requests with the same `search_id` share a beam search, and each gets one of its results."""
+
+    search_id: int
+    width: int
+    length_penalty: float
+    early_stopping: bool | Literal["never"]
+
+
+class Fork(Struct, frozen=True, array_like=True):
+    """A request that goes on from where another ended, on its pages, and that may be forked too."""
+
+    family: int
+    parent_id: int | None  # None for the first of its family.
+
+
 class Request(Struct, array_like=True):
     """A prompt to continue. The prompt and the output together never pass the context."""
 
@@ -35,6 +54,11 @@ class Request(Struct, array_like=True):
     sampler: Sampler = Sampler()
     stop_ids: list[int] = []  # The model's EOS ids are among them unless they are ignored.
     output_ids: list[int] = []  # Earlier output to resume from; it is not sent back again.
+    rules: Rules | None = None
+    prompt_detail: Detail | None = None  # Asks for scores, as does the next.
+    output_detail: Detail | None = None
+    beams: Beams | None = None
+    fork: Fork | None = None
 
 
 class Finish(Struct, array_like=True):
@@ -43,14 +67,17 @@ class Finish(Struct, array_like=True):
     request_id: int
     reason: FinishReason
     num_cached_tokens: int = 0  # Prompt tokens that the prefix index supplied.
+    error: str | None = None
 
 
 class Deltas(Struct, array_like=True):
     """What one step produced: `token_ids[i]` extends request `request_ids[i]`.
 
-    A stop id is delivered like any token, together with its request's `Finish`.
+    A stop id is delivered like any token, together with its request's `Finish`. Scores come no
+    later than their tokens.
     """
 
     request_ids: list[int] = []
     token_ids: list[int] = []
     finishes: list[Finish] = []
+    scores: list[Scores] = []

@@ -1,18 +1,27 @@
 """What a user can ask of one request, checked as far as it can be without a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from stoker.core.checks import Checks
+from stoker.core.constraints import Grammar, GuidedDecodingParams, ThinkingParams
 from stoker.core.errors import RequestError
 
 MAX_STOP_STRINGS = 64
-MAX_STOP_STRING_LENGTH = 1024
+MAX_STRING_LENGTH = 1024
+MAX_BAD_WORDS = 4096
+MAX_SEQUENCES = 128
+MAX_LOGPROBS = 100
 
 _check = Checks(RequestError)
 
 _INTEGER_RANGES: dict[str, tuple[int, int | None]] = {
-    "max_tokens": (1, None),
+    "max_tokens": (0, None),
+    "best_of": (1, MAX_SEQUENCES),
+    "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
+    "no_repeat_ngram_size": (0, MAX_STRING_LENGTH),
     "min_tokens": (0, None),
     "top_k": (-1, None),
     "seed": (-(2**63), 2**64 - 1),
@@ -28,6 +37,7 @@ _NUMBER_RANGES = {
     "repetition_penalty": (0.001, 1000.0),
     "presence_penalty": (-2.0, 2.0),
     "frequency_penalty": (-2.0, 2.0),
+    "length_penalty": (-10.0, 10.0),
 }
 _FLAGS = (
     "ignore_eos",
@@ -36,6 +46,9 @@ _FLAGS = (
     "add_special_tokens",
     "skip_special_tokens",
     "exclude_input_from_output",
+    "use_beam_search",
+    "return_context_logits",
+    "return_generation_logits",
 )
 
 
@@ -68,8 +81,31 @@ class SamplingParams:
     exclude_input_from_output: bool = True
     pad_id: int | None = None  # Makes no difference: nothing is padded.
 
+    n: int = 1
+    best_of: int | None = None
+    use_beam_search: bool = False
+    length_penalty: float | None = None
+    early_stopping: bool | Literal["never"] = False
+
+    logprobs: int | None = None  # How many of the likeliest tokens to report beside each.
+    prompt_logprobs: int | None = None
+    return_context_logits: bool = False
+    return_generation_logits: bool = False
+
+    logit_bias: Mapping[int, float] | None = None
+    embedding_bias: Any = None  # A bias for each token, as a tensor, an array or a list.
+    bad: str | Sequence[str] | None = None
+    bad_token_ids: Sequence[int | Sequence[int]] | None = None
+    no_repeat_ngram_size: int | None = None
+    guided_decoding: GuidedDecodingParams | Grammar | None = None
+    thinking: ThinkingParams | None = None
+    logits_processor: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None
+
     def __post_init__(self) -> None:
         store = object.__setattr__
+        if isinstance(self.logprobs, bool):  # TensorRT-LLM's older spelling.
+            store(self, "logprobs", 0 if self.logprobs else None)
+        store(self, "n", _check.integer("n", self.n, 1, MAX_SEQUENCES))
         for name, (least, most) in _INTEGER_RANGES.items():
             if (value := getattr(self, name)) is not None:
                 store(self, name, _check.integer(name, value, least, most))
@@ -80,13 +116,27 @@ class SamplingParams:
             _check.flag(name, getattr(self, name))
         if self.truncate_prompt_tokens == 0:
             raise _check.refuse("truncate_prompt_tokens", "at least 1, or -1 for what fits", 0)
-        if self.stop is not None:
-            store(self, "stop", _checked_stop_strings(self.stop))
-        if self.stop_token_ids is not None:
-            store(self, "stop_token_ids", _checked_stop_ids(self.stop_token_ids))
+        for name, checked in _COLLECTIONS.items():
+            if (value := getattr(self, name)) is not None:
+                store(self, name, checked(name, value))
+        store(self, "early_stopping", _checked_early_stopping(self.early_stopping))
+        if not isinstance(self.guided_decoding, GuidedDecodingParams | Grammar | None):
+            raise _check.refuse("guided_decoding", "a GuidedDecodingParams", self.guided_decoding)
+        if not isinstance(self.thinking, ThinkingParams | None):
+            raise _check.refuse("thinking", "a ThinkingParams", self.thinking)
+        if self.best_of is not None and self.best_of < self.n:
+            raise _check.refuse("best_of", f"at least n ({self.n})", self.best_of)
+        scores_prompt = self.prompt_logprobs is not None or self.return_context_logits
+        if self.max_tokens == 0 and not scores_prompt and self.exclude_input_from_output:
+            raise _check.refuse("max_tokens", "at least 1 unless the prompt is scored or echoed", 0)
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             expected = f"at most max_tokens ({self.max_tokens})"
             raise _check.refuse("min_tokens", expected, self.min_tokens)
+
+    @property
+    def stop_strings(self) -> Sequence[str]:
+        """None apply under a grammar, whose output they could only cut short."""
+        return () if self.guided_decoding else self.stop or ()
 
     def num_prompt_tokens_kept(self, context: int) -> int | None:
         """How many tokens at the prompt's end are used, or None for all."""
@@ -96,20 +146,74 @@ class SamplingParams:
         return context - (self.max_tokens or 1) if has_room else context - 1
 
 
-def _checked_stop_strings(stop: object) -> tuple[str, ...]:
-    strings = [stop] if isinstance(stop, str) else stop
-    if not isinstance(strings, list | tuple) or not all(isinstance(s, str) for s in strings):
-        raise _check.refuse("stop", "a string or a list of strings", stop)
-    if len(strings) > MAX_STOP_STRINGS:
-        raise _check.refuse("stop", f"at most {MAX_STOP_STRINGS} strings", len(strings))
+def _listed(name: str, value: Any, what: str, most: int) -> Sequence[Any]:
+    if not isinstance(value, list | tuple | set | range):
+        raise _check.refuse(name, f"a list of {what}", value)
+    if len(value) > most:
+        raise _check.refuse(name, f"at most {most} {what}", len(value))
+    return tuple(value)
+
+
+def _checked_strings(name: str, value: object) -> tuple[str, ...]:
+    most = MAX_STOP_STRINGS if name == "stop" else MAX_BAD_WORDS
+    strings = _listed(name, [value] if isinstance(value, str) else value, "strings", most)
     for string in strings:
-        if not 0 < len(string) <= MAX_STOP_STRING_LENGTH:
-            expected = f"strings of 1 to {MAX_STOP_STRING_LENGTH} characters"
-            raise _check.refuse("stop", expected, string)
+        if not isinstance(string, str) or not 0 < len(string) <= MAX_STRING_LENGTH:
+            raise _check.refuse(name, f"strings of 1 to {MAX_STRING_LENGTH} characters", string)
     return tuple(strings)
 
 
-def _checked_stop_ids(ids: object) -> tuple[int, ...]:
-    if not isinstance(ids, list | tuple | set | range):
-        raise _check.refuse("stop_token_ids", "a list of token ids", ids)
-    return tuple(_check.integer("stop_token_ids", token_id, 0) for token_id in ids)
+def _checked_ids(name: str, value: object) -> tuple[int, ...]:
+    ids = _listed(name, value, "token ids", MAX_STRING_LENGTH)
+    return tuple(_check.integer(name, token_id, 0) for token_id in ids)
+
+
+def _checked_runs(name: str, value: object) -> tuple[tuple[int, ...], ...]:
+    """Each item is one id, or a run of them."""
+    items = _listed(name, value, "token ids or runs of them", MAX_BAD_WORDS)
+    runs = (item if isinstance(item, list | tuple) else [item] for item in items)
+    return tuple(_checked_ids(name, run) for run in runs if run)
+
+
+def _checked_logit_bias(name: str, value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise _check.refuse(name, "a mapping from token ids to numbers", value)
+    return {
+        _check.integer(name, token_id, 0): _check.number(name, bias, -100, 100)
+        for token_id, bias in value.items()
+    }
+
+
+def _checked_embedding_bias(name: str, value: Any) -> tuple[float, ...]:
+    values = value.reshape(-1).tolist() if hasattr(value, "reshape") else value
+    # NaN is the one number that differs from itself.
+    if not all(type(x) in (int, float) and x == x for x in _listed(name, values, "numbers", 2**24)):
+        raise _check.refuse(name, "one number for each token", value)
+    return tuple(values)
+
+
+def _checked_processors(name: str, value: Any) -> tuple[Callable[..., Any], ...]:
+    processors = [value] if callable(value) else value
+    if not isinstance(processors, list | tuple) or not all(map(callable, processors)):
+        raise _check.refuse(name, "a function or a list of functions", value)
+    return tuple(processors)
+
+
+def _checked_early_stopping(value: object) -> bool | str:
+    """TensorRT-LLM writes the three as 0, 1 and 2."""
+    if value in ("never", 2):
+        return "never"
+    if value is not None and value not in (False, True):
+        raise _check.refuse("early_stopping", 'true, false or "never"', value)
+    return bool(value)
+
+
+_COLLECTIONS: dict[str, Callable[[str, Any], object]] = {
+    "stop": _checked_strings,
+    "bad": _checked_strings,
+    "stop_token_ids": _checked_ids,
+    "bad_token_ids": _checked_runs,
+    "logit_bias": _checked_logit_bias,
+    "embedding_bias": _checked_embedding_bias,
+    "logits_processor": _checked_processors,
+}

@@ -9,9 +9,13 @@ from typing import Protocol
 
 from stoker.core.config import EngineConfig
 from stoker.core.plan import Plan, StepOutput
-from stoker.core.request import Deltas, Request
+from stoker.core.request import Deltas, Finish, Request
 from stoker.core.status import EngineInfo, EngineStats
+from stoker.guides.compiler import Compiler
+from stoker.scheduler.beams import BeamSearches
 from stoker.scheduler.scheduler import Scheduler
+
+_COMPILER_POLL_SECONDS = 0.002
 
 
 class Worker(Protocol):
@@ -45,27 +49,35 @@ class Engine:
             chunk_prompts=config.enable_chunked_prefill,
             steps_are_padded=self.info.device != "cpu" and config.enable_cuda_graphs,
         )
+        self._beams = BeamSearches(self._scheduler, self.info.capacity.max_seq_len)
+        self._compiler = Compiler(self.info.vocab_size)
         self._closed = False
 
     @property
     def has_work(self) -> bool:
         """Whether `step` has anything left to run or to report."""
-        return self._scheduler.has_work
+        return self._scheduler.has_work or self._compiler.has_work
 
     def submit(self, requests: Iterable[Request]) -> None:
         """Queue requests. Each gets exactly one `Finish` from a later `step`."""
-        self._scheduler.submit(requests)
+        self._beams.submit(self._compiler.hold(requests))
 
-    def cancel(self, request_ids: Iterable[int]) -> None:
+    def cancel(self, request_ids: list[int]) -> None:
         """End these requests; they get no more tokens. Unknown and finished ids are ignored."""
-        self._scheduler.cancel(request_ids)
+        self._compiler.cancel(request_ids)
+        self._beams.cancel(request_ids)
 
     def cancel_all(self) -> None:
-        self._scheduler.cancel(self._scheduler.request_ids)
+        self.cancel(self._compiler.request_ids + self._beams.request_ids)
 
     def step(self) -> Deltas:
         """Advance by one step. The result may be empty, as the first one is with overlap."""
         scheduler, worker = self._scheduler, self._worker
+        unstarted: list[Finish] = []
+        if self._compiler.has_work:
+            patience = 0 if scheduler.has_work else _COMPILER_POLL_SECONDS
+            compiled, unstarted = self._compiler.release(patience)
+            self._beams.submit(compiled)
         with self.trace("plan"):
             plan = scheduler.plan()
         if plan is not None:
@@ -77,12 +89,17 @@ class Engine:
                 output = worker.collect()
             with self.trace("commit"):
                 scheduler.commit(output)
-        return scheduler.take_deltas()
+        deltas = self._beams.take_deltas()
+        deltas.finishes += unstarted
+        return deltas
 
     def stats(self) -> EngineStats:
-        return self._scheduler.stats()
+        stats = self._scheduler.stats()
+        stats.num_waiting += len(self._compiler.request_ids)
+        return stats
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
+            self._compiler.close()
             self._worker.close()

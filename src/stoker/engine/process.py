@@ -73,7 +73,7 @@ class _Host:
             stats = engine.stats()
             self._stats_due = monotonic() + _STATS_INTERVAL_SECONDS
         for outbox, share in zip(self._outboxes, _split(deltas, len(self._outboxes)), strict=True):
-            if stats is not None or share.token_ids:
+            if stats is not None or share.token_ids or share.scores:
                 outbox.send(self._encode(wire.Update(share, stats)))
 
 
@@ -87,6 +87,8 @@ def _split(deltas: Deltas, num_frontends: int) -> list[Deltas]:
         share.token_ids.append(token_id)
     for finish in deltas.finishes:
         shares[finish.request_id % num_frontends].finishes.append(finish)
+    for scores in deltas.scores:
+        shares[scores.request_id % num_frontends].scores.append(scores)
     return shares
 
 

@@ -92,6 +92,6 @@ class EngineThread:
         if engine.has_work:
             deltas = engine.step()
             self._stats = engine.stats()
-            if deltas.token_ids or deltas.finishes:
+            if deltas.token_ids or deltas.finishes or deltas.scores:
                 with engine.trace("deliver"):
                     self._on_deltas(deltas)

@@ -4,6 +4,7 @@ The split lets the last block skip its second half for tokens that are not sampl
 output travels as `(delta, residual)`, so that the next norm does the addition.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -26,6 +27,11 @@ class Block:
     @property
     def linears(self) -> tuple[Linear, ...]:
         return self.qkv, self.attention_out, self.mlp_in, self.mlp_out
+
+    @property
+    def kind(self) -> Hashable:
+        """Blocks of one kind launch the same kernels."""
+        return tuple((x.weight.dtype, x.weight.shape, x.bias is None) for x in self.linears)
 
     def attend(
         self, delta: Tensor | None, residual: Tensor, batch: Batch

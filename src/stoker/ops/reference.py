@@ -81,7 +81,8 @@ class ReferenceOps:
         tables.history[pages, batch.positions % page_size] = batch.token_ids
 
     def gather_rows(self, pairs: list[tuple[Tensor, Tensor]], indexes: Tensor) -> None:
-        """Copy the same rows of two tensors, each to the start of its partner."""
+        """Copy the same rows of two tensors, each to the start of its partner. -1 is none."""
+        indexes = indexes[indexes >= 0]
         for source, target in pairs:
             out = _indexable(target)[: len(indexes)]
             torch.index_select(_indexable(source), 0, indexes, out=out)
@@ -166,10 +167,17 @@ class ReferenceOps:
             first += length
         return self.emit(mixed.flatten(1) * scales[1], attention.output_format)
 
+    def mask_logits(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        """In each of `rows`, forbid the tokens whose bit in that row's mask is clear."""
+        bits = masks[:, :, None] >> torch.arange(32, dtype=torch.int32, device=masks.device) & 1
+        is_allowed = bits.flatten(1)[:, : logits.shape[1]] != 0
+        floored = logits[rows].nan_to_num(sampling.LOWEST_ALLOWED, torch.inf)
+        logits[rows] = torch.where(is_allowed, floored.clamp(sampling.LOWEST_ALLOWED), -torch.inf)
+
     def sample(
         self, logits: Tensor, slots: Tensor, positions: Tensor, tables: SlotTables, out: Tensor
     ) -> None:
-        """Draw the token after each position into `out` and its slot. May change `logits`."""
+        """Draw the token after each position into `out` and its slot. Penalizes `logits`."""
         page_size = tables.history.shape[1]
         drawn = []
         for row, slot, position in zip(logits, slots.tolist(), positions.tolist(), strict=True):

@@ -20,6 +20,7 @@ NUM_SETTINGS = STOP_IDS + MAX_STOP_IDS
 
 # Below this, dividing by the temperature could overflow, and the draw is greedy anyway.
 MIN_TEMPERATURE = 1e-6
+LOWEST_ALLOWED = -1e30  # A token that a mask allows stays above all that it forbids.
 GOLDEN, MIX_FIRST, MIX_SECOND = 0x9E3779B1, 0x7FEB352D, 0x846CA68B
 
 
@@ -31,7 +32,8 @@ def pack_settings(requests: list[Request]) -> Ints:
         temperature = s.temperature if s.temperature >= MIN_TEMPERATURE else 0.0
         penalties = (s.repetition_penalty, s.presence_penalty, s.frequency_penalty)
         floats.append((temperature, s.top_p, s.min_p, *penalties))
-        banned = request.stop_ids if s.min_tokens else []
+        is_masked = request.rules is not None and request.rules.has_masks  # Then the masks ban.
+        banned = request.stop_ids if s.min_tokens and not is_masked else []
         seed = (s.seed & 0xFFFFFFFF, s.seed >> 32)
         ints.append((s.top_k, *seed, len(request.prompt_ids), s.min_tokens, len(banned)))
         if banned:

@@ -1,4 +1,4 @@
-"""Moves a step's small integer arrays to the device in one copy."""
+"""Moves a step's small arrays to and from the device, without waiting for it."""
 
 import numpy as np
 import torch
@@ -6,10 +6,25 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
-def upload(array: NDArray[np.int32], device: torch.device) -> Tensor:
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Queue a copy without waiting. PyTorch reuses the pinned buffer only once it has been read."""
     host = torch.from_numpy(array)
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+
+
+class Download:
+    """A copy of a tensor as it will be once the work queued so far has run."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._host = tensor.to("cpu", non_blocking=True, copy=True)
+        self._arrived = torch.cuda.Event() if tensor.is_cuda else None
+        if self._arrived is not None:
+            self._arrived.record()
+
+    def wait(self) -> np.ndarray:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._host.numpy()
 
 
 class Staging:

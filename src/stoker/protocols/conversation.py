@@ -1,14 +1,24 @@
 """The one form of a chat. Every protocol builds it, and gets a prompt and the answer's parser."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stoker.core.checks import Checks
+from stoker.core.constraints import ThinkingParams
 from stoker.core.errors import RequestError
+from stoker.core.sampling import SamplingParams
+from stoker.guides.grammars import grammar_of
+from stoker.protocols.body import with_grammar
+from stoker.protocols.call_grammar import call_grammar
 from stoker.protocols.job import Json, ServedModel
+from stoker.protocols.output_formats import OutputFormat
 from stoker.protocols.toolbox import Toolbox
+from stoker.text.answers.formats import HERMES, CallFormat
 from stoker.text.answers.parser import AnswerParser
 from stoker.text.dialect import EFFORTS, Dialect
+
+# In tokens, for a template that has no levels of its own. Higher efforts have no limit.
+_EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 8192}
 
 _check = Checks(RequestError)
 
@@ -20,14 +30,25 @@ class Conversation:
     variables: Json | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    output_format: OutputFormat | None = None
+    thinking_budget: int | None = None
 
     def dialect(self, model: ServedModel) -> Dialect:
         return model.text.templates.dialect(has_tools=bool(self.toolbox.tools))
 
     def set_effort(self, model: ServedModel, effort: str, name: str, unused: list[str]) -> None:
         """`name` is the request's field, which is reported if the template has no use for it."""
-        switches = self.dialect(model).effort_variables(_check.choice(name, effort, EFFORTS))
-        self.set_switches(switches, name, unused)
+        dialect = self.dialect(model)
+        switches = dialect.effort_variables(_check.choice(name, effort, EFFORTS))
+        if dialect.thinking and "reasoning_effort" not in switches:
+            self.thinking_budget = _EFFORT_BUDGETS.get(effort)
+        self.set_switches(switches, name, [] if dialect.thinking else unused)
+
+    def set_budget(self, model: ServedModel, budget: int, name: str, unused: list[str]) -> None:
+        """-1 is no limit, as in vLLM."""
+        self.thinking_budget = None if _check.integer(name, budget, -1) < 0 else budget
+        if self.dialect(model).thinking is None:
+            unused.append(name)
 
     def set_switches(self, switches: Json, name: str, unused: list[str]) -> None:
         if not switches:
@@ -48,30 +69,59 @@ class Conversation:
         return len(tokenizer.encode(self.render(model), add_special_tokens=False))
 
     def parser(self, model: ServedModel, prompt: str) -> AnswerParser:
-        dialect, tools = self.dialect(model), self.toolbox.tools
-        if tools and dialect.calls is None:
-            raise RequestError(
-                "This model's chat template writes tool calls in a format that Stoker cannot "
-                "read. Leave tools out, or serve it with another --chat-template.",
-                "tools",
-            )
-        starts_in_thinking = False
-        if tags := dialect.thinking:
-            # Some templates open the thinking themselves, and so can a message that continues.
-            length = len(tags.opener) + len("\n\n")
-            if self.continue_final_message:
-                length += len(str(self.messages[-1].get("content")))
-            tail = prompt[-length:]
-            starts_in_thinking = tail.rfind(tags.opener) > tail.rfind(tags.closer)
+        tools = self.toolbox.tools
         return AnswerParser(
-            tags,
-            dialect.calls if tools else None,
+            self.dialect(model).thinking,
+            self._call_format(model) if tools else None,
             schemas={name: tool.parameters for name, tool in tools.items()},
             free_text_tools=[name for name, tool in tools.items() if tool.takes_free_text],
             max_calls=None if self.toolbox.allows_parallel_calls else 1,
-            starts_in_thinking=starts_in_thinking,
+            starts_in_thinking=self._starts_in_thinking(model, prompt),
             is_continuation=self.continue_final_message,
         )
+
+    def constrain(
+        self, model: ServedModel, prompt: str, params: SamplingParams, unused: list[str]
+    ) -> SamplingParams:
+        """Adds the grammar that the answer's format and the tools call for, and the budget."""
+        toolbox, answer = self.toolbox, self.output_format
+        is_strict = any(tool.is_strict for tool in toolbox.tools.values())
+        if toolbox.must_call or is_strict or (toolbox.tools and answer):
+            special_ids = model.text.require_tokenizer("Chat", "messages").special_ids
+            grammar = call_grammar(toolbox, self._call_format(model).frame, special_ids, answer)
+            params = with_grammar(params, grammar, unused)
+        elif answer is not None:
+            params = with_grammar(params, grammar_of(*answer), unused)
+        tags = self.dialect(model).thinking
+        if tags is None or (params.guided_decoding is None and self.thinking_budget is None):
+            return params
+        thinking = ThinkingParams(
+            budget=self.thinking_budget,
+            opener=tags.opener,
+            closer=tags.closer,
+            is_open=self._starts_in_thinking(model, prompt),
+        )
+        return replace(params, thinking=thinking)
+
+    def _call_format(self, model: ServedModel) -> CallFormat:
+        calls = self.dialect(model).calls
+        if calls is None and not self.toolbox.must_call:
+            raise RequestError(
+                "This model's chat template writes tool calls in a format that Stoker cannot "
+                "read. Force a call with tool_choice, or serve it with another --chat-template.",
+                "tools",
+            )
+        return calls or HERMES
+
+    def _starts_in_thinking(self, model: ServedModel, prompt: str) -> bool:
+        """Some templates open the thinking themselves, and so can a message that continues."""
+        if (tags := self.dialect(model).thinking) is None:
+            return False
+        length = len(tags.opener) + len("\n\n")
+        if self.continue_final_message:
+            length += len(str(self.messages[-1].get("content")))
+        tail = prompt[-length:]
+        return tail.rfind(tags.opener) > tail.rfind(tags.closer)
 
 
 def assistant_turn(messages: list[Json]) -> Json:

@@ -24,7 +24,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "logprobs": (False,),
     "top_logprobs": (0,),
     "prompt_logprobs": (),
-    "logit_bias": ({},),
     "logits_processors": ([],),
     "tools": ([],),
     "tool_choice": ("none", "auto"),
@@ -48,9 +47,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "use_beam_search": (False,),
     "length_penalty": (1, 1.0),
     "early_stopping": (False,),
-    "bad_words": ([],),
     "allowed_token_ids": (),
-    "no_repeat_ngram_size": (0,),
     "continue_final_message": (False,),
     "return_token_ids": (False,),
     "chat_template": (),
@@ -59,14 +56,9 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "cache_salt": (),
     "priority": (0,),
     "lora_request": (),
-    "structured_outputs": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
 }
 # Objects whose own unknown fields are reported as well.
-_NESTED = ("stream_options", "reasoning", "text", "thinking", "output_config")
+_NESTED = ("stream_options", "reasoning", "text", "thinking", "output_config", "structured_outputs")
 
 _S = TypeVar("_S", bound=Struct)
 

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from stoker.core.errors import RequestError
 from stoker.protocols.conversation import Conversation
 from stoker.protocols.job import Json, ServedModel
-from stoker.protocols.openai.tools import chat_toolbox
+from stoker.protocols.openai.tools import read_toolbox
 
 
 class TokenizeBody(Struct, kw_only=True):
@@ -27,7 +27,7 @@ class TokenizeBody(Struct, kw_only=True):
         elif self.messages is not None and self.prompt is None:
             conversation = Conversation(
                 messages=self.messages,
-                toolbox=chat_toolbox(self.tools, "auto", unused),
+                toolbox=read_toolbox(self.tools, "auto", unused, is_parallel=True, is_nested=True),
                 variables=self.chat_template_kwargs,
                 add_generation_prompt=self.add_generation_prompt,
                 continue_final_message=self.continue_final_message,

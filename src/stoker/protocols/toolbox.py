@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from stoker.core.checks import Checks, quoted
 from stoker.core.errors import RequestError
-from stoker.protocols.fields import unsupported
 from stoker.protocols.job import Json
 from stoker.text.answers.parts import FREE_TEXT_PARAMETER
 
@@ -22,18 +21,22 @@ class Tool:
     parameters: Json | None = None
     namespace: str | None = None
     takes_free_text: bool = False
+    is_strict: bool = False
 
 
 class Toolbox:
     def __init__(self, unused: list[str]) -> None:
         self.tools: dict[str, Tool] = {}  # By the name that the model sees.
         self.allows_parallel_calls = True
+        self.must_call = False
+        self._only: str | None = None
         self._unused = unused
 
-    def add(self, tool: Tool, where: str, *, is_strict: bool = False) -> None:
-        if is_strict:
-            advice = "Send false: arguments are not held to the schema"
-            raise unsupported(f"{where}.strict", advice)
+    @property
+    def callable_tools(self) -> dict[str, Tool]:
+        return self.tools if self._only is None else {self._only: self.tools[self._only]}
+
+    def add(self, tool: Tool, where: str) -> None:
         name = full_name(tool.name, tool.namespace)
         if not _NAME.fullmatch(name):
             raise _check.refuse(f"{where}.name", "up to 128 letters, digits and _.-/:", name)
@@ -59,17 +62,23 @@ class Toolbox:
         """Reports something that only the API's own vendor can run or enforce."""
         self._unused.append(f"tools.{what}")
 
-    def choose(self, choice: object, allowed: Collection[str] | None = None) -> None:
+    def choose(self, mode: str, allowed: Collection[str] | None = None) -> None:
         """With `none` the model is shown no tools, since nothing else would stop it calling one."""
-        if choice == "none":
-            self.tools = {}
-        elif choice != "auto":
-            what = "A tool_choice that forces a call"
-            if isinstance(choice, str) and choice not in ("required", "any", "tool"):
-                what = f"The tool_choice {quoted(choice)}"
-            raise unsupported("tool_choice", "Use auto or none", what)
-        elif allowed is not None:
+        if _check.choice("tool_choice", mode, ("none", "auto", "required")) == "none":
+            allowed = ()
+        if allowed is not None:
             self.tools = {name: tool for name, tool in self.tools.items() if name in allowed}
+        self.must_call = mode == "required"
+        if self.must_call and not self.tools:
+            raise RequestError("tool_choice requires a call, but there is no tool.", "tool_choice")
+
+    def force(self, name: str) -> None:
+        """One call of this tool. The model still sees all, so that the prompt stays the same."""
+        if name not in self.tools:
+            raise RequestError(
+                f"tool_choice names {quoted(name)}, which is not among the tools.", "tool_choice"
+            )
+        self._only, self.must_call, self.allows_parallel_calls = name, True, False
 
     def find(self, name: str) -> Tool:
         """A model may call a tool that was not offered. The client can tell it so."""

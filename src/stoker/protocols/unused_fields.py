@@ -40,6 +40,10 @@ _NO_EFFECT = frozenset(
         "reasoning.effort",
         "output_config.effort",
         "thinking",
+        "thinking_token_budget",
+        # Only under a grammar.
+        "stop",
+        "ignore_eos",
     }
 )
 

@@ -4,6 +4,9 @@ Requests are admitted in order of arrival, while the forecast of page use stays 
 A much smaller request may overtake the head of the queue, but only while the head is held up by
 something that must end: a long prompt being computed, or sequences older than itself. So nobody
 starves. The work for a step does not depend on the queue's length.
+
+A request whose next page another sequence is about to compute steps aside until it can share that
+page. So the `n` sequences of one request, or a burst with one system prompt, compute it once.
 """
 
 from collections import OrderedDict
@@ -23,6 +26,7 @@ from stoker.scheduler.slots import Indexes, SlotTable
 MAX_RESERVED_SHARE = 1 / 32
 MIN_HORIZON, MAX_HORIZON = 16, 16384  # In steps.
 OVERTAKING_WINDOW = 128
+MAX_ASIDE = 256
 
 
 @dataclass(slots=True)
@@ -52,22 +56,48 @@ class Admission:
         stated_output = 0
         if request.max_tokens is not None and request.max_tokens <= max_output:
             max_output = request.max_tokens
-            if not request.stop_ids and max_output <= self._horizon:
+            if not (request.stop_ids or request.fork) and max_output <= self._horizon:
                 stated_output = max_output
         length = prompt_length + len(request.output_ids)
         limit = prompt_length + max_output
         return Sequence(request, next(self._arrivals), length, limit, stated_output)
 
-    def admit(self, budget: Budget, behind_long_prompt: bool) -> list[Sequence]:
+    def admit(
+        self, budget: Budget, unfinished: Sequence | None, behind_long_prompt: bool
+    ) -> list[Sequence]:
         """Seat all that can start in this step, and take their tokens out of `budget`."""
+        table, waiting = self._table, self.waiting
         self._forecast = None
         admitted: list[Sequence] = []
-        while self.waiting and self._is_open(budget):
-            head = next(iter(self.waiting.values()))
-            if not self._try_seat(head, budget):
-                return admitted + self._overtake(head, budget, behind_long_prompt)
-            admitted.append(head)
+        aside: list[Sequence] = []
+        promised = {self._next_key(unfinished)} if unfinished else set()
+        while waiting and self._is_open(budget) and len(aside) < MAX_ASIDE:
+            head = next(iter(waiting.values()))
+            cached = self._match(head)
+            if (key := table.index.wanted_key(head, len(cached))) and key in promised:
+                aside.append(waiting.pop(head.request.id))
+            elif self._try_seat(head, cached, budget):
+                admitted.append(head)
+                promised.add(self._next_key(head))
+            else:
+                admitted += self._overtake(head, budget, behind_long_prompt)
+                break
+        for sequence in reversed(aside):
+            self.put_first(sequence)
         return admitted
+
+    def put_first(self, sequence: Sequence) -> None:
+        self.waiting[sequence.request.id] = sequence
+        self.waiting.move_to_end(sequence.request.id, last=False)
+
+    def _match(self, sequence: Sequence) -> list[int]:
+        sequence.load_tokens()
+        return self._table.index.match(sequence)
+
+    def _next_key(self, running: Sequence) -> bytes | None:
+        table = self._table
+        index = int(table.num_computed[running.slot]) // table.page_size
+        return table.index.promised_key(running, index)
 
     def _is_open(self, budget: Budget) -> bool:
         return budget.num_tokens > 0 and bool(self._table.free_slots)
@@ -82,7 +112,7 @@ class Admission:
             permitted = permitted or self._is_held_up_by_elders(head, budget)
             if not permitted or not self._is_open(budget):
                 break
-            if self._try_seat(sequence, budget):
+            if self._try_seat(sequence, self._match(sequence), budget):
                 admitted.append(sequence)
             else:
                 max_length = min(max_length, sequence.length // 2)
@@ -101,11 +131,9 @@ class Admission:
             self._is_safe_with(head, elders) and self._add_to(forecast, head, 0, num_borrowed)
         )
 
-    def _try_seat(self, sequence: Sequence, budget: Budget) -> bool:
+    def _try_seat(self, sequence: Sequence, cached: list[int], budget: Budget) -> bool:
         table = self._table
-        sequence.load_tokens()
-        cached = table.index.match(sequence)
-        num_pending = sequence.length - len(cached) * table.page_size
+        num_pending = sequence.length - table.count_cached(sequence, cached)
         if num_pending > budget.num_tokens and not budget.may_split:
             return False
         num_new_pages = table.pages_for(sequence.length) - table.pool.count_in_use(cached)

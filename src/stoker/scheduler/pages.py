@@ -46,6 +46,13 @@ class PagePool:
             self._idle.pop(page, None)
             self._num_holders[page] += 1
 
+    def forget(self, page: int) -> None:
+        """Take a page out of the index, since nobody will ask for it again."""
+        self._index.remove(page)
+        if page in self._idle:
+            del self._idle[page]
+            self._blank.append(page)
+
     def release(self, pages: list[int]) -> None:
         for page in reversed(pages):
             self._num_holders[page] -= 1

@@ -3,11 +3,18 @@
 A full page is keyed by a SHA-256 of its parent's key and its own tokens, so a key stands for the
 whole prefix and nobody can craft a collision. A page enters once the step that fills it is planned:
 steps run in order, so any later step finds it written.
+
+A fork shares its parent's full pages in the same way, even with reuse off, and copies the last
+page, which is keyed by the parent's id. Whatever has been evicted by then is computed again.
 """
 
 from hashlib import sha256
 
 from stoker.scheduler.sequence import Sequence
+
+
+def _last_page_key(request_id: int | None) -> bytes:
+    return f"last page of {request_id}".encode()
 
 
 class PrefixIndex:
@@ -23,30 +30,59 @@ class PrefixIndex:
     def match(self, sequence: Sequence) -> list[int]:
         """The pages of its longest indexed prefix that leaves a token to sample from."""
         pages: list[int] = []
-        if self._enabled:
-            for index in range((sequence.length - 1) // self._page_size):
-                page = self._pages.get(self._key(sequence, index))
-                if page is None:
-                    break
-                pages.append(page)
+        for index in range(self._count_reusable(sequence)):
+            page = self._pages.get(self._key(sequence, index))
+            if page is None:
+                break
+            pages.append(page)
         return pages
+
+    def wanted_key(self, sequence: Sequence, index: int) -> bytes | None:
+        """The key of one of its pages, if it could take that page from another sequence."""
+        return self._key(sequence, index) if index < self._count_reusable(sequence) else None
+
+    def promised_key(self, sequence: Sequence, index: int) -> bytes | None:
+        """The key under which one of its pages will enter, if its known tokens fill that page."""
+        is_full = (index + 1) * self._page_size <= sequence.length
+        return self._key(sequence, index) if is_full and self._is_indexed(sequence) else None
 
     def add(self, sequence: Sequence, pages: list[int], start: int, end: int) -> None:
         """Index the pages that its positions from `start` to `end` complete."""
-        if self._enabled:
+        if self._is_indexed(sequence):
             for index in range(start // self._page_size, end // self._page_size):
-                key = self._key(sequence, index)
-                if key not in self._pages:
-                    self._pages[key] = pages[index]
-                    self._keys[pages[index]] = key
+                self._enter(self._key(sequence, index), pages[index])
+
+    def add_last_page(self, request_id: int, page: int) -> None:
+        self._enter(_last_page_key(request_id), page)
+
+    def last_page(self, request_id: int | None) -> int | None:
+        return self._pages.get(_last_page_key(request_id))
 
     def remove(self, page: int) -> None:
         del self._pages[self._keys.pop(page)]
+
+    def _is_indexed(self, sequence: Sequence) -> bool:
+        return self._enabled or sequence.request.fork is not None
+
+    def _count_reusable(self, sequence: Sequence) -> int:
+        is_scoring = sequence.request.prompt_detail is not None and not sequence.output_length
+        may_reuse = self._is_indexed(sequence) and not is_scoring
+        return (sequence.length - 1) // self._page_size if may_reuse else 0
+
+    def _enter(self, key: bytes, page: int) -> None:
+        if key not in self._pages:
+            self._pages[key] = page
+            self._keys[page] = key
 
     def _key(self, sequence: Sequence, index: int) -> bytes:
         keys = sequence.page_keys
         while len(keys) <= index:
             start = len(keys) * self._page_size
             tokens = sequence.tokens[start : start + self._page_size].tobytes()
-            keys.append(sha256((keys[-1] if keys else bytes(32)) + tokens).digest())
+            keys.append(sha256((keys[-1] if keys else self._root(sequence)) + tokens).digest())
         return keys[index]
+
+    def _root(self, sequence: Sequence) -> bytes:
+        fork = sequence.request.fork
+        family = 0 if self._enabled or fork is None else fork.family
+        return family.to_bytes(32, signed=True)

@@ -34,6 +34,7 @@ Chunk = tuple[Sequence, int]  # So many of a sequence's known tokens, from its f
 
 @dataclass(slots=True)
 class _StepInFlight:
+    slots: Indexes
     sampling_slots: list[int]
     slots_to_release: list[int] = field(default_factory=list)
 
@@ -89,11 +90,20 @@ class Scheduler:
                 continue
             self._sequences[request.id] = self._admission.waiting[request.id] = sequence
             self._pacer.add(sequence)
+            if sequence.is_forked:  # Its family has queued and been counted already.
+                sequence.num_cached_tokens = 0
+                self._admission.put_first(sequence)
 
     def cancel(self, request_ids: Iterable[int]) -> None:
         for request_id in request_ids:
             if sequence := self._sequences.get(request_id):
                 self._finish(sequence, "cancelled")
+
+    def forget_forks(self, request_ids: Iterable[int | None]) -> None:
+        """These requests will not be forked again."""
+        for request_id in request_ids:
+            if (page := self._table.index.last_page(request_id)) is not None:
+                self._table.pool.forget(page)
 
     def plan(self) -> Plan | None:
         """The next step, or None if nothing can run until a step in flight is committed."""
@@ -117,6 +127,12 @@ class Scheduler:
         """Take in the output of the oldest step in flight."""
         step = self._in_flight.popleft()
         running = self._table.sequences
+        for request_id, error in output.errors.items():
+            if failed := self._sequences.get(request_id):
+                self._finish(failed, "error", error)
+        if output.scores:
+            heard = {running[slot].request.id for slot in step.slots.tolist() if slot in running}
+            self._deltas.scores += [each for each in output.scores if each.request_id in heard]
         request_ids, token_ids = self._deltas.request_ids, self._deltas.token_ids
         for slot, token in zip(step.sampling_slots, output.token_ids.tolist(), strict=True):
             if (sequence := running.get(slot)) is None:
@@ -174,8 +190,7 @@ class Scheduler:
             shortfall -= table.pool.count_unshared(table.pages[slot]) + (slot in growing)
             sequence = table.sequences[slot]
             self._unseat(sequence)
-            self._admission.waiting[sequence.request.id] = sequence
-            self._admission.waiting.move_to_end(sequence.request.id, last=False)
+            self._admission.put_first(sequence)
             self._totals.total_pauses += 1
 
     def _choose_chunks(self, num_decodes: int, may_admit: bool) -> list[Chunk]:
@@ -191,7 +206,7 @@ class Scheduler:
         is_long = num_pending > num_tokens
         num_offered = num_tokens // 2 if is_long else num_tokens - num_pending
         budget = Budget(num_offered, tokens_per_step, self._chunk_prompts and not is_long)
-        admitted = self._admission.admit(budget, is_long) if may_admit else []
+        admitted = self._admission.admit(budget, unfinished, is_long) if may_admit else []
         for sequence in admitted:
             self._count_admission(sequence)
 
@@ -230,9 +245,9 @@ class Scheduler:
 
         row_lengths = np.frombuffer(lengths, np.int32)
         samples = table.advance(slots, starts + row_lengths)
-        self._in_flight.append(_StepInFlight(slots[samples].tolist()))
+        self._in_flight.append(_StepInFlight(slots, slots[samples].tolist()))
         self._totals.total_steps += 1
-        page_updates, admitted = table.take_changes()
+        page_updates, admitted, page_copies = table.take_changes()
         return Plan(
             slots=slots.astype(np.int32),
             starts=starts,
@@ -241,17 +256,19 @@ class Scheduler:
             token_ids=np.frombuffer(token_ids, np.int32),
             page_updates=page_updates,
             admitted=admitted,
+            page_copies=page_copies,
         )
 
-    def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
+    def _finish(self, sequence: Sequence, reason: FinishReason, error: str | None = None) -> None:
         request_id = sequence.request.id
         del self._sequences[request_id]
         self._pacer.remove(sequence)
         if self._admission.waiting.pop(request_id, None) is None:
             self._unseat(sequence)
-        if sequence.output_length and not sequence.stated_output:
+        if sequence.output_length and not (sequence.stated_output or sequence.request.fork):
             self._admission.history.record(sequence.output_length)
-        self._deltas.finishes.append(Finish(request_id, reason, sequence.num_cached_tokens or 0))
+        num_cached = sequence.num_cached_tokens or 0
+        self._deltas.finishes.append(Finish(request_id, reason, num_cached, error))
 
     def _unseat(self, sequence: Sequence) -> None:
         slot = sequence.slot

@@ -3,6 +3,8 @@
 from array import array
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from stoker.core.request import Request
 
 
@@ -22,6 +24,17 @@ class Sequence:
     @property
     def output_length(self) -> int:
         return self.length - len(self.request.prompt_ids)
+
+    @property
+    def is_forked(self) -> bool:
+        return self.request.fork is not None and self.request.fork.parent_id is not None
+
+    def resumed_request(self) -> Request:
+        """The request with all its output so far."""
+        request = self.request
+        if self.output_length == len(request.output_ids):
+            return request
+        return replace(request, output_ids=self.tokens[len(request.prompt_ids) :].tolist())
 
     def load_tokens(self) -> None:
         if not self.tokens:

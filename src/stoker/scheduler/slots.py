@@ -45,6 +45,7 @@ class SlotTable:
 
         self._page_updates: list[int] = []
         self._admitted: list[tuple[int, Request]] = []
+        self._page_copies: list[tuple[int, int]] = []
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
@@ -56,14 +57,24 @@ class SlotTable:
         """Its known tokens that no step has been planned for."""
         return int(self.length[slot] - self.num_computed[slot])
 
+    def count_cached(self, sequence: Sequence, cached: list[int]) -> int:
+        """How many of its tokens need no computing, given the full pages that it matched."""
+        can_copy = self._page_to_copy(sequence, cached) is not None
+        return sequence.length - 1 if can_copy else len(cached) * self.page_size
+
     def seat(self, sequence: Sequence, cached: list[int], num_borrowed: int) -> None:
+        # Before allocating, which may evict that page. It is read before anything is written.
+        source = self._page_to_copy(sequence, cached)
+        num_cached = self.count_cached(sequence, cached)
         slot = sequence.slot = heapq.heappop(self.free_slots)
         self.pool.share(cached)
         num_pages = self.pages_for(sequence.length)
         pages = cached + [self.pool.allocate() for _ in range(num_pages - len(cached))]
         for index, page in enumerate(pages):
             self._page_updates += (slot, index, page)
-        self._admitted.append((slot, sequence.request))
+        self._admitted.append((slot, sequence.resumed_request()))
+        if source is not None:
+            self._page_copies.append((source, pages[-1]))
 
         self.sequences[slot] = sequence
         self.pages[slot] = pages
@@ -73,7 +84,7 @@ class SlotTable:
         self.prompt_length[slot] = len(sequence.request.prompt_ids)
         self.length[slot] = sequence.length
         self.limit[slot] = sequence.limit
-        self.num_computed[slot] = len(cached) * self.page_size
+        self.num_computed[slot] = num_cached
         self.num_pages[slot] = num_pages
         self.max_pages[slot] = max_pages = self.max_pages_of(sequence)
         self.num_borrowed[slot] = num_borrowed
@@ -103,6 +114,8 @@ class SlotTable:
         # Output pages are indexed here, not as they fill, which keeps hashing out of most steps.
         end = min(sequence.length, int(self.num_computed[slot]))
         self.index.add(sequence, self.pages[slot], len(sequence.request.prompt_ids), end)
+        if sequence.request.fork and sequence.length == sequence.limit and end % self.page_size:
+            self.index.add_last_page(sequence.request.id, self.pages[slot][-1])
         self.occupied[slot] = self.decoding[slot] = False
         self.total_max_pages -= self.max_pages_of(sequence)
 
@@ -111,8 +124,15 @@ class SlotTable:
         self.pages[slot] = []
         heapq.heappush(self.free_slots, slot)
 
-    def take_changes(self) -> tuple[Ints, list[tuple[int, Request]]]:
-        """The page updates and admissions that the worker has not heard of."""
-        changes = np.array(self._page_updates, np.int32).reshape(-1, 3), self._admitted
-        self._page_updates, self._admitted = [], []
+    def take_changes(self) -> tuple[Ints, list[tuple[int, Request]], list[tuple[int, int]]]:
+        """The page updates, admissions and page copies that the worker has not heard of."""
+        updates = np.array(self._page_updates, np.int32).reshape(-1, 3)
+        changes = updates, self._admitted, self._page_copies
+        self._page_updates, self._admitted, self._page_copies = [], [], []
         return changes
+
+    def _page_to_copy(self, sequence: Sequence, cached: list[int]) -> int | None:
+        fork = sequence.request.fork
+        if fork is None or len(cached) < (sequence.length - 1) // self.page_size:
+            return None
+        return self.index.last_page(fork.parent_id)

@@ -3,7 +3,7 @@
 from aiohttp import web
 
 from stoker.core.checks import quoted
-from stoker.core.errors import EngineError, RequestError
+from stoker.core.errors import EngineError, OutputError, RequestError
 from stoker.protocols.anthropic import errors as anthropic
 from stoker.protocols.job import UnknownModelError, encode_json
 from stoker.protocols.openai import errors as openai
@@ -24,7 +24,7 @@ def _explain(error: Exception, request: web.Request) -> tuple[int, str]:
     match error:
         case UnknownModelError():
             return 404, str(error)
-        case RequestError():
+        case RequestError() | OutputError():
             return 400, str(error)
         case EngineError():
             return 503, str(error)

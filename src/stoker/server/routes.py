@@ -71,7 +71,8 @@ class Routes:
         model = await self._served_model()
         model.check_name(body.model)
         try:
-            job = await self._compute(partial(body.prepare, model, unused), len(data))
+            prepare = partial(body.prepare, model, unused)
+            job = await self._compute(prepare, len(data), is_slow=body.may_have_grammar)
             streams = job.start(self._client, arrival_time, streaming=body.stream)
         except RequestError as error:
             error.param = kind.own_name(error.param)
@@ -95,9 +96,9 @@ class Routes:
         answer = await self._compute(partial(body.answer, model, unused), len(data))
         return _json_response(answer, self._unused_fields.report(unused))
 
-    async def _compute(self, work: Callable[[], _T], size_bytes: int) -> _T:
+    async def _compute(self, work: Callable[[], _T], size_bytes: int, is_slow: bool = False) -> _T:
         """A long request goes to a thread, so that other streams go on meanwhile."""
-        if size_bytes < LONG_TEXT_LENGTH:
+        if size_bytes < LONG_TEXT_LENGTH and not is_slow:
             return work()
         return await asyncio.get_running_loop().run_in_executor(self._encoders, work)
 

@@ -22,10 +22,11 @@ class CompletionText:
         markup: tuple[str, ...] = (),
     ) -> None:
         pieces = tokenizer.pieces(skip_special_tokens=params.skip_special_tokens, markup=markup)
-        keep_stop = params.include_stop_str_in_output
+        keep_stop = params.include_stop_str_in_output and not params.guided_decoding
         self._detokenizer = Detokenizer(pieces, request.prompt_ids)
         self._hidden_ids = () if keep_stop else request.stop_ids
-        self._stops = StopStrings(params.stop, keep_match=keep_stop) if params.stop else None
+        stops = params.stop_strings
+        self._stops = StopStrings(stops, keep_match=keep_stop) if stops else None
         self._num_unstoppable = request.sampler.min_tokens
 
     @property

@@ -44,13 +44,15 @@ def _fit_calls(messages: list[Message], dialect: Dialect) -> list[Message]:
         _shorten_ids(messages)
     if dialect.calls is formats.LLAMA3:
         return _with_one_call_a_turn(messages)
-    if dialect.shows_calls or dialect.calls is None or dialect.calls.write is None:
+    if dialect.shows_calls or dialect.calls is None:
         return messages
     fitted: list[Message] = []
     for message in messages:
         if calls := message.pop("tool_calls", None):
             functions = [call["function"] for call in calls]
-            markup = dialect.calls.write([(f["name"], _as_json(f["arguments"])) for f in functions])
+            markup = dialect.calls.frame.write(
+                [(f["name"], _as_json(f["arguments"])) for f in functions]
+            )
             gap = "\n" if message["content"] and dialect.calls is formats.HERMES else ""
             message["content"] += gap + markup
         if message["role"] == "tool" and not dialect.knows_tools:
@@ -95,8 +97,7 @@ def _with_one_call_a_turn(messages: list[Message]) -> list[Message]:
 def _with_tools_described(
     messages: list[Message], tools: Sequence[Mapping[str, Any]], dialect: Dialect
 ) -> list[Message]:
-    write = (dialect.calls and dialect.calls.write) or formats.HERMES.write
-    assert write is not None
+    write = (dialect.calls or formats.HERMES).frame.write
     listing = "\n".join(_as_json(tool.get("function", tool)) for tool in tools)
     example = write([_example_call(tools[0].get("function", tools[0]))])
     text = (

@@ -44,6 +44,7 @@ class ModelText:
         eos_ids = read_eos_ids(Path(source.model_folder))
         self.sampling_defaults = read_sampling_defaults(Path(source.model_folder))
         self.tokenizer: Tokenizer | None = None
+        self.tokenizer_folder = source.tokenizer_folder
         self.templates = ChatTemplates({}, {})
         if source.tokenizer_folder is not None:
             folder = Path(source.tokenizer_folder)

@@ -33,6 +33,8 @@ class Tokenizer:
         eos_token = self.special_tokens.get("eos_token")
         self.eos_id: int | None = backend.token_to_id(eos_token) if eos_token else None
         self.vocab_size: int = backend.get_vocab_size()
+        added = backend.get_added_tokens_decoder()
+        self.special_ids: dict[str, int] = {t.content: i for i, t in added.items() if t.special}
         self._all_pieces = Pieces(backend, skip_special_tokens=False)
         self._plain_pieces: dict[tuple[str, ...], Pieces] = {}
 

@@ -218,7 +218,7 @@ class Tuner:
         ones = np.ones(count, np.int32)
         plan = Plan(slots.astype(np.int32), starts, ones, ones > 0, ones, ones[:0], [])
         step = runner.stage(plan, StepSize(count, count, False))
-        return partial(runner.trunk, self._model, step, count)
+        return partial(runner.trunk, self._model, step)
 
 
 def _all_of(works: list[partial]) -> Work:

@@ -1,13 +1,18 @@
 """CUDA graphs: the sizes that steps are padded to, and capture and replay."""
 
+import threading
 from bisect import bisect_left
 from collections.abc import Callable, Hashable
+from functools import cache
 
 import torch
 
 # Up to each count, sizes go up by this much. Padding then wastes little more than a GEMM's own
 # tiles do.
 _STRIDES = ((32, 8), (64, 16), (256, 32), (1024, 64), (4096, 128), (8192, 256))
+
+# Models in one process take turns on the capture stream, and none frees memory during a capture.
+_capture_lock = threading.RLock()
 
 
 def padded_sizes(largest: int) -> list[int]:
@@ -22,27 +27,38 @@ def pad(count: int, sizes: list[int]) -> int:
     return sizes[bisect_left(sizes, count)]
 
 
+def release_cached_memory() -> None:
+    with _capture_lock:
+        torch.cuda.empty_cache()
+
+
+@cache
+def _capture_stream(device_index: int) -> torch.cuda.Stream:
+    """One for good, since cuBLAS never frees the workspace that it takes for a stream."""
+    return torch.cuda.Stream(device_index)
+
+
 class Graphs:
     """Graphs that share one memory pool, so none may keep a result in memory that it allocates."""
 
     def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
+        self._stream = _capture_stream(torch.cuda.current_device())
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
 
     def rehearse(self, work: Callable[[], object]) -> None:
         """Run `work` where graphs are captured, so that libraries set up what they need there."""
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self._stream):
+        torch.cuda.current_stream().synchronize()
+        with _capture_lock, torch.cuda.stream(self._stream):
             work()
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
+            self._stream.synchronize()
+        release_cached_memory()
 
     def capture(self, key: Hashable, work: Callable[[], object]) -> None:
         # `torch.cuda.graph` would also collect garbage and empty the cache, for each of a hundred
         # graphs. The relaxed mode leaves the process's other threads free to use the GPU.
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
+        with _capture_lock, torch.cuda.stream(self._stream):
             graph.capture_begin(self._pool, capture_error_mode="relaxed")
             try:
                 work()

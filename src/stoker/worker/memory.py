@@ -8,6 +8,7 @@ import torch
 from stoker.core.config import KvCacheConfig
 from stoker.core.errors import ConfigError, ModelError
 from stoker.layers.decoder import Decoder
+from stoker.worker.graphs import release_cached_memory
 
 GIB = 2**30
 # A CPU shares its memory with everything else, so by default the cache takes little of it.
@@ -26,7 +27,7 @@ def describe_bytes(size_bytes: float) -> str:
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        torch.cuda.empty_cache()
+        release_cached_memory()
         return torch.cuda.mem_get_info(device)[0]
     return min(psutil.virtual_memory().available, _container_room_bytes())
 

@@ -125,6 +125,11 @@ class CudaOps(ReferenceOps):
         self._attention.decode(decodes, qkv, attention, batch.tables.pages, out)
         return _labelled(out, attention.output_format)
 
+    def mask_logits(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        vocab_size, block = logits.shape[1], 4096
+        grid = (len(rows), triton.cdiv(vocab_size, block))
+        self.gpu.launch(sampler.apply_masks, grid, logits, rows, masks, vocab_size, block)
+
     def sample(
         self, logits: Tensor, slots: Tensor, positions: Tensor, tables: SlotTables, out: Tensor
     ) -> None:

@@ -1,6 +1,6 @@
 """/v1/messages and /v1/messages/count_tokens."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -8,8 +8,9 @@ from stoker.protocols.anthropic.content import Message, chat_messages
 from stoker.protocols.anthropic.reply import MessageReply
 from stoker.protocols.body import GenerationBody
 from stoker.protocols.conversation import Conversation
-from stoker.protocols.fields import read_item, type_of, unsupported
+from stoker.protocols.fields import read_item, type_of
 from stoker.protocols.job import Job, Json, ServedModel, encode_json
+from stoker.protocols.output_formats import typed_format
 from stoker.protocols.toolbox import Tool, Toolbox
 
 
@@ -22,7 +23,8 @@ class _Tool(Struct):
 
 
 class _ToolChoice(Struct):
-    type: str
+    type: Literal["auto", "any", "tool", "none"]
+    name: str = ""
     disable_parallel_tool_use: bool = False
 
 
@@ -54,8 +56,8 @@ class _PromptBody(GenerationBody, kw_only=True):
             continue_final_message=self.messages[-1].role == "assistant",
         )
         config = self.output_config or _OutputConfig()
-        if config.format is not None:
-            raise unsupported("output_config.format")
+        own_format = typed_format(config.format, "output_config.format")
+        conversation.output_format = self.output_format(own_format)
         dialect = conversation.dialect(model)
         # As in Anthropic's API, a model thinks only when it is asked to.
         is_on = self.thinking.type != "disabled" if self.thinking else config.effort is not None
@@ -66,6 +68,10 @@ class _PromptBody(GenerationBody, kw_only=True):
         else:
             switches = dialect.thinking_variables(True) or dialect.effort_variables("high")
             conversation.set_switches(switches, "thinking", [] if dialect.thinking else unused)
+        if is_on and self.thinking and self.thinking.budget_tokens is not None:
+            conversation.set_budget(
+                model, self.thinking.budget_tokens, "thinking.budget_tokens", []
+            )
         return conversation
 
     def _toolbox(self, unused: list[str]) -> Toolbox:
@@ -79,11 +85,14 @@ class _PromptBody(GenerationBody, kw_only=True):
             examples = [f"Example: {encode_json(each).decode()}" for each in tool.input_examples]
             description = "\n".join([tool.description, *examples])
             toolbox.add(
-                Tool(tool.name, description, tool.input_schema), where, is_strict=tool.strict
+                Tool(tool.name, description, tool.input_schema, is_strict=tool.strict), where
             )
-        if self.tool_choice:
-            toolbox.choose(self.tool_choice.type)
-            toolbox.allows_parallel_calls = not self.tool_choice.disable_parallel_tool_use
+        if choice := self.tool_choice:
+            toolbox.allows_parallel_calls = not choice.disable_parallel_tool_use
+            if choice.type == "tool":
+                toolbox.force(choice.name)
+            else:
+                toolbox.choose("required" if choice.type == "any" else choice.type)
         return toolbox
 
 
@@ -102,11 +111,6 @@ class MessagesBody(_PromptBody, kw_only=True):
         prompt = conversation.render(model)
         parser = conversation.parser(model, prompt)
         prompt_ids = model.encode(prompt, params, add_special_tokens=False)
-        budget = self.thinking.budget_tokens if self.thinking else None
-        # A budget can be kept only where the end of the output keeps it.
-        most = min(self.max_tokens, model.context - len(prompt_ids)) - 1
-        if budget is not None and budget < most and conversation.dialect(model).thinking:
-            advice = 'Send thinking {"type": "adaptive"}, or a budget of max_tokens - 1'
-            raise unsupported("thinking.budget_tokens", advice)
+        params = conversation.constrain(model, prompt, params, unused)
         reply = MessageReply(model.name, self.max_tokens, parser, conversation.toolbox)
         return Job([prompt_ids], params, reply, parser.markup)

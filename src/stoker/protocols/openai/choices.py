@@ -1,14 +1,18 @@
 """What completions and chat share: their options, and a reply made of choices and usage."""
 
 import time
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
+from stoker.core.sampling import SamplingParams
 from stoker.protocols.body import GenerationBody
-from stoker.protocols.job import Json, Reply, encode_json, new_id
+from stoker.protocols.job import Json, Reply, ServedModel, encode_json, new_id
 from stoker.protocols.openai.errors import error_body
+from stoker.protocols.openai.logprobs import ChoiceLogprobs
+from stoker.protocols.output_formats import OutputFormat, typed_format
 
 TEXT_MARK = "\0"
 
@@ -26,6 +30,28 @@ class ChoicesBody(GenerationBody, kw_only=True):
     max_tokens: int | None = None
     stop: str | list[str] | None = None
     return_token_ids: bool = False
+    n: int = 1
+    best_of: int | None = None
+    use_beam_search: bool = False
+    length_penalty: float | None = None
+    early_stopping: bool | Literal["never"] = False
+    response_format: Json | None = None
+
+    def choices_params(self, model: ServedModel, limit: int | None, **more: Any) -> SamplingParams:
+        return self.sampling_params(
+            model,
+            limit,
+            self.stop,
+            n=self.n,
+            best_of=self.best_of,
+            use_beam_search=self.use_beam_search,
+            length_penalty=self.length_penalty,
+            early_stopping=self.early_stopping,
+            **more,
+        )
+
+    def answer_format(self) -> OutputFormat | None:
+        return self.output_format(typed_format(self.response_format, "response_format"))
 
 
 class ChoicesReply(Reply):
@@ -33,7 +59,10 @@ class ChoicesReply(Reply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model_name: str, body: ChoicesBody, num_choices: int) -> None:
+    def __init__(
+        self, model_name: str, body: ChoicesBody, params: SamplingParams, num_prompts: int
+    ) -> None:
+        num_choices = num_prompts * params.n
         self._head = {
             "id": new_id(self.id_prefix),
             "object": self.chunk_object,
@@ -45,8 +74,12 @@ class ChoicesReply(Reply):
         self._has_usage = options.include_usage or options.continuous_usage_stats
         self._has_ids = body.return_token_ids
         self._num_ids_sent = [0] * num_choices
+        self._choices_per_prompt = params.n
+        self._has_logprobs = params.logprobs is not None
+        self._logprobs: dict[int, ChoiceLogprobs] = {}
         # When events differ only in their text, each is just a concatenation.
-        self._is_uniform = num_choices == 1 and not self._has_ids and not self._has_running_usage
+        has_extras = self._has_ids or self._has_logprobs or self._has_running_usage
+        self._is_uniform = num_choices == 1 and not has_extras
 
     def closing_events(self) -> bytes:
         if not self._has_usage:
@@ -72,7 +105,11 @@ class ChoicesReply(Reply):
         return self._chunk(0, content).rsplit(_ENCODED_MARK, num_marks)
 
     def _choice(self, index: int, content: Json, *, is_last: bool) -> Json:
-        choice = {"index": index, **content, "logprobs": None, "finish_reason": None}
+        choice = {"index": index, "logprobs": None, **content, "finish_reason": None}
+        if self._has_logprobs and "logprobs" not in content:
+            if index not in self._logprobs:
+                self._logprobs[index] = ChoiceLogprobs(self.generations[index])
+            choice["logprobs"] = self._new_logprobs(self._logprobs[index])
         if self._has_ids:
             token_ids = self.generations[index].token_ids
             choice["token_ids"] = token_ids[self._num_ids_sent[index] :]
@@ -82,12 +119,16 @@ class ChoicesReply(Reply):
             choice["stop_reason"] = self.generations[index].stop_reason
         return choice
 
+    @abstractmethod
+    def _new_logprobs(self, logprobs: ChoiceLogprobs) -> Json: ...
+
     def _finish_reason(self, index: int) -> str | None:
         return self.generations[index].finish_reason
 
     def _token_counts(self) -> Json:
-        num_prompt = sum(len(each.request.prompt_ids) for each in self.generations)
-        num_output = sum(len(each.token_ids) for each in self.generations)
+        firsts = self.generations[:: self._choices_per_prompt]
+        num_prompt = sum(len(first.request.prompt_ids) for first in firsts)
+        num_output = sum(len(each.token_ids) for first in firsts for each in first.running)
         return {
             "prompt_tokens": num_prompt,
             "completion_tokens": num_output,
@@ -95,7 +136,8 @@ class ChoicesReply(Reply):
         }
 
     def _usage(self) -> Json:
-        num_cached = sum(each.num_cached_tokens for each in self.generations)
+        firsts = self.generations[:: self._choices_per_prompt]
+        num_cached = sum(min(each.num_cached_tokens for each in first.running) for first in firsts)
         return self._token_counts() | {"prompt_tokens_details": {"cached_tokens": num_cached}}
 
 

@@ -11,7 +11,8 @@ from stoker.protocols.conversation import Conversation, add_call, add_text, assi
 from stoker.protocols.fields import read_item, type_of, unsupported
 from stoker.protocols.job import Job, Json, ServedModel
 from stoker.protocols.openai.responses_reply import ResponsesReply
-from stoker.protocols.openai.tools import responses_toolbox
+from stoker.protocols.openai.tools import read_toolbox
+from stoker.protocols.output_formats import typed_format
 from stoker.protocols.toolbox import full_name
 from stoker.text.answers.parts import FREE_TEXT_PARAMETER
 from stoker.text.messages import text_of
@@ -79,6 +80,7 @@ class ResponsesBody(GenerationBody, kw_only=True):
         conversation = self._conversation(model, unused)
         prompt = conversation.render(model)
         parser = conversation.parser(model, prompt)
+        params = conversation.constrain(model, prompt, params, unused)
         echoed = {
             "model": model.name,
             "instructions": self.instructions,
@@ -88,6 +90,7 @@ class ResponsesBody(GenerationBody, kw_only=True):
             "reasoning": {"effort": self.reasoning and self.reasoning.effort, "summary": None},
             "temperature": params.temperature,
             "top_p": 1.0 if params.top_p is None else params.top_p,
+            "text": {"format": (self.text and self.text.format) or {"type": "text"}},
             "tool_choice": self.tool_choice,
             "tools": self.tools,
         }
@@ -108,10 +111,15 @@ class ResponsesBody(GenerationBody, kw_only=True):
                 _add_item(item, f"input[{index}]", messages, tools, unused)
         if not messages:
             raise RequestError("input is empty. Send text, or at least one message.", "input")
-        toolbox = responses_toolbox(tools, self.tool_choice, unused)
-        toolbox.allows_parallel_calls = self.parallel_tool_calls
+        toolbox = read_toolbox(
+            tools, self.tool_choice, unused, is_parallel=self.parallel_tool_calls, is_nested=False
+        )
+        own_format = typed_format(self.text.format if self.text else None, "text.format")
         conversation = Conversation(
-            messages=messages, toolbox=toolbox, variables=self.chat_template_kwargs
+            messages=messages,
+            toolbox=toolbox,
+            variables=self.chat_template_kwargs,
+            output_format=self.output_format(own_format),
         )
         if self.reasoning and self.reasoning.effort is not None:
             conversation.set_effort(model, self.reasoning.effort, "reasoning.effort", unused)
@@ -120,8 +128,6 @@ class ResponsesBody(GenerationBody, kw_only=True):
     def _check_options(self, unused: list[str]) -> None:
         if self.prompt is not None:
             raise unsupported("prompt.id", _STATELESS, "A stored prompt")
-        if self.text and self.text.format not in (None, {"type": "text"}):
-            raise unsupported("text.format", 'Leave it out, or send {"type": "text"}')
         if "message.output_text.logprobs" in self.include:
             raise unsupported("include", what="Including logprobs")
         if self.include:

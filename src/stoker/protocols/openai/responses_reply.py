@@ -33,7 +33,6 @@ class ResponsesReply(BlockReply):
             "usage": None,
             "store": False,
             "previous_response_id": None,
-            "text": {"format": {"type": "text"}},
             "truncation": "disabled",
             **echoed,
         }

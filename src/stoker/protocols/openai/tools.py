@@ -45,21 +45,20 @@ class _Named(Struct):
     namespace: str | None = None
 
 
-def chat_toolbox(tools: list[Any], choice: str | Json, unused: list[str]) -> Toolbox:
-    return _toolbox(tools, choice, unused, is_nested=True)
-
-
-def responses_toolbox(tools: list[Any], choice: str | Json, unused: list[str]) -> Toolbox:
-    return _toolbox(tools, choice, unused, is_nested=False)
-
-
-def _toolbox(tools: list[Any], choice: str | Json, unused: list[str], is_nested: bool) -> Toolbox:
+def read_toolbox(
+    tools: list[Any], choice: str | Json, unused: list[str], *, is_parallel: bool, is_nested: bool
+) -> Toolbox:
     toolbox = Toolbox(unused)
+    toolbox.allows_parallel_calls = is_parallel
     _add_tools(toolbox, tools, "tools", None, is_nested)
-    if isinstance(choice, str) or choice.get("type") != "allowed_tools":
+    if isinstance(choice, str):
         toolbox.choose(choice)
         return toolbox
-    _, fields, where = _unwrap(choice, "tool_choice", is_nested)
+    kind, fields, where = _unwrap(choice, "tool_choice", is_nested)
+    if kind != "allowed_tools":
+        named = read_item(fields, _Named, where)
+        toolbox.force(full_name(named.name or kind, named.namespace))
+        return toolbox
     allowed = read_item(fields, _Allowed, where)
     names = set()
     for index, entry in enumerate(allowed.tools):
@@ -77,8 +76,8 @@ def _add_tools(
         kind, fields, where = _unwrap(entry, f"{name}[{index}]", is_nested)
         if kind == "function":
             function = read_item(fields, _Function, where)
-            tool = Tool(function.name, function.description, function.parameters, namespace)
-            toolbox.add(tool, where, is_strict=function.strict)
+            about = (function.name, function.description, function.parameters, namespace)
+            toolbox.add(Tool(*about, is_strict=function.strict), where)
         elif kind == "custom":
             custom = read_item(fields, _Custom, where)
             grammar = (custom.format.grammar or custom.format).definition if custom.format else ""

@@ -44,7 +44,7 @@ def read_mistral(scanner: Scanner, writer: PartWriter, opener: str) -> Waits[Non
     if (yield from scanner.accept("[CALL_ID]")):
         yield from scanner.span(TOOL_NAME)
     yield from scanner.accept("[ARGS]")
-    yield from _read_named(scanner, writer, name)
+    yield from read_named(scanner, writer, name)
 
 
 def read_deepseek(scanner: Scanner, writer: PartWriter, opener: str) -> Waits[None]:
@@ -56,7 +56,7 @@ def read_deepseek(scanner: Scanner, writer: PartWriter, opener: str) -> Waits[No
     if (yield from scanner.peek_past_space()) != "{":
         name = yield from scanner.span(TOOL_NAME)
         yield from scanner.accept("```json", "```")
-    if (yield from _read_named(scanner, writer, name)):
+    if (yield from read_named(scanner, writer, name)):
         yield from scanner.accept("```")
 
 
@@ -75,7 +75,7 @@ def copy_string(scanner: Scanner, sink: Sink) -> Waits[None]:
         sink(scanner.take(1))
 
 
-def _read_named(scanner: Scanner, writer: PartWriter, name: str) -> Waits[bool]:
+def read_named(scanner: Scanner, writer: PartWriter, name: str) -> Waits[bool]:
     if not name or (yield from scanner.peek_past_space()) != "{":
         return False
     writer.call(name)

@@ -8,6 +8,7 @@ import json
 import re
 from typing import Any
 
+from stoker.text.answers.json_calls import read_named, read_objects
 from stoker.text.answers.parts import TOOL_NAME, PartWriter, decode_json
 from stoker.text.answers.scanner import Scanner, Waits
 
@@ -41,6 +42,7 @@ DSML_INVOKE = dsml('invoke name="')
 def read_qwen(scanner: Scanner, writer: PartWriter, opener: str) -> Waits[None]:
     """Values are not quoted, so the tool's schema says whether `1` is a number or a string."""
     if opener != QWEN_FUNCTION and not (yield from scanner.accept(QWEN_FUNCTION)):
+        yield from read_objects(scanner, writer, opener)
         return
     name = yield from scanner.span(TOOL_NAME)
     if not name or not (yield from scanner.accept(">")):
@@ -68,6 +70,8 @@ def read_dsml(scanner: Scanner, writer: PartWriter, opener: str) -> Waits[None]:
         return
     name = yield from scanner.span(TOOL_NAME)
     if not name or not (yield from scanner.accept('">')):
+        return
+    if (yield from read_named(scanner, writer, name)):
         return
     writer.call(name)
     writer.arguments("{")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 
 from stoker.api.client import EngineClient
-from stoker.core.errors import RequestError
+from stoker.core.errors import OutputError, RequestError
 from stoker.protocols.job import Job, Json
 from stoker.tools.batch.requests import RowTranslator, failure, success
 from stoker.tools.batch.rows import Row
@@ -35,6 +35,8 @@ async def feed(
             record(success(row, job.reply.whole([await stream.read() for stream in streams])))
         except RequestError as error:
             record(failure(row, error))
+        except OutputError as error:
+            record(failure(row, RequestError(str(error))))
         finally:
             room.release()
 

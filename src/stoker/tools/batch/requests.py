@@ -115,10 +115,12 @@ class RowTranslator:
 def success(row: Row, reply: Json) -> Json:
     if _is_request(row):
         return _request_result(row, 200, reply, None)
-    (choice,) = reply["choices"]
+    choice, *others = reply["choices"]
     message = choice.get("message") or {"content": choice["text"]}
     extras = {key: message[key] for key in ("reasoning", "tool_calls") if key in message}
     extras |= {"token_ids": choice["token_ids"]} if "token_ids" in choice else {}
+    extras |= {"logprobs": choice["logprobs"]} if choice["logprobs"] else {}
+    extras |= {"choices": reply["choices"]} if others else {}
     return {
         "line": row.line,
         "input": row.fields,

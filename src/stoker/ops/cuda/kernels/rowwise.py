@@ -128,8 +128,9 @@ def gather_rows(
 ) -> None:
     row = tl.load(indexes + tl.program_id(0)).to(tl.int64)
     await_inputs(HOPPER)
-    _copy_row(first, first_out, row, FIRST_WIDTH)
-    _copy_row(second, second_out, row, SECOND_WIDTH)
+    if row >= 0:
+        _copy_row(first, first_out, row, FIRST_WIDTH)
+        _copy_row(second, second_out, row, SECOND_WIDTH)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "table_width"])

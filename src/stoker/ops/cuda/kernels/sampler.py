@@ -31,12 +31,25 @@ MIX_FIRST = tl.constexpr(sampling.MIX_FIRST)
 MIX_SECOND = tl.constexpr(sampling.MIX_SECOND)
 MAX_BANNED = tl.constexpr(MAX_STOP_IDS)
 INF = tl.constexpr(float("inf"))
+LOWEST_ALLOWED = tl.constexpr(sampling.LOWEST_ALLOWED)
 IN_PROMPT = tl.constexpr(1 << 30)
 
 
 @triton.jit
 def _number(settings: Pointer, column: tl.constexpr) -> Tensor:
     return tl.load(settings + column).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def apply_masks(
+    logits: Pointer, rows: Pointer, masks: Pointer, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    index, ids = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    scores = logits + tl.load(rows + index).to(tl.int64) * VOCAB + ids
+    words = tl.load(masks + index * (VOCAB // 32 + 1) + ids // 32, ids < VOCAB)
+    x = tl.load(scores, ids < VOCAB)
+    x = tl.where(x > LOWEST_ALLOWED, x, LOWEST_ALLOWED)
+    tl.store(scores, tl.where(words >> ids % 32 & 1 != 0, x, -INF), ids < VOCAB)
 
 
 @triton.jit

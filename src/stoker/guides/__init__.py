@@ -1,0 +1,1 @@
+"""Which tokens a sequence may draw next: grammars, thinking budgets and bans. Imports no torch."""

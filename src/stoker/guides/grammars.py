@@ -1,0 +1,82 @@
+"""Grammars in llguidance's format, from what users ask for. Whatever is returned has compiled."""
+
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from stoker.core.constraints import Grammar, GuidedDecodingParams
+from stoker.core.errors import RequestError
+
+MAX_GRAMMAR_BYTES = 2**20
+_MAX_ERROR_LENGTH = 400
+
+# Enough to indent, yet a weak model cannot write white space for ever.
+_JSON_OPTIONS = {"whitespace_pattern": r"[ \t\n]{1,32}"}
+_LOOSE_JSON_OPTIONS = {"lenient": True, "coerce_one_of": True}
+# Otherwise fixed text would allow one spelling, which a bad word or a stop id could rule out.
+_ANY_SPELLING = '%llguidance {"no_forcing": true}\n'
+
+Part = dict[str, Any]  # One grammar, which a Lark rule can name as `@name`.
+
+
+def combine(lark: str, parts: Mapping[str, Part], name: str) -> Grammar:
+    """Errors blame the request's field `name`."""
+    grammars = [
+        {"lark_grammar": _ANY_SPELLING + lark},
+        *({"name": key, **part} for key, part in parts.items()),
+    ]
+    try:
+        source = json.dumps({"grammars": grammars}, ensure_ascii=False, allow_nan=False)
+        size_bytes = len(source.encode())
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{name} cannot be written as JSON: {error}", name) from None
+    if size_bytes > MAX_GRAMMAR_BYTES:
+        raise RequestError(f"{name} is larger than {MAX_GRAMMAR_BYTES >> 20} MiB.", name)
+    if problem := _problem_with(source):
+        raise RequestError(f"{name} cannot be enforced. {problem}", name)
+    return Grammar(source)
+
+
+def grammar_of(part: Part, name: str) -> Grammar:
+    return combine("start: @answer", {"answer": part}, name)
+
+
+def part_for(wanted: GuidedDecodingParams, name: str) -> Part:
+    if wanted.regex is not None:
+        return {"lark_grammar": f"start: /{regex_to_lark(wanted.regex, 'dw')}/"}
+    if wanted.choice is not None:
+        return {"lark_grammar": f"start: TEXT\nTEXT: {' | '.join(map(literal, wanted.choice))}"}
+    try:
+        if wanted.grammar is not None:
+            return {"lark_grammar": any_to_lark(wanted.grammar)}
+        schema = {"type": "object"} if wanted.json_object else wanted.json
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+    except Exception as error:  # The converter raises nothing narrower.
+        raise RequestError(f"{name} cannot be read. {_shorten(str(error))}", name) from None
+    if not isinstance(schema, Mapping):
+        raise RequestError(f"{name} must be a JSON Schema object.", name)
+    return json_part(schema)
+
+
+def json_part(schema: Mapping[str, Any], *, is_exact: bool = True) -> Part:
+    """Unless exact, keywords that cannot be enforced are passed over."""
+    options = _JSON_OPTIONS if is_exact else _JSON_OPTIONS | _LOOSE_JSON_OPTIONS
+    return {"json_schema": {"x-guidance": options, **schema}}
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+@lru_cache(64)
+def _problem_with(source: str) -> str:
+    limits = LLParserLimits(verbose_errors=False)
+    return _shorten(LLMatcher.validate_grammar(source, limits=limits))
+
+
+def _shorten(message: str) -> str:
+    return " ".join(message[:_MAX_ERROR_LENGTH].split())

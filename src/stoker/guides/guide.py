@@ -1,0 +1,169 @@
+"""Follows one sequence's tokens, and says which may come next.
+
+A mask has a bit for each token, and one more that llguidance sets when the grammar is complete.
+A thinking budget overrides everything. Then comes the grammar. Bans and `min_tokens` give way
+whenever they would leave no token.
+"""
+
+from array import array
+from collections import deque
+from enum import Enum, auto
+
+import numpy as np
+from llguidance import LLMatcher
+from numpy.typing import NDArray
+
+from stoker.core.request import Request
+from stoker.guides.bans import Bans
+from stoker.guides.compiler import Compiled
+
+Mask = NDArray[np.uint32]
+
+
+class _Phase(Enum):
+    OPENING = auto()  # Thinking may yet open.
+    THINKING = auto()
+    GAP = auto()  # A line break may set the answer apart.
+    ANSWER = auto()
+    OVER = auto()
+
+
+class Guide:
+    def __init__(self, request: Request, vocab_size: int) -> None:
+        rules = request.rules
+        assert rules is not None
+        self.request = request
+        self.tokens = array("i", request.prompt_ids)
+        self.error: str | None = None
+        self._vocab_size = vocab_size
+        self._bans = Bans(rules) if rules.bad_ids or rules.no_repeat_ngram_size else None
+        self._compiled: Compiled = rules.compiled
+        self._matcher = self._compiled.matcher.deep_copy() if rules.grammar else None
+        self._thinking = rules.thinking
+        self._phase = _Phase.ANSWER
+        self._forced: deque[int] = deque()
+        self._recent = b""  # As much of the output as a tag could begin in.
+        self._num_thought = 0
+        if self._thinking is not None:
+            self._phase = _Phase.THINKING if self._thinking.is_open else _Phase.OPENING
+            self._opener_ids = self._compiled.vocabulary.encode(self._thinking.opener)
+            self._enforce_budget()
+        for token in request.output_ids:
+            self.push(token)
+
+    @property
+    def is_over(self) -> bool:
+        return self._phase is _Phase.OVER
+
+    @property
+    def active_matcher(self) -> LLMatcher | None:
+        """The matcher whose mask `finish` starts from, if any."""
+        return None if self._phase in (_Phase.THINKING, _Phase.OVER) else self._matcher
+
+    def push(self, token: int) -> None:
+        self.tokens.append(token)
+        if self._forced:
+            self._forced.popleft()
+        phase = self._phase
+        if phase is _Phase.OVER or token in self.request.stop_ids:
+            self._phase = _Phase.OVER
+        elif phase is _Phase.ANSWER:
+            self._answer([token])
+        elif phase is _Phase.GAP:
+            self._answer([] if token in self._compiled.vocabulary.line_break_ids else [token])
+        else:
+            (self._open if phase is _Phase.OPENING else self._think)(token)
+            self._enforce_budget()
+
+    def fail(self, message: str) -> None:
+        self.error, self._phase = self.error or message, _Phase.OVER
+
+    def finish(self, mask: Mask) -> None:
+        """`mask` is the active matcher's, or else allows every token."""
+        request = self.request
+        if self.is_over:
+            return
+        if self._forced:
+            mask[:] = 0
+            _allow(mask, [self._forced[0]])
+            return
+        if self._matcher is not None:
+            self._finish_grammar(mask, self._matcher)
+        banned = self._bans.after(self.tokens) if self._bans else []
+        if len(self.tokens) - len(request.prompt_ids) < request.sampler.min_tokens:
+            banned += request.stop_ids
+        if banned:
+            narrower = mask.copy()
+            _forbid(narrower, banned)
+            if narrower.any():
+                mask[:] = narrower
+
+    def _finish_grammar(self, mask: Mask, matcher: LLMatcher) -> None:
+        word, bit = divmod(self._vocab_size, 32)
+        if mask.data[word] >> bit & 1:
+            _forbid(mask, [self._vocab_size])
+            _allow(mask, self.request.stop_ids)
+        else:
+            _forbid(mask, self.request.stop_ids)
+        if self._phase is _Phase.OPENING:
+            _allow(mask, self._opener_ids[:1])
+        elif self._phase is _Phase.GAP:
+            _allow(mask, self._compiled.vocabulary.line_break_ids)
+        if matcher.is_error():
+            self.fail(f"The grammar cannot go on: {matcher.get_error()}")
+        elif not mask.any():
+            self.fail("The grammar needs a token that is a stop id. Change stop_token_ids.")
+
+    def _answer(self, tokens: list[int]) -> None:
+        self._phase = _Phase.ANSWER
+        if self._matcher is not None and not self._matcher.consume_tokens(tokens):
+            self.fail(f"The grammar cannot go on: {self._matcher.get_error()}")
+
+    def _open(self, token: int) -> None:
+        assert self._thinking is not None
+        if self._matcher is None:
+            opener = self._thinking.opener.encode()
+            self._recent = (self._recent + self._compiled.vocabulary.pieces[token]).lstrip()
+            if self._recent.startswith(opener):
+                self._phase = _Phase.THINKING
+            elif not opener.startswith(self._recent):
+                self._phase = _Phase.ANSWER
+            return
+        first, *rest = self._opener_ids
+        # A mere piece of the opener, such as `[`, belongs to the grammar if that can use it.
+        if token == first and not (rest and self._matcher.validate_tokens([token])):
+            self._phase = _Phase.THINKING
+            self._forced.extend(rest)
+        else:
+            self._answer([token])
+
+    def _think(self, token: int) -> None:
+        assert self._thinking is not None
+        closer, vocabulary = self._thinking.closer.encode(), self._compiled.vocabulary
+        self._num_thought += 1
+        self._recent = self._recent[-len(closer) :] + vocabulary.pieces[token]
+        _, is_closed, rest = self._recent.partition(closer)
+        if is_closed:
+            self._forced.clear()
+            self._phase = _Phase.GAP
+            if rest.strip():
+                self._answer(vocabulary.encode(rest.lstrip().decode(errors="replace")))
+
+    def _enforce_budget(self) -> None:
+        assert self._thinking is not None
+        budget = self._thinking.budget
+        is_spent = budget is not None and self._num_thought >= budget
+        if is_spent and self._phase is _Phase.THINKING and not self._forced:
+            self._forced.extend(self._compiled.vocabulary.encode(self._thinking.closer))
+
+
+def _allow(mask: Mask, token_ids: list[int]) -> None:
+    words = mask.data  # Far quicker than NumPy for a few elements.
+    for token in token_ids:
+        words[token >> 5] |= 1 << (token & 31)
+
+
+def _forbid(mask: Mask, token_ids: list[int]) -> None:
+    words = mask.data
+    for token in token_ids:
+        words[token >> 5] &= ~(1 << (token & 31))

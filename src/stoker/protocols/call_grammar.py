@@ -1,0 +1,72 @@
+"""The grammar of an answer that has to call a tool, or whose calls have to fit their schemas."""
+
+import re
+from collections.abc import Mapping
+
+from llguidance import regex_to_lark
+
+from stoker.core.constraints import Grammar
+from stoker.guides.grammars import combine, json_part, literal
+from stoker.protocols.output_formats import OutputFormat
+from stoker.protocols.toolbox import Toolbox
+from stoker.text.answers.formats import CallFrame
+
+_ANY_TEXT = "/(?s:.*)/"
+_BARE_CALL = r'/\s*\{\s*"(name|type)"(?s:.*)/'
+
+
+def call_grammar(
+    toolbox: Toolbox, frame: CallFrame, special_ids: Mapping[str, int], answer: OutputFormat | None
+) -> Grammar:
+    """Unless a call is forced, the model may give `answer` instead, or else write any text."""
+    frame_text = "".join(frame)
+    specials = sorted((each for each in special_ids if each in frame_text), key=len, reverse=True)
+    splitter = re.compile(f"({'|'.join(map(re.escape, specials)) or '(?!)'})")
+
+    def atoms(text: str) -> list[str]:
+        """Text never matches a special token, so those are named by id."""
+        return [
+            f"<[{special_ids[piece]}]>" if piece in specials else literal(piece)
+            for piece in splitter.split(text)
+            if piece
+        ]
+
+    def spelled(text: str) -> str:
+        return " ".join(atoms(text))
+
+    parts, calls = {}, []
+    before, _, after = frame.call.partition("ARGUMENTS")
+    for index, (name, tool) in enumerate(toolbox.callable_tools.items()):
+        schema = tool.parameters or {"additionalProperties": False}
+        parts[f"tool{index}"] = json_part({"type": "object", **schema}, is_exact=tool.is_strict)
+        calls.append(f"{spelled(before.replace('NAME', name))} @tool{index} {spelled(after)}")
+    more = f"({spelled(frame.between)} call)*" if toolbox.allows_parallel_calls else ""
+    rules = [
+        f"calls: {spelled(frame.lead)} call {more} {spelled(frame.closer)}",
+        f"call: {' | '.join(calls)}",
+    ]
+    opener = atoms(frame.opener)
+    if toolbox.must_call:
+        rules.append(f"start: {' '.join(opener)} calls")
+    elif answer is not None:
+        parts["answer"] = answer.part
+        rules.append(f"start: @answer | {' '.join(opener)} calls")
+    else:
+        rules += _after_any_text(frame.opener, opener)
+    return combine(
+        "\n".join(rules), parts, "tools" if answer is None else f"{answer.name} or tools"
+    )
+
+
+def _after_any_text(opener: str, atoms: list[str]) -> list[str]:
+    if not opener:
+        return ["start: TEXT | calls", f"TEXT: {_ANY_TEXT} & ~{_BARE_CALL}"]
+    for index, atom in enumerate(atoms):
+        if atom.startswith("<["):  # Whatever comes before it is just text.
+            return [f"start: TEXT ({' '.join(atoms[index:])} calls)?", f"TEXT: {_ANY_TEXT}"]
+    pattern = regex_to_lark(re.sub(r"([\[\]|])", r"\\\1", opener))
+    return [
+        "start: TEXT | opened calls",
+        f"TEXT: {_ANY_TEXT}",
+        f"opened[lazy]: /(?s:.*){pattern}/",
+    ]

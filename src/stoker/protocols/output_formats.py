@@ -1,0 +1,77 @@
+"""The many spellings of structured output, each read into a part of a grammar."""
+
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from stoker.core.checks import quoted
+from stoker.core.constraints import GuidedDecodingParams
+from stoker.core.errors import RequestError
+from stoker.guides.grammars import Part, part_for
+from stoker.protocols.fields import read_item, type_of, unsupported
+from stoker.protocols.job import Json
+
+
+class OutputFormat(NamedTuple):
+    part: Part
+    name: str  # The field that asked for it.
+
+
+class StructuredOutputs(Struct):
+    """vLLM's."""
+
+    json: Json | str | None = None
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+
+
+class _Schema(Struct):
+    schema: Json = {}
+
+
+class _Regex(Struct):
+    regex: str
+
+
+class _Ebnf(Struct):
+    ebnf: str
+
+
+def output_format(name: str, **wanted: Any) -> OutputFormat:
+    """`wanted` is as for `GuidedDecodingParams`."""
+    try:
+        params = GuidedDecodingParams(**wanted)
+    except RequestError as error:
+        raise RequestError(f"{name} is invalid. {error}", name) from None
+    return OutputFormat(part_for(params, name), name)
+
+
+def typed_format(value: Json | None, name: str) -> OutputFormat | None:
+    """OpenAI's `response_format`, TensorRT-LLM's further types, and the flat form of the others."""
+    kind = "text" if value is None else type_of(value, name)
+    if value is None or kind == "text":
+        return None
+    if kind == "json_object":
+        return output_format(name, json_object=True)
+    if kind == "regex":
+        return output_format(name, regex=read_item(value, _Regex, name).regex)
+    if kind == "ebnf":
+        return output_format(name, grammar=read_item(value, _Ebnf, name).ebnf)
+    if kind not in ("json_schema", "json"):
+        advice = "Use text, json_object, json_schema, regex or ebnf"
+        raise unsupported(name, advice, f"The {name} type {quoted(kind)}")
+    if value.get("json_schema") is not None:
+        return output_format(name, json=read_item(value["json_schema"], _Schema, name).schema)
+    if value.get("schema") is None:
+        raise RequestError(f"{name} has the type {kind}, but no schema.", name)
+    return output_format(name, json=read_item(value, _Schema, name).schema)
+
+
+def only_format(*formats: OutputFormat | None) -> OutputFormat | None:
+    given = [each for each in formats if each is not None]
+    if len(given) > 1:
+        first, second = given[0].name, given[1].name
+        raise RequestError(f"{first} and {second} each set the output's format. Send one.", second)
+    return given[0] if given else None

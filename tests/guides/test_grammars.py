@@ -1,0 +1,222 @@
+"""Whatever a model draws under the masks, the parser reads a valid answer from it."""
+
+import json
+import random
+import threading
+
+import numpy as np
+import pytest
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+from stoker import LLM, GuidedDecodingParams, OutputError, RequestError, SamplingParams
+from stoker.core.request import Request
+from stoker.core.rules import Rules, Thinking
+from stoker.guides import compiler
+from stoker.guides.grammars import grammar_of, json_part
+from stoker.guides.guide import Guide
+from stoker.guides.masks import build_masks
+from stoker.protocols.call_grammar import call_grammar
+from stoker.protocols.toolbox import Tool, Toolbox
+from stoker.text.answers import formats
+from stoker.text.answers.parser import AnswerParser
+from stoker.text.tokenizer import load_tokenizer
+
+FORMATS = {
+    name: each for name, each in vars(formats).items() if isinstance(each, formats.CallFormat)
+}
+MARKUP = [
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "｜DSML｜"),
+    *("<|tool_call>", "<tool_call|>", "<start_function_call>", "<end_function_call>"),
+    *formats.DEEPSEEK_V3.openers,
+    *formats.DEEPSEEK_V3.closers,
+    *formats.DEEPSEEK_V3.inner_markup,
+]
+SCHEMA = {
+    "type": "object",
+    "properties": {"s": {"type": "string", "maxLength": 3}, "on": {"type": "boolean"}},
+    "required": ["s", "on"],
+    "additionalProperties": False,
+}
+EOS = 256
+
+
+def is_valid(text):
+    value = json.loads(text)
+    return list(value) == ["s", "on"] and len(value["s"]) <= 3 and isinstance(value["on"], bool)
+
+
+class Model:
+    """Draws at random among the tokens that a guide allows."""
+
+    def __init__(self, folder, markup_kind):
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        backend = Tokenizer(models.BPE({token: i for i, token in enumerate(alphabet)}, []))
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+        backend.add_special_tokens(["<eos>"])
+        if markup_kind != "spelled":
+            backend.add_tokens([AddedToken(x, special=markup_kind == "special") for x in MARKUP])
+        backend.save(str(folder / "tokenizer.json"))
+        self.folder, self.tokenizer = str(folder), load_tokenizer(folder)
+        self.size = self.tokenizer.vocab_size
+        self.compiler = compiler.Compiler(self.size)
+
+    def write(self, grammar, seed, wish="", thinking=None):
+        """It writes `wish` for as long as that is allowed."""
+        rules = Rules(
+            grammar=grammar and grammar.source, thinking=thinking, tokenizer_folder=self.folder
+        )
+        self.compiler.hold([Request(0, [1], stop_ids=[EOS], rules=rules)])
+        (request,), _ = self.compiler.release(20)
+        guide, rng, ids = Guide(request, self.size), random.Random(seed), []
+        wished = self.tokenizer.encode(wish)
+        while EOS not in ids:
+            bits = np.unpackbits(build_masks([guide], self.size).view(np.uint8), bitorder="little")
+            allowed = np.flatnonzero(bits).tolist()
+            assert guide.error is None and max(allowed) < self.size and len(ids) < 3000
+            if wished and wished[0] in allowed:
+                ids.append(wished.pop(0))
+            else:
+                wished = []
+                ids.append(EOS if EOS in allowed and rng.random() < 0.6 else rng.choice(allowed))
+            guide.push(ids[-1])
+        return self.tokenizer.decode(ids[:-1])
+
+
+@pytest.fixture(scope="module", params=["special", "added", "spelled"])
+def model(request, tmp_path_factory):
+    return Model(tmp_path_factory.mktemp("vocabulary"), request.param)
+
+
+def toolbox_of(mode):
+    toolbox = Toolbox([])
+    for name in ("get", "get_all"):
+        toolbox.add(Tool(name, parameters=SCHEMA, is_strict=True), "tools")
+    toolbox.choose(mode)
+    return toolbox
+
+
+def calls_in(text, call_format):
+    parser = AnswerParser(None, call_format, schemas=dict.fromkeys(("get", "get_all"), SCHEMA))
+    parts = parser.push(text, is_last=True)
+    names, arguments = ([p.text for p in parts if p.kind == kind] for kind in ("call", "arguments"))
+    assert len(names) == len(arguments) and all(map(is_valid, arguments)), text
+    return names, "".join(part.text for part in parts if part.kind == "text")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_forced_and_strict_calls_are_valid_in_every_format(model, name):
+    call_format = FORMATS[name]
+    frame, special_ids = call_format.frame, model.tokenizer.special_ids
+
+    def answers(toolbox, wish=""):
+        grammar = call_grammar(toolbox, frame, special_ids, None)
+        return [calls_in(model.write(grammar, seed, wish), call_format) for seed in range(8)]
+
+    required = answers(toolbox_of("required"))
+    assert all(names and not text for names, text in required)
+    two = frame.write([(each, '{"s": "", "on": true}') for each in ("get", "get_all")])
+    assert answers(toolbox_of("required"), f"{two}<eos>")[0] == (["get", "get_all"], "")
+
+    named = toolbox_of("auto")
+    named.force("get_all")
+    assert answers(named) == [(["get_all"], "")] * 8
+
+    preamble = "Let me see." if frame.opener else ""
+    wrong = preamble + frame.write([("get", '{"s": 1}')])
+    assert all(
+        names[0] == "get" and text == preamble for names, text in answers(toolbox_of("auto"), wrong)
+    )
+    assert answers(toolbox_of("auto"), "No need.<eos>")[0] == ([], "No need.")
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+def test_a_grammar_starts_after_the_thinking(model, is_open):
+    grammar = grammar_of(json_part(SCHEMA), "schema")
+    opening = "" if is_open else "<think>"
+    for budget, wish, thought in [
+        (None, "Hm {.</think>\nNo", "Hm {.</think>\n"),
+        (None, "Hm<eos>", None),  # It cannot end before the answer.
+        (4, "Hm, well, now", "Hm, "),
+        (0, "Hm", ""),
+    ]:
+        thinking = Thinking("<think>", "</think>", is_open, 40 if thought is None else budget)
+        text = model.write(grammar, 0, opening + wish, thinking)
+        # The pieces of a spelled-out opener count against a budget.
+        if thought is not None and (is_open or not budget or model.size > EOS + 1):
+            assert text.startswith(opening + thought + ("" if budget is None else "</think>"))
+        assert is_valid(text.rpartition("</think>")[2])
+    if not is_open:
+        assert is_valid(model.write(grammar, 0, '{"s', Thinking("<think>", "</think>", False, 4)))
+
+
+def test_a_budget_alone_touches_only_thinking(model):
+    thinking = Thinking("<think>", "</think>", False, 3)
+    assert model.write(None, 0, "<b>no thought<eos>", thinking) == "<b>no thought"
+    assert model.write(None, 0, "<think>abcdef", thinking).startswith("<think>abc</think>")
+
+
+@pytest.fixture(scope="module")
+def llm(scripted):
+    with LLM(scripted, max_seq_len=256) as llm:
+        yield llm
+
+
+def answer(llm, **options):
+    (output,) = llm.generate("1", SamplingParams(max_tokens=200, **options), use_tqdm=False).outputs
+    assert output.finish_reason == "stop"
+    return output.text
+
+
+def test_a_grammar_wins_over_whatever_would_spoil_its_output(llm):
+    a, b = llm._text.tokenizer.encode("ab")
+    text = answer(
+        llm,
+        guided_decoding=GuidedDecodingParams(regex="[ab]{3}c"),
+        stop="b",
+        stop_token_ids=[a],
+        logit_bias={a: 100},
+        bad="c",
+        min_tokens=50,
+        ignore_eos=True,
+        include_stop_str_in_output=True,
+    )
+    assert text == "bbbc"
+    with pytest.raises(OutputError, match="stop id"):
+        answer(llm, guided_decoding=GuidedDecodingParams(choice=["b"]), stop_token_ids=[b])
+
+
+@pytest.mark.parametrize(
+    ("wanted", "cause"),
+    [
+        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": "{"}, "cannot be read"),
+        ({"json": {"enum": ["x" * 2**20]}}, "larger than 1 MiB"),
+        ({"json": {"const": float("nan")}}, "as JSON"),
+        ({"regex": "(a"}, "unclosed group"),
+        ({"choice": ["\ud800"]}, "as JSON"),
+        ({"grammar": "root ::= missing"}, "missing"),
+        ({"regex": "a", "json_object": True}, "exactly one"),
+    ],
+)
+def test_a_bad_grammar_is_refused(llm, wanted, cause):
+    with pytest.raises(RequestError, match=cause):
+        answer(llm, guided_decoding=GuidedDecodingParams(**wanted))
+
+
+def test_a_slow_grammar_delays_nobody_and_can_be_cancelled(llm, monkeypatch):
+    may_finish, build = threading.Event(), compiler._matcher
+
+    def slowly(vocabulary, grammar):
+        assert "slow" not in grammar or may_finish.wait(60)
+        return build(vocabulary, grammar)
+
+    monkeypatch.setattr(compiler, "_matcher", slowly)
+    params = SamplingParams(guided_decoding=GuidedDecodingParams(choice=["slow"]))
+    slow, abandoned = (llm.generate_async("1", params) for _ in range(2))
+    assert answer(llm, guided_decoding=GuidedDecodingParams(choice=["quick"])) == "quick"
+    abandoned.abort()
+    assert abandoned.result().outputs[0].finish_reason == "cancelled"
+    assert not slow.finished
+    may_finish.set()
+    assert slow.result().outputs[0].text == "slow"

@@ -1,0 +1,125 @@
+"""Structured output, forced calls and thinking budgets, on every protocol."""
+
+import json
+import re
+from typing import Literal
+
+import pydantic
+import pytest
+
+from tests.support.scripted import CALLS, PLAIN, THINK
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+
+class Forecast(pydantic.BaseModel):
+    model_config = {"extra": "forbid"}
+    city: Literal["Zürich", "Bern"]
+    wet: bool
+
+
+SCHEMA = Forecast.model_json_schema()
+WEATHER = {"name": "weather", "parameters": SCHEMA}
+TOOLS = [{"type": "function", "function": each} for each in ({"name": "clock"}, WEATHER)]
+
+
+def ask(cue):
+    return [{"role": "user", "content": f"Say {cue}"}]
+
+
+@pytest.mark.parametrize("cue", [PLAIN, THINK])
+def test_each_client_parses_an_answer_that_follows_the_thinking(
+    openai_client, anthropic_client, cue
+):
+    reply = openai_client.chat.completions.parse(
+        model="m", messages=ask(cue), response_format=Forecast, n=2
+    )
+    for choice in reply.choices:
+        assert isinstance(choice.message.parsed, Forecast)
+        assert cue == PLAIN or choice.message.reasoning == "Let me see."
+    with openai_client.responses.stream(model="m", input=ask(cue), text_format=Forecast) as stream:
+        assert isinstance(stream.get_final_response().output_parsed, Forecast)
+    message = anthropic_client.messages.create(
+        model="m",
+        messages=ask(cue),
+        max_tokens=500,
+        output_config={"format": {"type": "json_schema", "schema": SCHEMA}},
+    )
+    Forecast.model_validate_json(message.content[-1].text)
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"structured_outputs": {"choice": ["yes", 'say "no"']}}, 'yes|say "no"'),
+        ({"structured_outputs": {"grammar": 'root ::= "a" [0-9] ("b" | "c")'}}, r"a\d[bc]"),
+        ({"guided_grammar": 'start: "x" NUMBER\nNUMBER: /[1-3]{2}/'}, "x[1-3]{2}"),
+        ({"guided_regex": r"\d{3}/\w"}, r"[0-9]{3}/[0-9A-Za-z_]"),
+        ({"guided_json": json.dumps({"enum": [1, None]})}, "1|null"),
+        ({"response_format": {"type": "regex", "regex": "é{2}"}}, "éé"),
+        ({"response_format": {"type": "json_object"}, "logit_bias": {"92": 100}}, r"\{\}"),
+    ],
+)
+def test_every_spelling_of_a_format(scripted_server, fields, pattern):
+    fields = {"prompt": PLAIN, "max_tokens": 50, "stop": "1", **fields}
+    _, headers, body = scripted_server.fetch("/v1/completions", fields)
+    (choice,) = json.loads(body)["choices"]
+    assert re.fullmatch(pattern, choice["text"])
+    assert (choice["finish_reason"], headers["X-Stoker-Ignored-Fields"]) == ("stop", "stop")
+
+
+def test_a_call_can_be_forced_on_every_protocol(openai_client, anthropic_client):
+    options = {"model": "m", "messages": ask(THINK), "tools": TOOLS}
+    named = {"type": "function", "function": {"name": "weather"}}
+    with openai_client.chat.completions.stream(**options, tool_choice=named, n=2) as stream:
+        for choice in stream.get_final_completion().choices:
+            (call,) = choice.message.tool_calls
+            Forecast.model_validate_json(call.function.arguments)
+            assert (call.function.name, choice.finish_reason) == ("weather", "tool_calls")
+            assert choice.message.reasoning == "Let me see."
+    (choice,) = openai_client.chat.completions.create(**options, tool_choice="required").choices
+    assert choice.message.tool_calls and choice.message.content is None
+
+    response = openai_client.responses.create(
+        model="m",
+        input=PLAIN,
+        tools=[{"type": "function", **WEATHER}],
+        tool_choice={"type": "function", "name": "weather"},
+    )
+    Forecast.model_validate_json(response.output[-1].arguments)
+    for choice in ({"type": "tool", "name": "weather"}, {"type": "any"}):
+        tools = [{"name": "weather", "input_schema": SCHEMA}]
+        message = anthropic_client.messages.create(
+            model="m", messages=ask(PLAIN), max_tokens=2000, tools=tools, tool_choice=choice
+        )
+        assert message.stop_reason == "tool_use"
+        Forecast.model_validate(message.content[-1].input)
+
+
+def test_a_strict_tool_leaves_the_model_its_choice_but_not_its_arguments(openai_client):
+    tools = [{"type": "function", "function": WEATHER | {"strict": True}}]
+
+    def answer(cue):
+        options = {"model": "m", "tools": tools, "parallel_tool_calls": False, "temperature": 0}
+        return (
+            openai_client.chat.completions.create(**options, messages=ask(cue)).choices[0].message
+        )
+
+    assert answer(THINK).content == "It is four."
+    message = answer(CALLS)
+    assert message.content == "Checking."
+    Forecast.model_validate_json(message.tool_calls[0].function.arguments)
+
+
+def test_a_budget_closes_the_thinking(openai_client, anthropic_client):
+    budget = {"thinking_token_budget": 1}
+    reply = openai_client.chat.completions.create(model="m", messages=ask(THINK), extra_body=budget)
+    assert (reply.choices[0].message.reasoning, reply.choices[0].message.content) == (
+        "Let me",
+        "It is four.",
+    )
+    thinking = {"type": "enabled", "budget_tokens": 1}
+    message = anthropic_client.messages.create(
+        model="m", messages=ask(THINK), max_tokens=50, thinking=thinking
+    )
+    assert (message.content[0].thinking, message.content[1].text) == ("Let me", "It is four.")
