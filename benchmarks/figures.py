@@ -28,6 +28,7 @@ class Row:
     counts: tuple[int, int] = (1, 1)  # Requests, or a peer's repeats: in a full and a short run.
     concurrency: int | None = None  # None queues every request at once.
     sampled: bool = False  # Temperature 0.8 with top-p 0.95.
+    has_schema: bool = False  # Every request carries `RECORDS`.
     published: float | None = None
     source: str = "TensorRT-LLM"
 
@@ -44,12 +45,32 @@ class Ratio:
 
 MANY, FEW = (30_000, 8192), (16, 4)
 USERS = (5120, 2048)
+# Too long to finish. Strings are bounded, since random weights would seldom close one.
+RECORDS = {
+    "type": "array",
+    "minItems": 20,
+    "items": {
+        "type": "object",
+        "properties": {
+            "name": {"type": "string", "maxLength": 30},
+            "age": {"type": "integer", "minimum": 0, "maximum": 120},
+            "role": {"enum": ["admin", "editor", "viewer"]},
+            "active": {"type": "boolean"},
+        },
+        "required": ["name", "age", "role", "active"],
+        "additionalProperties": False,
+    },
+}
 
 # fmt: off
 ROWS = [
     Row("start-cold", "Start to ready, kernel cache empty", "server", "start"),
     Row("start-warm", "Start to ready, kernel cache warm", "server", "start"),
     Row("http-256", "256 users over HTTP", "server", "throughput", counts=USERS, concurrency=256),
+    Row("http-64", "64 users over HTTP", "server", "throughput", counts=(1280, 512),
+        concurrency=64),
+    Row("http-64-schema", "64 users with a JSON schema", "server", "throughput",
+        counts=(1280, 512), concurrency=64, has_schema=True),
 
     Row("fp8-one-user", "One user, FP8", "fp8", "user_rate", counts=FEW, concurrency=1,
         published=227, source="NIM"),
@@ -89,6 +110,7 @@ ROWS = [
 
 RATIOS = [
     Ratio("http-over-in-process", "http-256", "fp8-256-users"),
+    Ratio("schema-over-plain", "http-64-schema", "http-64"),
     Ratio("sampled-over-greedy", "fp8-sampled", "fp8-128-128"),
     Ratio("one-user-over-transformers", "bf16-one-user", "transformers-one-user"),
     Ratio("one-user-over-compiled", "bf16-one-user", "transformers-compiled"),

@@ -16,7 +16,7 @@ from typing import Any
 
 import stoker
 from dummy_model import write_dummy_model
-from figures import Row
+from figures import RECORDS, Row
 from results import record
 from stoker.tools.bench.endpoint import Endpoint
 from stoker.tools.bench.in_process import describe_setup, measure, versions
@@ -165,7 +165,8 @@ def run_server_rows(run: Run, rows: list[Row]) -> None:
 
 
 def _run_http_row(run: Run, row: Row, url: str, context: dict[str, Any]) -> None:
-    endpoint = Endpoint(url=url, timeout_s=60).with_model()
+    extra_body = {"structured_outputs": {"json": RECORDS}} if row.has_schema else {}
+    endpoint = Endpoint(url=url, extra_body=extra_body, timeout_s=60).with_model()
     input_len, output_len = run.lengths(row)
     run_load(endpoint, random_text_requests(8, input_len, min(output_len, 8)), concurrency=8)
     requests = random_text_requests(run.count(row), input_len, output_len)

@@ -51,6 +51,8 @@ def test_each_kernel_matches_the_reference(ops, ending, form):
     tolerance = TOLERANCE[ops.dtype]
     if form != "plain" and (DEVICE.type == "cuda" or ops.dtype == torch.float32):
         tolerance = max(tolerance, 3e-3)  # FP8 products are summed in fewer bits.
+    if form == "fp8_pc_pt" and DEVICE.type == "cuda":
+        tolerance = TOLERANCE[torch.bfloat16]  # The library's product passes through it.
     for rows, tactic in tactics_for(ops, linear):
         ops.tactics.force(site_of(linear, ops.dtype), tactic)
         x = linear_input(ops, linear, rows)

@@ -42,7 +42,8 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(429, json.dumps({"error": {"message": "<i>full</i>\x1b[2J"}}))
         else:  # Two chunks, however many tokens: counts must come from the usage.
             text = {"choices": [{"text": "é"}]}
-            self.reply(200, events(text, text, usage(body["max_tokens"])) + "data: [DONE]\n\n")
+            counts = usage(min(body["max_tokens"], self.server.most_tokens))
+            self.reply(200, events(text, text, counts) + "data: [DONE]\n\n")
 
     def reply(self, status, text):
         self.send_response(status)
@@ -58,6 +59,7 @@ def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.received, server.barrier, server.refuses = [], None, lambda body: False
+        server.most_tokens = 10**9
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -192,3 +194,13 @@ def test_url_forms(server, suffix):
     assert Endpoint(url=server.url + suffix).request_url == f"{server.url}/v1/completions"
     with pytest.raises(StokerError, match="must look like"):
         Endpoint(url=server.url.removeprefix("http://") + suffix)
+
+
+def test_extra_fields_are_sent_and_short_outputs_are_reported(server):
+    assert "ended early" not in bench(server, "--output-len", 9).output
+    bench(server, "--extra-body", '{"tag": 1}')
+    assert server.received[-1][2]["tag"] == 1
+    server.most_tokens = 8
+    done = bench(server, "--output-len", 9)
+    assert "Outputs ended early: 64 tokens of the 72" in done.output
+    assert "--extra-body" in str(bench(server, "--extra-body", "[]").exception)

@@ -2,8 +2,9 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
+import msgspec
 import typer
 
 from stoker.cli.options import TokenizerFlag, open_llm, with_engine_flags
@@ -69,11 +70,11 @@ def _add_in_process_command(name: str, summary: str, default_concurrency: int | 
         has_text = any(isinstance(request.prompt, str) for request in requests)
         skip_tokenizer = not has_text and tokenizer is None
         with open_llm(config, tokenizer=tokenizer, skip_tokenizer_init=skip_tokenizer) as llm:
-            unlimited_count = 16 if llm.info.device == "cpu" else 8192
+            lengths = (input_len or _DEFAULT_LEN, output_len or _DEFAULT_LEN)
+            unlimited_count = _queued_count(llm.info.device, sum(lengths))
             requests = requests or random_id_requests(
                 num_requests or (_default_count(concurrency) if concurrency else unlimited_count),
-                input_len or _DEFAULT_LEN,
-                output_len or _DEFAULT_LEN,
+                *lengths,
                 llm.info.vocab_size,
             )
             setup = describe_setup(llm, config.model, config.load_format == "dummy")
@@ -128,6 +129,9 @@ def serve(
     ignore_eos: Annotated[
         bool, typer.Option(help="Ask for whole outputs; some servers refuse the field.")
     ] = True,
+    extra_body: Annotated[
+        str, typer.Option(metavar="JSON", help="More fields for every request.")
+    ] = "{}",
     goodput_first_token_ms: Annotated[
         float, typer.Option(min=0, help="Goodput's bound on the first token.")
     ] = 1000,
@@ -182,6 +186,7 @@ def serve(
         temperature=float(top_p is not None) if temperature is None else temperature,
         top_p=top_p,
         ignore_eos=ignore_eos,
+        extra_body=_read_extra_body(extra_body),
         timeout_s=timeout,
     ).with_model()
     sweep = Sweep(
@@ -237,6 +242,18 @@ def _read_dataset(
     if path and (input_len or output_len):
         raise ConfigError("A dataset brings its own lengths: leave out --input-len, --output-len.")
     return read_dataset(path, num_requests) if path else []
+
+
+def _read_extra_body(text: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ConfigError(f"--extra-body must be a JSON object. {error}.") from None
+
+
+def _queued_count(device: str, request_len: int) -> int:
+    """About as many tokens whatever the lengths, and so about as much time."""
+    return max((16 if device == "cpu" else 8192) * 2 * _DEFAULT_LEN // request_len, 8)
 
 
 def _default_count(users: int | None, rate: float | None = None) -> int:

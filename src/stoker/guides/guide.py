@@ -99,20 +99,18 @@ class Guide:
                 mask[:] = narrower
 
     def _finish_grammar(self, mask: Mask, matcher: LLMatcher) -> None:
-        word, bit = divmod(self._vocab_size, 32)
-        if mask.data[word] >> bit & 1:
+        stop_ids, words = self.request.stop_ids, mask.data
+        if words[self._vocab_size >> 5] >> (self._vocab_size & 31) & 1:
             _forbid(mask, [self._vocab_size])
-            _allow(mask, self.request.stop_ids)
-        else:
-            _forbid(mask, self.request.stop_ids)
+            _allow(mask, stop_ids)
+        elif _forbid(mask, stop_ids) and not mask.any():
+            self.fail("The grammar needs a token that is a stop id. Change stop_token_ids.")
         if self._phase is _Phase.OPENING:
             _allow(mask, self._opener_ids[:1])
         elif self._phase is _Phase.GAP:
             _allow(mask, self._compiled.vocabulary.line_break_ids)
         if matcher.is_error():
             self.fail(f"The grammar cannot go on: {matcher.get_error()}")
-        elif not mask.any():
-            self.fail("The grammar needs a token that is a stop id. Change stop_token_ids.")
 
     def _answer(self, tokens: list[int]) -> None:
         self._phase = _Phase.ANSWER
@@ -163,7 +161,11 @@ def _allow(mask: Mask, token_ids: list[int]) -> None:
         words[token >> 5] |= 1 << (token & 31)
 
 
-def _forbid(mask: Mask, token_ids: list[int]) -> None:
-    words = mask.data
+def _forbid(mask: Mask, token_ids: list[int]) -> bool:
+    """Returns whether any of them was allowed."""
+    words, was_allowed = mask.data, False
     for token in token_ids:
-        words[token >> 5] &= ~(1 << (token & 31))
+        if words[token >> 5] & (bit := 1 << (token & 31)):
+            words[token >> 5] ^= bit
+            was_allowed = True
+    return was_allowed

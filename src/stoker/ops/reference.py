@@ -184,6 +184,7 @@ class ReferenceOps:
             settings, scores = tables.settings[slot].cpu().numpy(), row.cpu().numpy()
             history = tables.history[tables.pages[slot, : position // page_size + 1]]
             sampling.penalize(scores, settings, history.flatten()[: position + 1].cpu().numpy())
+            row.copy_(torch.from_numpy(scores))
             drawn.append(sampling.draw(scores, settings, position))
         out.copy_(torch.tensor(drawn))
         tables.last_sampled[slots] = out

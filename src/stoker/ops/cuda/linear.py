@@ -1,5 +1,6 @@
 """Linear layers on a GPU: the tactics that can run one, and how each is launched."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,13 +40,10 @@ def _is_aligned(linear: Linear) -> bool:
     return linear.weight.shape[1] % 16 == 0 and linear.output_width % 16 == 0
 
 
-def _suits_cublas(gpu: Gpu, linear: Linear, dtype: torch.dtype) -> bool:
+def _suits_cublas(linear: Linear, dtype: torch.dtype) -> bool:
     if linear.weight.dtype != FP8:
         return linear.reader != "sampler" or linear.bias is None
-    if not _is_aligned(linear) or linear.reader == "sampler" or dtype == torch.float32:
-        return False
-    is_rowwise = _per_token(linear) or _per_channel(linear)
-    return not is_rowwise or (gpu.hopper and dtype == torch.bfloat16)
+    return _is_aligned(linear) and linear.reader != "sampler" and dtype != torch.float32
 
 
 def _suits_tiles(gpu: Gpu, linear: Linear, dtype: torch.dtype) -> bool:
@@ -68,7 +66,7 @@ def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -> T
         depth = min(2048 // itemsize, triton.next_power_of_2(inputs))
         return Tactic("gemv", 1, 2, depth, num_warps=max(depth * itemsize // 512, 1))
     few_rows = 64 if gpu.hopper else 32
-    if (rows <= few_rows and itemsize < 4) or not _suits_cublas(gpu, linear, dtype):
+    if (rows <= few_rows and itemsize < 4) or not _suits_cublas(linear, dtype):
         # Too few programs to fill the card: give each a deeper pipeline, and split K if possible.
         is_narrow = triton.cdiv(outputs, 64) * triton.cdiv(rows, 64) < gpu.num_sms and inputs > 2047
         depth_bytes, stages = (128, 4) if not gpu.hopper else (512, 3) if is_narrow else (256, 4)
@@ -85,7 +83,7 @@ def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -
     outputs, inputs = linear.weight.shape
     itemsize = linear.weight.itemsize
     found = [default_tactic(gpu, linear, dtype, rows)]
-    if _suits_cublas(gpu, linear, dtype):
+    if _suits_cublas(linear, dtype):
         found.append(CUBLAS)
     prefetches = (0, 1) if _may_prefetch(gpu, linear) else (0,)
     if rows == 1:
@@ -141,7 +139,7 @@ def run_linear(
     if tactic.kernel == "cublas":
         if out is not None and adds:
             return out.addmm_(values, linear.weight.T)
-        values = _cublas_product(x, linear, dtype, out)
+        values = _cublas_product(gpu, x, linear, dtype, out)
         if linear.activation is None and out_scale is None:
             return values
     if out is None:
@@ -191,20 +189,27 @@ def run_linear(
     return out
 
 
+def _fp8_product(gpu: Gpu, x: Quantized, linear: Linear, dtype: torch.dtype) -> Tensor:
+    assert linear.weight_scale is not None
+    multiply = partial(torch._scaled_mm, x.values, linear.weight.T, use_fast_accum=True)
+    if not (_per_token(linear) or _per_channel(linear)):
+        return multiply(x.scale, linear.weight_scale, linear.bias, out_dtype=dtype)
+    if gpu.hopper and dtype == torch.bfloat16:
+        x_scale = x.scale.expand(len(x.values), 1).contiguous()
+        weight_scale = linear.weight_scale.expand(1, len(linear.weight)).contiguous()
+        return multiply(x_scale, weight_scale, linear.bias, out_dtype=dtype)
+    # Elsewhere the library takes no scales by row. Unscaled sums need bfloat16's range.
+    one = x.scale.new_ones(1)
+    y = multiply(one, one, out_dtype=torch.bfloat16).mul_(x.scale).mul_(linear.weight_scale)
+    return (y if linear.bias is None else y.add_(linear.bias)).to(dtype)
+
+
 def _cublas_product(
-    x: Activations, linear: Linear, dtype: torch.dtype, logits: Tensor | None
+    gpu: Gpu, x: Activations, linear: Linear, dtype: torch.dtype, logits: Tensor | None
 ) -> Tensor:
-    weight = linear.weight.T
     if isinstance(x, Quantized):
-        assert linear.weight_scale is not None
-        x_scale, weight_scale = x.scale, linear.weight_scale
-        if _per_token(linear) or _per_channel(linear):
-            x_scale = x_scale.expand(len(x.values), 1).contiguous()
-            weight_scale = weight_scale.expand(1, weight.shape[1]).contiguous()
-        scales = (x_scale, weight_scale)
-        return torch._scaled_mm(
-            x.values, weight, *scales, linear.bias, out_dtype=dtype, use_fast_accum=True
-        )
+        return _fp8_product(gpu, x, linear, dtype)
+    weight = linear.weight.T
     if linear.reader != "sampler" or dtype == torch.float32:
         if linear.bias is not None:
             return torch.addmm(linear.bias, x, weight, out=logits)

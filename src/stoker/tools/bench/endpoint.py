@@ -29,6 +29,7 @@ class Endpoint:
     temperature: float = 0.0
     top_p: float | None = None
     ignore_eos: bool = True
+    extra_body: dict[str, Any] = field(default_factory=dict)
     timeout_s: float = 600.0
 
     def __post_init__(self) -> None:
@@ -71,6 +72,7 @@ class Endpoint:
             shared["top_p"] = self.top_p
         if self.ignore_eos:
             shared["ignore_eos"] = True
+        shared |= self.extra_body
         is_chat = self.request_url.endswith("/chat/completions")
         if is_chat and not all(isinstance(request.prompt, str) for request in requests):
             raise ConfigError("Chat takes text, and the dataset holds token ids. Leave out --chat.")

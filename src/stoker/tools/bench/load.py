@@ -51,6 +51,7 @@ class LoadResult(Struct, frozen=True, kw_only=True):
     request_ms: Percentiles | None
     num_client_processes: int
     client_cpu_share: float  # Of the busiest one.
+    asked_tokens: int = 0  # The output that the requests allowed.
 
     @property
     def label(self) -> str:
@@ -116,7 +117,8 @@ def run_load(
         ]
     else:
         raise ConfigError("Give a concurrency or a rate, and not both.")
-    return summarize(_run_jobs(jobs), concurrency, rate, objectives or Objectives())
+    result = summarize(_run_jobs(jobs), concurrency, rate, objectives or Objectives())
+    return msgspec.structs.replace(result, asked_tokens=sum(each.output_len for each in requests))
 
 
 def poisson_arrivals(count: int, rate: float, seed: int | None = None) -> list[float]:

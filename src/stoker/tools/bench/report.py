@@ -84,6 +84,11 @@ def format_load(result: "LoadResult") -> str:
 
 def load_warnings(result: "LoadResult") -> list[str]:
     warnings = [f"{count:,} failed: {error}" for error, count in list(result.errors.items())[:5]]
+    if not result.errors and result.output_tokens < result.asked_tokens:
+        warnings.append(
+            f"Outputs ended early: {result.output_tokens:,} tokens of the {result.asked_tokens:,} "
+            "asked for. EOS, a grammar or the server's context cut them short."
+        )
     if (
         result.client_cpu_share > _BUSY_CLIENT_SHARE
         and result.duration_s > _LEAST_TELLING_DURATION_S
