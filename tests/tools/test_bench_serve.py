@@ -43,7 +43,7 @@ class Handler(BaseHTTPRequestHandler):
         else:  # Two chunks, however many tokens: counts must come from the usage.
             text = {"choices": [{"text": "é"}]}
             counts = usage(min(body["max_tokens"], self.server.most_tokens))
-            self.reply(200, events(text, text, counts) + "data: [DONE]\n\n")
+            self.reply(200, events(*[text] * self.server.num_chunks, counts) + "data: [DONE]\n\n")
 
     def reply(self, status, text):
         self.send_response(status)
@@ -59,7 +59,7 @@ def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.received, server.barrier, server.refuses = [], None, lambda body: False
-        server.most_tokens = 10**9
+        server.most_tokens, server.num_chunks = 10**9, 2
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -204,3 +204,11 @@ def test_extra_fields_are_sent_and_short_outputs_are_reported(server):
     done = bench(server, "--output-len", 9)
     assert "Outputs ended early: 64 tokens of the 72" in done.output
     assert "--extra-body" in str(bench(server, "--extra-body", "[]").exception)
+
+
+def test_a_result_larger_than_a_pipe_arrives_when_python_is_unbuffered(server, monkeypatch):
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")
+    server.num_chunks = 20_000
+    requests = random_text_requests(4, 2, 5)
+    result = run_load(Endpoint(url=server.url), requests, concurrency=2, num_processes=2)
+    assert (result.num_requests, result.errors) == (4, {})

@@ -224,7 +224,9 @@ def _main() -> None:
         if sys.platform != "win32":  # Stdin closes when the parent dies, and the load must stop.
             runner.get_loop().add_reader(sys.stdin.fileno(), sys.exit, 1)
         result = runner.run(run_job(job, start))
-    sys.stdout.buffer.write(msgspec.msgpack.encode(result))
+    # Under PYTHONUNBUFFERED, stdout's own `write` may stop at the pipe's capacity.
+    with open(sys.stdout.fileno(), "wb", closefd=False) as to_parent:
+        to_parent.write(msgspec.msgpack.encode(result))
 
 
 if __name__ == "__main__":
