@@ -15,6 +15,7 @@ from stoker.api.outputs import RequestOutput
 from stoker.api.prompts import Prompt, encode_prompts, list_params, list_prompts, plain_prompt
 from stoker.api.translator import Translator
 from stoker.api.waiting import Batch
+from stoker.checkpoint.manifest import open_engine
 from stoker.core.config import EngineConfig, KvCacheConfig, SchedulerConfig
 from stoker.core.errors import ConfigError, EngineError
 from stoker.core.logs import show_logs
@@ -58,6 +59,8 @@ class LLM:
         disable_overlap_scheduler: bool = False,
         kv_cache_config: KvCacheConfig | None = None,
         scheduler_config: SchedulerConfig | None = None,
+        verify_key: str | Path | None = None,
+        trust_engine: bool = False,
     ) -> None:
         show_logs()
         config = EngineConfig(
@@ -75,7 +78,10 @@ class LLM:
             disable_overlap_scheduler=disable_overlap_scheduler,
             kv_cache_config=KvCacheConfig() if kv_cache_config is None else kv_cache_config,
             scheduler_config=SchedulerConfig() if scheduler_config is None else scheduler_config,
+            verify_key=verify_key,  # type: ignore[arg-type]
+            trust_engine=trust_engine,
         )
+        open_engine(config.model, config.verify_key)  # Before its chat template is read.
         if skip_tokenizer_init and (tokenizer is not None or chat_template is not None):
             raise ConfigError("skip_tokenizer_init leaves no use for tokenizer or chat_template.")
         if trust_remote_code:

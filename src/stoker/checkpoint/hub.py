@@ -12,10 +12,9 @@ from pathlib import Path
 from stoker.checkpoint.layout import choose_weight_entry, is_index, weight_files
 from stoker.core.errors import ModelError
 
-_SMALL_FILES = (
-    "config.json",
+_CONFIG_FILES = ("config.json", "hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_CURRENT_TEXT_FILES = (
     "generation_config.json",
-    "hf_quant_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -24,8 +23,10 @@ _SMALL_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
+_SMALL_FILES = _CONFIG_FILES + _CURRENT_TEXT_FILES
 # The same vocabulary as tokenizer.json, in older forms.
 _LEGACY_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
+TEXT_FILES = _CURRENT_TEXT_FILES + _LEGACY_TOKENIZER_FILES
 # Names from before the Hub had owners. Resolving them here keeps one copy in the cache.
 _OWNERS = {
     "gpt2": "openai-community",

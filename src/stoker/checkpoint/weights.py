@@ -54,6 +54,13 @@ def open_weights(folder: Path) -> Weights:
     return Weights(source, _open_shards(source) if is_index(entry) else _open_file(source))
 
 
+def open_weight_files(folder: Path, names: list[str]) -> Weights:
+    """The tensors of every safetensors file among `names`."""
+    paths = [folder / name for name in names if name.endswith(".safetensors")]
+    readers = {name: reader for path in paths for name, reader in _open_file(path).items()}
+    return Weights(paths[0] if len(paths) == 1 else folder, readers)
+
+
 def _open_shards(index: Path) -> _Readers:
     shard_of = read_index(index)
     shards = {}

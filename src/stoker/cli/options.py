@@ -18,6 +18,7 @@ import typer
 
 from stoker.core.config import (
     DTYPES,
+    KV_CACHE_DTYPES,
     QUANTIZATIONS,
     CapacitySchedulerPolicy,
     EngineConfig,
@@ -34,6 +35,10 @@ TokenizerFlag = Annotated[
 ChatTemplateFlag = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A Jinja template to use for chat.")
 ]
+VerifyKeyFlag = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="Refuse all but an engine that this public key verifies."),
+]
 
 
 def _flag(text: str, *names: str) -> Any:
@@ -46,19 +51,20 @@ def _switch(text: str, name: str) -> Any:
 
 def engine_config(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A Hugging Face name, or a folder.")
+        str,
+        typer.Argument(metavar="MODEL", help="A Hugging Face name, a model's folder or an engine."),
     ],
     revision: Annotated[str | None, _flag("The Hub branch, tag or commit.")] = None,
     device: Annotated[str, _flag("auto, cpu, cuda or cuda:N.")] = "auto",
     dtype: Annotated[str, _flag(f"One of {', '.join(DTYPES)}.")] = "auto",
     quantization: Annotated[
-        str | None, _flag(f"Quantize while loading: {' or '.join(QUANTIZATIONS)}.")
+        str | None, _flag(f"Quantize while loading: {', '.join(QUANTIZATIONS)}.")
     ] = None,
     load_format: Annotated[str, _flag("auto, or dummy for random weights.")] = "auto",
     max_batch_size: Annotated[int | None, _flag("Most sequences running at once.")] = None,
     max_num_tokens: Annotated[int | None, _flag("Most tokens computed in one step.")] = None,
     max_seq_len: Annotated[int | None, _flag("The context: prompt plus output.")] = None,
-    kv_cache_dtype: Annotated[str, _flag("auto or fp8.")] = "auto",
+    kv_cache_dtype: Annotated[str, _flag(f"One of {', '.join(KV_CACHE_DTYPES)}.")] = "auto",
     free_gpu_memory_fraction: Annotated[
         float,
         _flag(
@@ -80,6 +86,10 @@ def engine_config(
     overlap_scheduler: Annotated[
         bool, _switch("Plan the next step while one runs.", "overlap-scheduler")
     ] = True,
+    verify_key: VerifyKeyFlag = None,
+    trust_engine: Annotated[
+        bool, _flag("Use an engine's compiled kernels without a signature.", "--trust-engine")
+    ] = False,
 ) -> EngineConfig:
     return EngineConfig(
         model=model,
@@ -104,6 +114,8 @@ def engine_config(
         scheduler_config=SchedulerConfig(
             capacity_scheduler_policy=scheduler_policy  # type: ignore[arg-type]
         ),
+        verify_key=verify_key,
+        trust_engine=trust_engine,
     )
 
 
@@ -116,7 +128,10 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
+        from stoker.checkpoint.manifest import open_engine
+
         config = engine_config(**{name: values.pop(name) for name in shared})
+        open_engine(config.model, config.verify_key)  # Before any process reads its templates.
         command(config, **values)
 
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -7,10 +7,11 @@ from enum import StrEnum
 
 from stoker.core.checks import Checks
 from stoker.core.errors import ConfigError
+from stoker.core.schemes import KV_CACHE_RANGES, SCHEMES, SEARCHED_FORMATS
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
-QUANTIZATIONS = ("fp8", "fp8_pc_pt")
-KV_CACHE_DTYPES = ("auto", "fp8")
+QUANTIZATIONS = tuple(name for name in SCHEMES if name not in SEARCHED_FORMATS)
+KV_CACHE_DTYPES = ("auto", *KV_CACHE_RANGES)
 LOAD_FORMATS = ("auto", "dummy")
 
 _check = Checks(lambda message, _name: ConfigError(message))
@@ -38,7 +39,7 @@ class KvCacheConfig:
     max_tokens: int | None = None
     free_gpu_memory_fraction: float = 0.9
     tokens_per_block: int | None = None  # A power of two up to 128; chosen by device when unset.
-    dtype: str = "auto"  # "auto" or "fp8"
+    dtype: str = "auto"  # "auto", "fp8", "int8" or "nvfp4"
 
     def __post_init__(self) -> None:
         _check.flag("enable_block_reuse", self.enable_block_reuse)
@@ -72,7 +73,7 @@ class EngineConfig:
     revision: str | None = None
     load_format: str = "auto"  # "auto" or "dummy"
     dtype: str = "auto"  # "auto", "bfloat16", "float16" or "float32"
-    quantization: str | None = None  # "fp8" or "fp8_pc_pt"
+    quantization: str | None = None  # One of QUANTIZATIONS.
     device: str = "auto"  # "auto", "cpu", "cuda" or "cuda:N"
     max_batch_size: int | None = None
     max_num_tokens: int | None = None
@@ -82,6 +83,8 @@ class EngineConfig:
     disable_overlap_scheduler: bool = False
     kv_cache_config: KvCacheConfig = field(default_factory=KvCacheConfig)
     scheduler_config: SchedulerConfig = field(default_factory=SchedulerConfig)
+    verify_key: str | None = None  # The file of a public key that must have signed the engine.
+    trust_engine: bool = False  # Use an engine's compiled kernels without a signature.
 
     def __post_init__(self) -> None:
         if isinstance(self.model, os.PathLike):
@@ -97,8 +100,12 @@ class EngineConfig:
         if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", self.device):
             raise _check.refuse("device", "auto, cpu, cuda or cuda:N", self.device)
         _check.choice("load_format", self.load_format, LOAD_FORMATS)
-        if self.quantization is not None:
-            _check.choice("quantization", self.quantization, QUANTIZATIONS)
+        self._check_quantization()
+        if isinstance(self.verify_key, os.PathLike):
+            _store(self, "verify_key", os.fspath(self.verify_key))
+        if not isinstance(self.verify_key, str | None) or self.verify_key == "":
+            raise _check.refuse("verify_key", "the path of a public key", self.verify_key)
+        _check.flag("trust_engine", self.trust_engine)
         _check_limits(self, max_batch_size=1, max_num_tokens=1, max_seq_len=2)
         for name in ("enable_chunked_prefill", "enable_cuda_graphs", "disable_overlap_scheduler"):
             _check.flag(name, getattr(self, name))
@@ -106,3 +113,13 @@ class EngineConfig:
             raise _check.refuse("kv_cache_config", "a KvCacheConfig", self.kv_cache_config)
         if not isinstance(self.scheduler_config, SchedulerConfig):
             raise _check.refuse("scheduler_config", "a SchedulerConfig", self.scheduler_config)
+
+    def _check_quantization(self) -> None:
+        if self.quantization not in SEARCHED_FORMATS:
+            if self.quantization is not None:
+                _check.choice("quantization", self.quantization, QUANTIZATIONS)
+        elif self.load_format != "dummy":  # Random weights need only the layout.
+            raise ConfigError(
+                f"{self.quantization} takes too long to be made while a model loads. Run `stoker "
+                f"quantize --qformat {self.quantization}` once, and load its --output_dir."
+            )

@@ -11,7 +11,7 @@ from stoker.layers.block import Block
 from stoker.layers.rotary import Rotary
 from stoker.layers.settings import Settings
 from stoker.layers.source import Source
-from stoker.ops.operands import Activations, Batch, Heads, Linear, Norm
+from stoker.ops.operands import Activations, Batch, Heads, Linear, Norm, Origin
 from stoker.ops.reference import ReferenceOps
 
 
@@ -19,6 +19,17 @@ from stoker.ops.reference import ReferenceOps
 class Embedding:
     tokens: Tensor  # [vocabulary, hidden]
     positions: Tensor | None = None  # [context, hidden], where positions are learned
+    names: tuple[str, ...] = ()  # Theirs in a checkpoint.
+
+    @classmethod
+    def load(cls, source: Source, hidden_size: int, rows: dict[str, int]) -> "Embedding":
+        """`rows` has the name and the length of the tokens' table, and of any for positions."""
+        tokens, *positions = (source.tensor(name, n, hidden_size) for name, n in rows.items())
+        return cls(tokens, positions[0] if positions else None, tuple(rows))
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        tables = [self.tokens] if self.positions is None else [self.tokens, self.positions]
+        return dict(zip(self.names, tables, strict=True))
 
     def __call__(self, batch: Batch) -> Tensor:
         x = self.tokens.index_select(0, batch.token_ids)
@@ -35,8 +46,9 @@ class Decoder:
     @property
     def size_bytes(self) -> int:
         linears = [self.head, *(linear for block in self.blocks for linear in block.linears)]
-        tensors = [self.embedding.tokens, self.embedding.positions, *(x.weight for x in linears)]
-        return sum(x.nbytes for x in {id(x): x for x in tensors if x is not None}.values())
+        tokens, positions = self.embedding.tokens, self.embedding.positions
+        size_bytes = sum(x.size_bytes for x in linears if x.weight is not tokens)
+        return size_bytes + tokens.nbytes + (0 if positions is None else positions.nbytes)
 
     def attend(self, batch: Batch) -> tuple[Activations, Tensor]:
         """Everything up to the last attention, which every token of a step needs."""
@@ -80,11 +92,12 @@ class Family(ABC):
 
     def head(self, source: Source, embedding: Embedding) -> Linear:
         """A stored head that differs from the embedding is used, even if the config says tied."""
-        if self.tied and not source.stores(f"{self.head_name}.weight"):
-            return Linear(embedding.tokens, reader="sampler")
+        if self.tied and not source.stores_linear(self.head_name):
+            origin = Origin({self.head_name: self.vocab_size})
+            return Linear(embedding.tokens, reader="sampler", origin=origin)
         head = source.linear({self.head_name: self.vocab_size}, self.hidden_size)
         head.reader = "sampler"
-        if self.tied and head.weight_scale is None and torch.equal(head.weight, embedding.tokens):
+        if self.tied and not head.is_quantized and torch.equal(head.weight, embedding.tokens):
             head.weight = embedding.tokens
         return head
 

@@ -6,10 +6,11 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from stoker.checkpoint.producers.common import LayerReader, StoredLayer, read_undeclared_fp8
 from stoker.checkpoint.weights import Weights
 from stoker.core.errors import ModelError
-from stoker.layers.formats import merge_linears, reorder_outputs
-from stoker.ops.operands import FP8, Activation, Fp8Input, Linear, Norm
+from stoker.layers.formats import merge_linears, reorder_outputs, set_matrix
+from stoker.ops.operands import Activation, Attention, Heads, Linear, Norm, Origin
 
 
 class Source(ABC):
@@ -22,15 +23,15 @@ class Source(ABC):
     @abstractmethod
     def tensor(self, name: str, *shape: int) -> Tensor: ...
 
-    def stores(self, name: str) -> bool:
+    def stores_linear(self, name: str) -> bool:
         return False
 
-    def kv_scales(self, attention: str) -> tuple[float, float] | None:
-        return None
+    def attention(self, name: str, heads: Heads, score_scale: float) -> Attention:
+        return Attention(heads, score_scale, name=name)
 
     def norm(self, name: str, width: int, eps: float, *, centered: bool = False) -> Norm:
         bias = self.tensor(f"{name}.bias", width) if centered else None
-        return Norm(self.tensor(f"{name}.weight", width), eps, bias, centered)
+        return Norm(self.tensor(f"{name}.weight", width), eps, bias, centered, name=name)
 
     def linear(
         self,
@@ -44,7 +45,7 @@ class Source(ABC):
         """One layer that computes all of `outputs` (name: width), side by side."""
         parts = [self._part(name, n, inputs, bias, transposed) for name, n in outputs.items()]
         merged = merge_linears(parts, list(outputs))
-        merged.activation = activation
+        merged.activation, merged.origin = activation, Origin(outputs, transposed)
         return merged
 
     def gated_linear(
@@ -100,59 +101,64 @@ class RandomSource(Source):
 
 class CheckpointSource(Source):
     def __init__(
-        self, weights: Weights, base_prefix: str, device: torch.device, dtype: torch.dtype
+        self,
+        weights: Weights,
+        base_prefix: str,
+        device: torch.device,
+        dtype: torch.dtype,
+        read_quantized: LayerReader = read_undeclared_fp8,
     ) -> None:
         super().__init__(device, dtype)
         self._weights = weights
         self._base_prefix = base_prefix
+        self._read_quantized = read_quantized
+        self._layers = {name.rpartition(".")[0] for name in weights.names()}
 
-    def stores(self, name: str) -> bool:
-        return self._stored_name(name) in self._weights
+    def stores_linear(self, name: str) -> bool:
+        return name in self._layers
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         stored = self._read(name)
+        if not stored.is_floating_point() or stored.itemsize == 1:
+            raise ModelError(
+                f"The tensor {name} is {stored.dtype}, which Stoker cannot run here. If the model "
+                "is quantized, check that config.json says how."
+            )
         if stored.shape != shape:
             raise ModelError(
                 f"The tensor {name} has shape {list(stored.shape)}, but config.json implies "
                 f"{list(shape)}. Check that the config and the weights are of the same model."
             )
-        if not stored.is_floating_point():
-            raise ModelError(f"The tensor {name} is {stored.dtype}, which Stoker cannot run.")
         # A copy, so that the file may change or go while the model runs.
-        return stored.to(self.device, copy=True).to(FP8 if stored.dtype == FP8 else self.dtype)
+        return stored.to(self.device, copy=True).to(self.dtype)
 
-    def kv_scales(self, attention: str) -> tuple[float, float] | None:
+    def attention(self, name: str, heads: Heads, score_scale: float) -> Attention:
+        attention = super().attention(name, heads, score_scale)
+        layer = self._layer(name, 0, 0, False)
         spellings = [("k_proj.k_scale", "v_proj.v_scale"), ("k_scale", "v_scale")]
         for key, value in [*spellings, ("kv_scale", "kv_scale")]:
-            if self.stores(f"{attention}.{key}"):
-                scales = [self._scale(f"{attention}.{name}").item() for name in (key, value)]
-                return scales[0], scales[1]
-        return None
+            if layer.has(key):
+                attention.kv_scales = layer.scalar(key).item(), layer.scalar(value).item()
+                break
+        return attention
 
     def _part(self, name: str, outputs: int, inputs: int, bias: bool, transposed: bool) -> Linear:
-        linear = super()._part(name, outputs, inputs, bias, transposed)
-        if linear.weight.dtype == FP8:
-            linear.weight_scale = self._scale(f"{name}.weight_scale", outputs)
-            static = self.stores(f"{name}.input_scale")
-            linear.input_format = Fp8Input(self._scale(f"{name}.input_scale") if static else None)
-        return linear
+        matrix = self._read_quantized(self._layer(name, outputs, inputs, transposed))
+        if matrix is None:
+            return super()._part(name, outputs, inputs, bias, transposed)
+        linear = Linear(matrix.codes, self.tensor(f"{name}.bias", outputs) if bias else None)
+        return set_matrix(linear, matrix)
 
-    def _scale(self, name: str, channels: int = 1) -> Tensor:
-        scale = self._read(name).flatten().to(self.device, torch.float32, copy=True)
-        if len(scale) not in (1, channels):
-            raise ModelError(
-                f"The tensor {name} holds {len(scale)} scales. Stoker reads FP8 with one scale "
-                "for each tensor, or one for each output of a weight."
-            )
-        return scale
-
-    def _stored_name(self, name: str) -> str:
-        return name if name in self._weights else name.removeprefix(self._base_prefix)
+    def _layer(self, name: str, outputs: int, inputs: int, transposed: bool) -> StoredLayer:
+        has_prefix = any(layer.startswith(name) for layer in self._layers)
+        name = name if has_prefix else name.removeprefix(self._base_prefix)
+        return StoredLayer(self._weights, name, outputs, inputs, self.device, transposed)
 
     def _read(self, name: str) -> Tensor:
-        if not self.stores(name):
+        stored_name = name if name in self._weights else name.removeprefix(self._base_prefix)
+        if stored_name not in self._weights:
             raise ModelError(
                 f"The weights lack the tensor {name}. Check that the download is complete "
                 "and that config.json is of the same model."
             )
-        return self._weights.read(self._stored_name(name))
+        return self._weights.read(stored_name)

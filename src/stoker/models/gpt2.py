@@ -6,7 +6,7 @@ from stoker.layers.block import Block
 from stoker.layers.decoder import Embedding, Family, split_heads
 from stoker.layers.settings import Settings
 from stoker.layers.source import Source
-from stoker.ops.operands import Attention, Norm
+from stoker.ops.operands import Norm
 
 
 class Gpt2(Family):
@@ -26,10 +26,11 @@ class Gpt2(Family):
         self.tied = config.flag("tie_word_embeddings", True)
 
     def embedding(self, source: Source) -> Embedding:
-        return Embedding(
-            source.tensor("transformer.wte.weight", self.vocab_size, self.hidden_size),
-            source.tensor("transformer.wpe.weight", self.max_seq_len, self.hidden_size),
-        )
+        rows = {
+            "transformer.wte.weight": self.vocab_size,
+            "transformer.wpe.weight": self.max_seq_len,
+        }
+        return Embedding.load(source, self.hidden_size, rows)
 
     def block(self, source: Source, index: int) -> Block:
         layer, hidden = f"transformer.h.{index}", self.hidden_size
@@ -38,7 +39,7 @@ class Gpt2(Family):
         return Block(
             attention_norm=self._norm(source, f"{layer}.ln_1"),
             qkv=linear({f"{layer}.attn.c_attn": 3 * hidden}, hidden),
-            attention=Attention(self.heads, self.score_scale / depth),
+            attention=source.attention(f"{layer}.attn", self.heads, self.score_scale / depth),
             attention_out=linear({f"{layer}.attn.c_proj": hidden}, hidden),
             mlp_norm=self._norm(source, f"{layer}.ln_2"),
             mlp_in=linear({f"{layer}.mlp.c_fc": self.mlp_size}, hidden, activation=self.activation),

@@ -8,7 +8,7 @@ from stoker.layers.formats import reorder_outputs
 from stoker.layers.rotary import read_rotary
 from stoker.layers.settings import Settings
 from stoker.layers.source import Source
-from stoker.ops.operands import Attention, Norm
+from stoker.ops.operands import Norm
 
 
 class GptNeox(Family):
@@ -36,9 +36,8 @@ class GptNeox(Family):
         self.tied = config.flag("tie_word_embeddings", False)
 
     def embedding(self, source: Source) -> Embedding:
-        return Embedding(
-            source.tensor("gpt_neox.embed_in.weight", self.vocab_size, self.hidden_size)
-        )
+        rows = {"gpt_neox.embed_in.weight": self.vocab_size}
+        return Embedding.load(source, self.hidden_size, rows)
 
     def block(self, source: Source, index: int) -> Block:
         layer, hidden, bias = f"gpt_neox.layers.{index}", self.hidden_size, self.attention_bias
@@ -48,7 +47,7 @@ class GptNeox(Family):
         return Block(
             attention_norm=self._norm(source, f"{layer}.input_layernorm"),
             qkv=reorder_outputs(qkv, by_role),
-            attention=Attention(self.heads, self.heads.dim**-0.5),
+            attention=source.attention(f"{layer}.attention", self.heads, self.heads.dim**-0.5),
             attention_out=source.linear({f"{layer}.attention.dense": hidden}, hidden, bias=bias),
             mlp_norm=self._norm(source, f"{layer}.post_attention_layernorm"),
             mlp_in=source.linear(

@@ -5,7 +5,7 @@ from stoker.layers.decoder import Embedding, Family, split_heads
 from stoker.layers.rotary import read_rotary
 from stoker.layers.settings import Settings
 from stoker.layers.source import Source
-from stoker.ops.operands import Attention, Norm
+from stoker.ops.operands import Norm
 
 
 class Llama(Family):
@@ -32,9 +32,8 @@ class Llama(Family):
         self.tied = config.flag("tie_word_embeddings", False)
 
     def embedding(self, source: Source) -> Embedding:
-        return Embedding(
-            source.tensor("model.embed_tokens.weight", self.vocab_size, self.hidden_size)
-        )
+        rows = {"model.embed_tokens.weight": self.vocab_size}
+        return Embedding.load(source, self.hidden_size, rows)
 
     def block(self, source: Source, index: int) -> Block:
         layer, hidden = f"model.layers.{index}", self.hidden_size
@@ -47,7 +46,7 @@ class Llama(Family):
                 hidden,
                 bias=self.attention_bias,
             ),
-            attention=Attention(self.heads, self.heads.dim**-0.5, kv_scales=source.kv_scales(attn)),
+            attention=source.attention(attn, self.heads, self.heads.dim**-0.5),
             attention_out=source.linear({f"{attn}.o_proj": hidden}, q, bias=self.attention_bias),
             mlp_norm=source.norm(f"{layer}.post_attention_layernorm", hidden, self.eps),
             mlp_in=source.gated_linear(

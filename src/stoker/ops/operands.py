@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
+    from stoker.ops.packed import PackedMatrix
     from stoker.ops.reference import ReferenceOps
 
 FP8 = torch.float8_e4m3fn
@@ -32,11 +33,19 @@ class Quantized(NamedTuple):
 Activations = Tensor | Quantized
 
 
+class Origin(NamedTuple):
+    """The checkpoint's layers that were merged into one."""
+
+    widths: dict[str, int]  # By name, in the order that they were stacked.
+    transposed: bool = False
+    order: Tensor | None = None  # [outputs]: the row of that stack which each row now holds
+
+
 @dataclass(eq=False)
 class Linear:
     """`activation(x @ weight.T + bias)`."""
 
-    weight: Tensor  # [outputs, inputs], in the model's dtype or in FP8
+    weight: Tensor  # [outputs, inputs], in the model's dtype or in FP8; or `packed`'s codes
     bias: Tensor | None = None
     weight_scale: Tensor | None = None  # [1] or [outputs], for FP8 weights
     input_format: Fp8Input | None = None
@@ -46,6 +55,21 @@ class Linear:
     # What reads the result. A norm also takes [parts, tokens, outputs] and adds the parts up;
     # the sampler takes float32.
     reader: Literal["any", "norm", "sampler"] = "any"
+    # Any other format. It brings its own scales, and rounds its own input.
+    packed: "PackedMatrix | None" = None
+    origin: Origin | None = None
+
+    @property
+    def num_inputs(self) -> int:
+        return self.weight.shape[1] if self.packed is None else self.packed.num_inputs
+
+    @property
+    def size_bytes(self) -> int:
+        return self.weight.nbytes if self.packed is None else self.packed.size_bytes
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.packed is not None or self.weight.dtype == FP8
 
     @property
     def output_width(self) -> int:
@@ -61,6 +85,7 @@ class Norm:
     bias: Tensor | None = None
     centered: bool = False
     output_format: Fp8Input | None = None
+    name: str = ""  # In a checkpoint.
 
 
 class Heads(NamedTuple):
@@ -81,14 +106,19 @@ class Attention:
     heads: Heads
     score_scale: float
     rotary: Tensor | None = None  # [positions, rotated dims]: cosines, then sines
-    kv_scales: tuple[float, float] | None = None  # An FP8 cache holds key / scale, value / scale.
+    kv_scales: tuple[float, float] | None = None  # A narrow cache holds keys and values over these.
     output_format: Fp8Input | None = None  # Static scales only.
-    # [2, pages, kv heads, page size, dim]: keys, then values
+    # [2, pages, kv heads, page size, stored width]: keys, then values. See `ops.kv_cache`.
     cache: Tensor = field(default_factory=lambda: torch.empty(0))
+    name: str = ""  # What a checkpoint keeps its KV scales under.
+
+    @property
+    def has_narrow_cache(self) -> bool:
+        return self.cache.itemsize == 1
 
     @property
     def cache_scales(self) -> tuple[float, float]:
-        return self.kv_scales if self.kv_scales and self.cache.dtype == FP8 else (1.0, 1.0)
+        return self.kv_scales if self.kv_scales and self.has_narrow_cache else (1.0, 1.0)
 
 
 @dataclass(eq=False)

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from stoker.core.plan import LAST_SAMPLED, Plan
 from stoker.ops import sampling
-from stoker.ops.fp8 import quantize, to_fp8, widen
+from stoker.ops.fp8 import quantize, widen
+from stoker.ops.kv_cache import from_cache, to_cache
 from stoker.ops.operands import (
     FP8,
     Activation,
@@ -58,6 +59,7 @@ def _indexable(x: Tensor) -> Tensor:
 
 class ReferenceOps:
     is_capturable = False  # Whether ops take padding and never wait for the device.
+    multiplies_fp4 = True  # Otherwise FP4 weights meet activations in the model's dtype.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -108,6 +110,8 @@ class ReferenceOps:
             x = quantize(x, linear.input_format)
         if isinstance(x, Quantized):
             y = F.linear(widen(x.values), widen(linear.weight)) * x.scale
+        elif linear.packed is not None:
+            y = linear.packed.multiply(x)
         else:
             y = F.linear(x.float(), widen(linear.weight))
         if linear.weight_scale is not None:
@@ -146,14 +150,14 @@ class ReferenceOps:
         pages = batch.tables.pages[batch.slots, batch.positions // page_size]
         scales = attention.cache_scales
         for half, x, scale in zip(cache, (k, v), scales, strict=True):
-            stored = to_fp8(x, scale) if cache.dtype == FP8 else x.to(cache.dtype)
+            stored = to_cache(x, scale, cache.dtype)
             _indexable(half)[pages, :, batch.positions % page_size] = _indexable(stored)
 
         mixed, first = torch.empty_like(q), 0
         for slot, start, length in batch.attention_work:
             end, row = start + length, slice(first, first + length)
             pages = batch.tables.pages[slot, : -(-end // page_size)]
-            held = widen(_indexable(cache)[:, pages].view(cache.dtype))
+            held = from_cache(_indexable(cache)[:, pages].view(cache.dtype))
             keys, values = held.transpose(1, 2).flatten(2, 3)[:, None, :, :end]
             visible = torch.arange(end, device=q.device) <= batch.positions[row, None]
             mixed[row] = F.scaled_dot_product_attention(

@@ -1,5 +1,7 @@
-"""Static FP8 scales, from a short built-in text that passes through each block as it loads."""
+"""Static scales, from a short built-in text that passes through each block as it loads."""
 
+import logging
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -8,16 +10,24 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from stoker.core.errors import ModelError
+from stoker.core.schemes import KV_CACHE_RANGES
 from stoker.layers.block import Block
 from stoker.layers.decoder import Embedding, Family
-from stoker.ops.fp8 import real_values, scale_for
-from stoker.ops.operands import FP8, Activations, Batch, Linear, SlotTables
+from stoker.ops.fp8 import MIN_AMAX, real_values
+from stoker.ops.kv_cache import CACHE_DTYPES, stored_width
+from stoker.ops.operands import Activations, Batch, Heads, Linear, SlotTables
 from stoker.ops.reference import ReferenceOps
+
+log = logging.getLogger(__name__)
+
+State = tuple[Tensor | None, Tensor]  # What enters a block: a delta, and the residual.
 
 _MAX_TOKENS = 768
 ROW_LENGTH = 192  # Several rows, because the largest activations come at a sequence's start.
-# Real inputs will pass the largest seen here. FP8 is a float, so spare range costs no precision.
-_HEADROOM = 2.0
+# Real inputs will pass the largest seen here. Spare range costs a float no precision.
+HEADROOM = {"fp8": 2.0, "int8": 1.1, "nvfp4": 2.0}
+# Models that keep their perplexity show up to 10%; pythia-14m, which loses it, shows 200%.
+_HARMFUL_CACHE_ERROR = 0.3
 
 
 def calibration_ids(folder: Path, vocab_size: int) -> list[int]:
@@ -41,45 +51,87 @@ class _ObservingOps(ReferenceOps):
         self.input_amax: dict[Linear, Tensor] = {}
 
     def linear(self, x: Activations, linear: Linear) -> Activations:
-        self.input_amax[linear] = real_values(x).abs().amax() * _HEADROOM
+        self.input_amax[linear] = real_values(x).abs().amax()
         return super().linear(x, linear)
+
+
+def text_batch(ops: ReferenceOps, rows: list[list[int]]) -> Batch:
+    """Whole sequences for the reference to run, each in a page of its own."""
+
+    def joined(parts: Iterable[Iterable[int]]) -> Tensor:
+        return torch.tensor([x for part in parts for x in part], device=ops.device)
+
+    one_page_each, unused = torch.arange(len(rows), device=ops.device)[:, None], torch.empty(0)
+    return Batch(
+        ops,
+        joined(rows),
+        slots=joined([slot] * len(row) for slot, row in enumerate(rows)),
+        positions=joined(range(len(row)) for row in rows),
+        tables=SlotTables(one_page_each, unused, unused, unused),
+        attention_work=[(slot, 0, len(row)) for slot, row in enumerate(rows)],
+    )
+
+
+def cache_for(batch: Batch, heads: Heads, dtype: torch.dtype = torch.float32) -> Tensor:
+    lengths = [length for _, _, length in batch.attention_work]
+    shape = (2, len(lengths), heads.num_kv, max(lengths), stored_width(heads.dim, dtype))
+    return torch.zeros(shape, dtype=dtype, device=batch.ops.device)
+
+
+def kv_scales_for(amax: Tensor, kv_cache_dtype: str) -> tuple[float, float]:
+    """From the largest key and the largest value."""
+    roomy = (amax.float() * HEADROOM[kv_cache_dtype]).clamp_min(MIN_AMAX)
+    key, value = (roomy / KV_CACHE_RANGES[kv_cache_dtype]).tolist()
+    return key, value
+
+
+def cache_error(block: Block, state: State, batch: Batch, kv_cache_dtype: str) -> float:
+    """How much a narrow cache changes the result of the block's attention."""
+    results = []
+    for dtype in (torch.float32, CACHE_DTYPES[kv_cache_dtype]):
+        block.attention.cache = cache_for(batch, block.attention.heads, dtype)
+        results.append(real_values(block.attend(*state, batch)[0]))
+    block.attention.cache = torch.empty(0)
+    exact, rounded = results
+    return float((rounded - exact).norm() / exact.norm())
+
+
+def warn_of_harmful_cache(error: float, kv_cache_dtype: str) -> None:
+    if error > _HARMFUL_CACHE_ERROR:
+        log.warning(
+            "An %s KV cache changes this model's attention by up to %.0f%%, so expect much worse "
+            "text. Leave --kv_cache_dtype unset.",
+            kv_cache_dtype.upper(),
+            100 * error,
+        )
 
 
 class Calibration:
     """Carries the text's hidden states from one block to the next."""
 
-    def __init__(self, ids: list[int], family: Family, embedding: Embedding) -> None:
-        device = embedding.tokens.device
-        self._ops = _ObservingOps(device, embedding.tokens.dtype)
+    def __init__(
+        self, ids: list[int], family: Family, embedding: Embedding, kv_cache_dtype: str
+    ) -> None:
+        self._ops = _ObservingOps(embedding.tokens.device, embedding.tokens.dtype)
         length = min(ROW_LENGTH, family.max_seq_len)
-        index = torch.arange(len(ids), device=device)
-        rows = [(row, 0, len(part)) for row, part in enumerate(index.split(length))]
-        one_page_each, unused = index[: len(rows), None], torch.empty(0)
-        self._batch = Batch(
-            self._ops,
-            torch.tensor(ids, device=device),
-            slots=index // length,
-            positions=index % length,
-            tables=SlotTables(one_page_each, unused, unused, unused),
-            attention_work=rows,
+        self._batch = text_batch(
+            self._ops, [ids[i : i + length] for i in range(0, len(ids), length)]
         )
-        self._cache_shape = (2, len(rows), family.heads.num_kv, length, family.heads.dim)
-        self._state: tuple[Tensor | None, Tensor] = (None, embedding(self._batch))
-        self.fp8_cache_error = 0.0  # The most that an FP8 cache has changed a layer's attention.
+        self._state: State = (None, embedding(self._batch))
+        self._kv_cache_dtype = kv_cache_dtype
+        self.cache_error = 0.0  # The most that a narrow cache has changed a layer's attention.
 
     def observe(self, block: Block) -> dict[Linear, Tensor]:
-        """The range that each linear layer's input needs. Also fills in missing KV scales."""
-        attention = block.attention
-        attention.cache = torch.zeros(self._cache_shape, device=self._ops.device)
+        """The largest input of each linear layer. Also fills in missing KV scales."""
+        attention, dtype = block.attention, self._kv_cache_dtype
+        attention.cache = cache_for(self._batch, attention.heads)
         self._ops.input_amax = {}
-        exact, residual = block.attend(*self._state, self._batch)
-        if attention.kv_scales is None:
-            key, value = scale_for(attention.cache.flatten(1).abs().amax(1) * _HEADROOM).tolist()
-            attention.kv_scales = key, value
-        attention.cache = attention.cache.to(FP8)
-        rounded, _ = block.attend(*self._state, self._batch)
+        mixed, residual = block.attend(*self._state, self._batch)
+        if dtype != "auto":
+            if attention.kv_scales is None:
+                attention.kv_scales = kv_scales_for(attention.cache.flatten(1).abs().amax(1), dtype)
+            error = cache_error(block, self._state, self._batch, dtype)
+            self.cache_error = max(self.cache_error, error)
         attention.cache = torch.empty(0)
-        error = (real_values(rounded) - real_values(exact)).norm() / real_values(exact).norm()
-        self.fp8_cache_error = max(self.fp8_cache_error, float(error))
-        self._state = block.finish(exact, residual, self._ops)
+        self._state = block.finish(mixed, residual, self._ops)
         return self._ops.input_amax

@@ -1,29 +1,44 @@
 """Builds a decoder one block at a time, so that only its final format has to fit in memory."""
 
 import logging
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
-from stoker.layers.decoder import Decoder, Family
-from stoker.layers.formats import quantize_per_channel, quantize_per_tensor
+from stoker.checkpoint.quantization import StoredQuantization
+from stoker.core.schemes import KV_CACHE_RANGES, Scheme
+from stoker.layers.block import Block
+from stoker.layers.decoder import Decoder, Embedding, Family
+from stoker.layers.formats import needs_input_range, quantize_linear, without_fp4_inputs
 from stoker.layers.source import CountingSource, Source
 from stoker.ops.cpu.matmul import has_half_weight_gemm
-from stoker.ops.operands import FP8
+from stoker.ops.operands import Attention, Linear
 from stoker.ops.reference import ReferenceOps
-from stoker.worker.calibration import ROW_LENGTH, Calibration, calibration_ids
+from stoker.worker.blueprint import Blueprint
+from stoker.worker.calibration import (
+    HEADROOM,
+    ROW_LENGTH,
+    Calibration,
+    calibration_ids,
+    warn_of_harmful_cache,
+)
 from stoker.worker.memory import check_weights_fit
 
 log = logging.getLogger(__name__)
 
-# Models that keep their perplexity show up to 10%; pythia-14m, which loses it, shows 200%.
-_HARMFUL_CACHE_ERROR = 0.3
-
 
 def estimate_weight_bytes(
-    family: Family, device: torch.device, dtype: torch.dtype, quantized: bool, narrows: bool = True
+    family: Family,
+    device: torch.device,
+    dtype: torch.dtype,
+    quantized_bytes: float,
+    narrows: bool = True,
 ) -> int:
-    """`narrows` says that the weights fit 16 bits, in which a CPU then keeps its matrices."""
+    """`quantized_bytes` is for each weight inside the layers, or 0.
+
+    `narrows` says that the weights fit 16 bits, in which a CPU then keeps its matrices.
+    """
     embedding, block = CountingSource(), CountingSource()
     family.embedding(embedding)
     family.block(block, 0)
@@ -31,53 +46,89 @@ def estimate_weight_bytes(
     itemsize = 2 if is_packed else dtype.itemsize
     # Packing makes a copy, even of a tied head.
     head = 0 if family.tied and not is_packed else family.vocab_size * family.hidden_size
-    layers = family.num_layers * block.num_weights * (1 if quantized else itemsize)
+    layers = int(family.num_layers * block.num_weights * (quantized_bytes or itemsize))
     return embedding.num_weights * dtype.itemsize + layers + head * itemsize
 
 
-def load_decoder(
-    family: Family,
-    source: Source,
-    ops: ReferenceOps,
-    *,
-    folder: Path,
-    quantization: str | None,
-    fp8_cache: bool,
-    max_seq_len: int,
-) -> Decoder:
-    """`quantization` applies to layers stored in 16 or 32 bits; the head keeps its precision."""
-    embedding = family.embedding(source)
-    num_positions = max(max_seq_len, ROW_LENGTH)
+def load_blocks(
+    blueprint: Blueprint, source: Source, embedding: Embedding, *, multiplies_fp4: bool
+) -> Iterator[Block]:
+    """Each in its final formats, with its fusions chosen."""
+    family, kv_cache_dtype = blueprint.family, blueprint.kv_cache_dtype
+    num_positions = max(blueprint.config.max_seq_len or family.max_seq_len, ROW_LENGTH)
     rotary = family.rotary.table(num_positions, source.device) if family.rotary else None
+    scheme = blueprint.scheme_to_apply
+    if scheme and not multiplies_fp4:
+        scheme = without_fp4_inputs(scheme)
     calibration = None
-    blocks = []
     for index in range(family.num_layers):
         block = family.block(source, index)
         block.attention.rotary = rotary
-        lacks_kv_scales = fp8_cache and block.attention.kv_scales is None
-        if index == 0 and (quantization == "fp8" or lacks_kv_scales):
-            calibration = Calibration(calibration_ids(folder, family.vocab_size), family, embedding)
+        _convert_kv_scales(block.attention, blueprint)
+        lacks_kv_scales = kv_cache_dtype != "auto" and block.attention.kv_scales is None
+        if index == 0 and (lacks_kv_scales or (scheme and needs_input_range(scheme))):
+            ids = calibration_ids(blueprint.stored.folder, family.vocab_size)
+            calibration = Calibration(ids, family, embedding, kv_cache_dtype)
+        if not multiplies_fp4:
+            for linear in block.linears:
+                _keep_inputs_wide(linear)
         input_amax = calibration.observe(block) if calibration else {}
         for linear in block.linears:
-            if linear.weight.dtype != FP8 and quantization == "fp8":
-                quantize_per_tensor(linear, input_amax[linear])
-            elif linear.weight.dtype != FP8 and quantization == "fp8_pc_pt":
-                quantize_per_channel(linear)
+            if scheme and not linear.is_quantized:
+                _quantize(linear, scheme, input_amax.get(linear), warn=index == 0)
         block.fuse()
+        yield block
+    if calibration:
+        warn_of_harmful_cache(calibration.cache_error, kv_cache_dtype)
+
+
+def load_decoder(blueprint: Blueprint, source: Source, ops: ReferenceOps) -> Decoder:
+    family = blueprint.family
+    if not ops.multiplies_fp4 and any(s != without_fp4_inputs(s) for s in blueprint.schemes):
+        log.info("Only Blackwell multiplies in FP4, so here activations are not rounded to it.")
+    embedding = family.embedding(source)
+    blocks: list[Block] = []
+    for block in load_blocks(blueprint, source, embedding, multiplies_fp4=ops.multiplies_fp4):
         for linear in block.linears:
             ops.prepare(linear)
-        blocks.append(block)
         # Only the values show that weights need all 32 bits, and Linux kills rather than refuses.
-        if index == 0 and all(linear.weight.dtype == torch.float32 for linear in block.linears):
-            needed = estimate_weight_bytes(family, source.device, source.dtype, False, False)
+        if not blocks and all(linear.weight.dtype == torch.float32 for linear in block.linears):
+            needed = estimate_weight_bytes(family, source.device, source.dtype, 0, False)
             loaded = embedding.tokens.nbytes + sum(x.weight.nbytes for x in block.linears)
             check_weights_fit(needed, source.device, False, loaded)
-    if fp8_cache and calibration and calibration.fp8_cache_error > _HARMFUL_CACHE_ERROR:
-        log.warning(
-            "An FP8 KV cache changes this model's attention by up to %.0f%%, so expect much worse "
-            "text. Leave --kv_cache_dtype unset.",
-            100 * calibration.fp8_cache_error,
-        )
+        blocks.append(block)
     head = family.head(source, embedding)
+    if not ops.multiplies_fp4:
+        _keep_inputs_wide(head)
     ops.prepare(head)
     return Decoder(embedding, blocks, family.final_norm(source), head)
+
+
+def _quantize(linear: Linear, scheme: Scheme, input_amax: torch.Tensor | None, warn: bool) -> None:
+    if input_amax is not None and scheme.inputs in HEADROOM:
+        input_amax = input_amax * HEADROOM[scheme.inputs]
+    quantize_linear(linear, scheme, input_amax)
+    if warn and not linear.is_quantized:
+        log.warning(
+            "Layers of %d inputs stay unquantized: groups of %d do not divide them.",
+            linear.num_inputs,
+            scheme.group_size,
+        )
+
+
+def _keep_inputs_wide(linear: Linear) -> None:
+    if linear.packed is not None:
+        linear.packed = replace(linear.packed, scheme=without_fp4_inputs(linear.packed.scheme))
+
+
+def _convert_kv_scales(attention: Attention, blueprint: Blueprint) -> None:
+    """A checkpoint's scales serve any cache but INT8, which cannot spare the range they may have."""
+    stored = blueprint.stored.quantization or StoredQuantization(None)
+    given = "fp8" if stored.kv_cache_dtype == "auto" else stored.kv_cache_dtype
+    wanted = blueprint.kv_cache_dtype
+    if not stored.has_kv_scales or wanted == "auto" or (wanted == "int8" and given != "int8"):
+        attention.kv_scales = None
+    elif attention.kv_scales is not None:
+        key, value = attention.kv_scales
+        ratio = KV_CACHE_RANGES[given] / KV_CACHE_RANGES[wanted]
+        attention.kv_scales = key * ratio, value * ratio

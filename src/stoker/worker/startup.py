@@ -7,21 +7,17 @@ from contextlib import nullcontext
 
 import torch
 
-from stoker.checkpoint.files import read_json
-from stoker.checkpoint.hub import resolve_model
-from stoker.checkpoint.quantization import read_quantization
-from stoker.checkpoint.weights import open_weights
 from stoker.core.config import EngineConfig, KvCacheConfig
 from stoker.core.errors import ConfigError
 from stoker.core.status import Capacity, EngineInfo, ModelCost
 from stoker.layers.decoder import Decoder, Family
-from stoker.layers.source import CheckpointSource, RandomSource, Source
-from stoker.models.registry import find_family
 from stoker.ops.cpu.threads import dismiss_idle_threads
-from stoker.ops.operands import FP8
+from stoker.ops.kv_cache import CACHE_DTYPES, format_name, stored_width
 from stoker.ops.reference import ReferenceOps
 from stoker.worker import device as devices
 from stoker.worker import memory
+from stoker.worker.blueprint import Blueprint, read_blueprint
+from stoker.worker.engine_kernels import adopt_tactics, install_kernels
 from stoker.worker.loading import estimate_weight_bytes, load_decoder
 from stoker.worker.runner import Runner
 from stoker.worker.worker import Worker
@@ -39,7 +35,9 @@ def load_worker(config: EngineConfig, make_ops: MakeOps = devices.make_ops) -> W
     on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     try:
         with on_device, torch.inference_mode():
-            worker = _load(config, device, make_ops)
+            # The config alone shows most reasons to refuse a model, so weights are fetched last.
+            blueprint = read_blueprint(config)
+            worker = _load(blueprint, device, make_ops)
     except Exception as error:
         # A notebook keeps its last error, whose frames would hold the memory that a retry needs.
         traceback.clear_frames(error.__traceback__)
@@ -50,59 +48,31 @@ def load_worker(config: EngineConfig, make_ops: MakeOps = devices.make_ops) -> W
             ) from None
         raise
     dismiss_idle_threads()
-    _report(worker.info, config)
+    _report(worker.info, blueprint.config)
     return worker
 
 
-def _load(config: EngineConfig, device: torch.device, make_ops: MakeOps) -> Worker:
-    # The config alone shows most reasons to refuse a model, so its weights are fetched last.
-    folder = resolve_model(config.model, config.revision, weights=False)
-    model_config = read_json(folder / "config.json")
-    family = find_family(model_config)
-    dtype = devices.choose_dtype(config.dtype, device, model_config)
-    stored = read_quantization(folder, model_config)
-    stored_format = stored.name if stored else None
-    if stored_format and config.quantization not in (None, stored_format):
-        raise ConfigError(
-            f"The model is already quantized as {stored_format}. Leave --quantization unset."
-        )
-    quantization = stored_format or config.quantization
-    fp8_cache = "fp8" in (config.kv_cache_config.dtype, stored and stored.kv_cache_dtype)
-    if quantization or fp8_cache:
+def _load(blueprint: Blueprint, device: torch.device, make_ops: MakeOps) -> Worker:
+    config, family, quantization = blueprint.config, blueprint.family, blueprint.quantization
+    dtype = devices.choose_dtype(config.dtype, device, blueprint.stored.config)
+    if blueprint.needs_fp8_arithmetic:
         devices.check_fp8_support(device)
-    if (config.max_seq_len or 0) > family.max_seq_len:
-        raise ConfigError(
-            f"max_seq_len is {config.max_seq_len}, but the model's context is "
-            f"{family.max_seq_len} tokens. Lower it or leave it unset."
-        )
-    weight_bytes = estimate_weight_bytes(family, device, dtype, bool(quantization))
+    weight_bytes = estimate_weight_bytes(family, device, dtype, blueprint.bytes_per_weight)
     memory.check_weights_fit(weight_bytes, device, bool(quantization))
 
-    source: Source
-    if config.load_format == "dummy":
-        source = RandomSource(device, dtype)
-    else:
-        weights = open_weights(resolve_model(config.model, config.revision))
-        source = CheckpointSource(weights, family.base_prefix, device, dtype)
+    source = blueprint.open_source(device, dtype)
+    if device.type == "cuda":
+        install_kernels(blueprint)
     ops = make_ops(device, dtype)
-    # Layers that a quantized checkpoint left in 16 bits stay so.
-    to_apply = None if stored_format and isinstance(source, CheckpointSource) else quantization
-    model = load_decoder(
-        family,
-        source,
-        ops,
-        folder=folder,
-        quantization=to_apply,
-        fp8_cache=fp8_cache,
-        max_seq_len=config.max_seq_len or family.max_seq_len,
-    )
+    adopt_tactics(blueprint, ops)
+    model = load_decoder(blueprint, source, ops)
 
-    cache_dtype = FP8 if fp8_cache else dtype
+    cache_dtype = CACHE_DTYPES.get(blueprint.kv_cache_dtype, dtype)
     cost = _cost_of(model, cache_dtype)
     capacity, workspace = _fit(config, family, model, cost.kv_bytes_per_token)
-    heads = family.heads
+    num_kv, width = family.heads.num_kv, stored_width(family.heads.dim, cache_dtype)
     for block in model.blocks:
-        shape = (2, capacity.num_pages, heads.num_kv, capacity.page_size, heads.dim)
+        shape = (2, capacity.num_pages, num_kv, capacity.page_size, width)
         block.attention.cache = torch.empty(shape, dtype=cache_dtype, device=device)
     runner = Runner(model, ops, capacity)
     if ops.is_capturable:
@@ -112,7 +82,7 @@ def _load(config: EngineConfig, device: torch.device, make_ops: MakeOps) -> Work
         device_name=devices.describe_device(device),
         dtype=str(dtype).removeprefix("torch."),
         quantization=quantization,
-        kv_cache_dtype="fp8" if fp8_cache else str(dtype).removeprefix("torch."),
+        kv_cache_dtype=format_name(cache_dtype),
         vocab_size=family.vocab_size,
         model_max_seq_len=family.max_seq_len,
         capacity=capacity,
@@ -160,15 +130,16 @@ def _fit(
 
 
 def _cost_of(model: Decoder, cache_dtype: torch.dtype) -> ModelCost:
-    weights = [linear.weight for block in model.blocks for linear in block.linears]
-    widths = [block.attention.heads.widths for block in model.blocks]
+    linears = [linear for block in model.blocks for linear in block.linears]
+    heads = [block.attention.heads for block in model.blocks]
+    kv_elements = sum(2 * h.num_kv * stored_width(h.dim, cache_dtype) for h in heads)
     return ModelCost(
-        layer_params=sum(weight.numel() for weight in weights),
-        layer_bytes=sum(weight.nbytes for weight in weights),
-        head_params=model.head.weight.numel(),
-        head_bytes=model.head.weight.nbytes,
-        kv_bytes_per_token=sum(k + v for _, k, v in widths) * cache_dtype.itemsize,
-        attention_width=sum(q for q, _, _ in widths),
+        layer_params=sum(len(linear.weight) * linear.num_inputs for linear in linears),
+        layer_bytes=sum(linear.size_bytes for linear in linears),
+        head_params=len(model.head.weight) * model.head.num_inputs,
+        head_bytes=model.head.size_bytes,
+        kv_bytes_per_token=kv_elements * cache_dtype.itemsize,
+        attention_width=sum(h.widths[0] for h in heads),
     )
 
 
@@ -177,7 +148,7 @@ def _way_to_more_context(info: EngineInfo, cache: KvCacheConfig) -> str:
         return "set --kv_cache_max_tokens"
     if cache.max_tokens is not None and cache.max_tokens <= info.capacity.max_seq_len:
         return "raise --kv_cache_max_tokens"
-    narrower = "" if info.kv_cache_dtype == "fp8" else " or use --kv_cache_dtype fp8"
+    narrower = "" if info.kv_cache_dtype in CACHE_DTYPES else " or use --kv_cache_dtype fp8"
     return f"free some memory, raise --free_gpu_memory_fraction{narrower}"
 
 

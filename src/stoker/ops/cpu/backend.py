@@ -1,4 +1,4 @@
-"""The ops that a CPU runs. Whatever involves FP8 is left to the reference.
+"""The ops that a CPU runs. Whatever is quantized is left to the reference.
 
 With one user, a small model spends as long in calls to PyTorch as in reading its weights, so these
 paths make as few calls as they can.
@@ -16,7 +16,7 @@ from stoker.ops.cpu.direct_attention import DirectAttention
 from stoker.ops.cpu.gathered_attention import GatheredAttention
 from stoker.ops.cpu.matmul import choose_matmul, has_half_weight_gemm
 from stoker.ops.cpu.threads import thread_limit
-from stoker.ops.operands import FP8, Activations, Attention, Batch, Linear, Norm, SlotTables
+from stoker.ops.operands import Activations, Attention, Batch, Linear, Norm, SlotTables
 from stoker.ops.reference import ACTIVATIONS, ReferenceOps
 
 
@@ -26,6 +26,8 @@ def default_dtype() -> torch.dtype:
 
 
 class CpuOps(ReferenceOps):
+    multiplies_fp4 = False
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self._products: dict[Linear, Callable[[Tensor], Tensor]] = {}
@@ -33,7 +35,7 @@ class CpuOps(ReferenceOps):
     def prepare(self, linear: Linear) -> None:
         """May leave only the weight's shape and size in `linear`, so that it is not held twice."""
         weight, bias = linear.weight, linear.bias
-        if weight.dtype == FP8 or linear.input_format or linear.output_format:
+        if linear.is_quantized or linear.output_format:
             return
         if linear.gated:
             # All gates, then all ups: strided activations are five times slower.
@@ -73,7 +75,7 @@ class CpuOps(ReferenceOps):
         return y if y.dtype == dtype else y.to(dtype)
 
     def attention(self, qkv: Tensor, attention: Attention, batch: Batch) -> Activations:
-        if attention.cache.dtype == FP8:
+        if attention.has_narrow_cache:
             return super().attention(qkv, attention, batch)
         if isinstance(batch.attention_work, list):  # Still the plan's rows, in the first layer.
             method = DirectAttention if self.dtype == torch.float32 else GatheredAttention

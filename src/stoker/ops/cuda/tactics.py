@@ -51,10 +51,14 @@ def _file_name(gpu_name: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", gpu_name.lower()).strip("-")
 
 
+def kernel_source_hash() -> str:
+    source = b"".join(path.read_bytes() for path in sorted(_HERE.glob("kernels/*.py")))
+    return hashlib.sha256(source).hexdigest()[:12]
+
+
 def user_table_path(gpu_name: str) -> Path:
     """Measurements hold only for the card, the compiler and the kernels that they were made on."""
-    source = b"".join(path.read_bytes() for path in sorted(_HERE.glob("kernels/*.py")))
-    kernels = hashlib.sha256(source).hexdigest()[:12]
+    kernels = kernel_source_hash()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return cache / "stoker" / f"{_file_name(gpu_name)}-triton-{triton.__version__}-{kernels}.json"
 

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import ArrayLike
 
+from stoker.core.schemes import SCHEMES
 from stoker.core.status import EngineInfo
 from stoker.tools.bench.ceilings import Ceilings
 
@@ -27,7 +28,9 @@ def limits_for(
 ) -> Limits:
     cost, capacity = info.cost, info.capacity
     inputs, outputs = np.asarray(input_lens, np.float64), np.asarray(output_lens, np.float64)
-    layer_flops = ceilings.fp8_flops if info.quantization else ceilings.flops
+    scheme = SCHEMES.get(info.quantization or "")
+    in_8_bits = scheme.inputs in ("fp8", "int8") if scheme else info.quantization == "w4a8"
+    layer_flops = ceilings.fp8_flops if in_8_bits else ceilings.flops
 
     def products_s(num_tokens: float, num_samples: float, num_steps: float) -> float:
         layers = 2 * cost.layer_params * num_tokens / layer_flops

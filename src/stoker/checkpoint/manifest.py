@@ -1,0 +1,196 @@
+"""An engine's manifest: what was built, and the size and hash of every file.
+
+A signature covers the manifest's bytes, and so the whole engine. Nothing here imports PyTorch.
+"""
+
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from stoker.checkpoint import signing
+from stoker.checkpoint.files import read_bytes, read_json
+from stoker.core.errors import ModelError
+from stoker.core.schemes import Scheme
+
+MANIFEST = "stoker-engine.json"
+SIGNATURE = "stoker-engine.sig"
+TACTICS = "tactics.json"
+KERNELS = "kernels/"
+WEIGHTS = "rank0/"
+FORMAT_VERSION = 1
+
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # What file managers leave, and nothing reads.
+_REBUILD = "Copy the engine again, or rebuild it with `stoker build`."
+
+_Limit = Annotated[int, Meta(ge=1)] | None
+
+
+class Defaults(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Settings that apply unless whoever starts the engine gives others."""
+
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    max_batch_size: _Limit = None
+    max_num_tokens: _Limit = None
+    max_seq_len: _Limit = None
+    tokens_per_block: _Limit = None
+
+
+class Target(Struct, frozen=True):
+    """What the tactics and the compiled kernels are for."""
+
+    gpu: str
+    triton: str
+    kernel_source: str  # A hash.
+
+
+class FileRecord(Struct, frozen=True):
+    size_bytes: int
+    sha256: str
+
+
+class Manifest(Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    stoker_version: str
+    quantization: str | None
+    kv_cache_dtype: Literal["auto", "fp8", "int8", "nvfp4"]
+    defaults: Defaults
+    target: Target | None = None
+    schemes: list[Scheme]
+    layers: dict[str, int]  # Each quantized layer's index in `schemes`.
+    files: dict[str, FileRecord] = {}
+
+
+@dataclass(frozen=True)
+class EngineFolder:
+    folder: Path
+    manifest: Manifest
+    is_verified: bool
+
+    def names(self, prefix: str) -> list[str]:
+        return [name for name in self.manifest.files if name.startswith(prefix)]
+
+    def read(self, name: str) -> bytes:
+        """Checked as it is read, so that it cannot have changed since."""
+        data = read_bytes(self.folder / name)
+        self._check_hash(name, hashlib.sha256(data).hexdigest())
+        return data
+
+    def check_hashes(self, names: list[str]) -> None:
+        for name, record in _records(self.folder, names).items():
+            self._check_hash(name, record.sha256)
+
+    def _check_hash(self, name: str, sha256: str) -> None:
+        if sha256 != self.manifest.files[name].sha256:
+            raise ModelError(f"{self.folder / name} has changed since it was built. {_REBUILD}")
+
+
+def open_engine(model: str | Path, verify_key: str | None = None) -> EngineFolder | None:
+    """None if `model` is no engine. Checks all but the hashes of the weights, which take time."""
+    folder = Path(os.path.expanduser(model))
+    if not os.path.isfile(folder / MANIFEST):
+        if os.path.isfile(folder / SIGNATURE) or os.path.isdir(folder / WEIGHTS):
+            raise ModelError(f"{folder / MANIFEST} is missing. {_REBUILD}")
+        if verify_key is not None:
+            raise ModelError(
+                f"{model} is not an engine, so it has no signature to verify. "
+                "Make one with `stoker build --sign-key`, or leave out --verify-key."
+            )
+        return None
+    if verify_key is None:
+        content = msgspec.json.encode(read_json(folder / MANIFEST))
+    else:
+        content = read_bytes(folder / MANIFEST)
+        signing.verify(content, folder / SIGNATURE, verify_key)
+    engine = EngineFolder(folder, _parse(content, folder / MANIFEST), verify_key is not None)
+    files = engine.manifest.files
+    for name, record in files.items():
+        _check_size(folder / name, record.size_bytes)
+    # A chat template or a config that was added later would be read like any other.
+    if engine.is_verified and (extra := unlisted_files(engine)):
+        raise ModelError(
+            f"{folder / extra[0]} was not in the engine when it was signed. Remove it."
+        )
+    engine.check_hashes([name for name in files if not name.startswith(WEIGHTS)])
+    return engine
+
+
+def unlisted_files(engine: EngineFolder) -> list[str]:
+    return [name for name in _list_files(engine.folder) if name not in engine.manifest.files]
+
+
+def is_only_an_engine(folder: Path) -> bool:
+    """Whether everything in `folder` came from a build, damaged or not."""
+    try:
+        manifest = _parse(read_bytes(folder / MANIFEST), folder)
+    except ModelError:
+        return False
+    return not unlisted_files(EngineFolder(folder, manifest, False))
+
+
+def seal(folder: Path, manifest: Manifest, signer: signing.Signer | None) -> None:
+    """Record every file in `folder`, and write the manifest and its signature."""
+    manifest.files = _records(folder, _list_files(folder))
+    content = msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n"
+    (folder / MANIFEST).write_bytes(content)
+    if signer is not None:
+        (folder / SIGNATURE).write_bytes(signer(content))
+
+
+def _parse(content: bytes, path: Path) -> Manifest:
+    try:
+        values = msgspec.json.decode(content, type=dict)
+        version = values.get("format_version")
+        if type(version) is int and version > FORMAT_VERSION:
+            raise ModelError(
+                f"{path} has format version {version}, and this Stoker reads up to "
+                f"{FORMAT_VERSION}. Upgrade Stoker, or rebuild the engine with this release."
+            )
+        manifest = msgspec.convert(values, Manifest)
+    except msgspec.DecodeError as error:
+        raise ModelError(f"{path} is damaged ({error}). {_REBUILD}") from None
+    paths = map(PurePosixPath, manifest.files)
+    if (
+        version != FORMAT_VERSION
+        or "config.json" not in manifest.files
+        or any(path.is_absolute() or ".." in path.parts for path in paths)
+        or not all(scheme.can_run for scheme in manifest.schemes)
+        or not all(0 <= index < len(manifest.schemes) for index in manifest.layers.values())
+    ):
+        raise ModelError(f"{path} is damaged: it describes no engine that can exist. {_REBUILD}")
+    return manifest
+
+
+def _check_size(path: Path, size_bytes: int) -> None:
+    if not os.path.isfile(path):
+        raise ModelError(f"{path} is missing. {_REBUILD}")
+    found = path.stat().st_size
+    if found != size_bytes:
+        read_bytes(path, limit_bytes=64)  # Explains a Git LFS pointer.
+        change = "is cut short" if found < size_bytes else "has changed since it was built"
+        raise ModelError(f"{path} {change}: {found:,} bytes, not {size_bytes:,}. {_REBUILD}")
+
+
+def _list_files(folder: Path) -> list[str]:
+    """A link to a folder counts as a file, since what it leads to is not walked."""
+    paths = (p for p in folder.rglob("*") if not p.is_dir() or p.is_symlink())
+    names = (path.relative_to(folder).as_posix() for path in paths if path.name not in _LITTER)
+    return sorted(name for name in names if name not in (MANIFEST, SIGNATURE))
+
+
+def _records(folder: Path, names: list[str]) -> dict[str, FileRecord]:
+    def record(name: str) -> FileRecord:
+        try:
+            with open(folder / name, "rb") as file:
+                sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+                return FileRecord(file.tell(), sha256)
+        except OSError as error:
+            raise ModelError(f"Cannot read {folder / name}: {error.strerror}.") from None
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return dict(zip(names, pool.map(record, names), strict=True))

@@ -1,0 +1,1 @@
+"""One file for each producer of quantized checkpoints: its settings, and its tensors."""

@@ -1,0 +1,180 @@
+"""What the producers' readers share."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from msgspec import structs
+from torch import Tensor
+
+from stoker.checkpoint.matrix import FP8, QuantizedMatrix
+from stoker.checkpoint.weights import Weights
+from stoker.core.errors import ModelError
+from stoker.core.schemes import SCHEMES, Scheme
+
+Settings = dict[str, Any]
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class UnsupportedError(Exception):
+    """Carries the name of a scheme that cannot run."""
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    """The tensors under one linear layer's name. Each is checked, and copied to the device."""
+
+    weights: Weights
+    name: str
+    outputs: int
+    inputs: int
+    device: torch.device
+    transposed: bool = False
+
+    def has(self, suffix: str) -> bool:
+        return f"{self.name}.{suffix}" in self.weights
+
+    def peek(self, suffix: str) -> Tensor:
+        return self.weights.read(f"{self.name}.{suffix}")
+
+    def holds(self, suffix: str, *dtypes: torch.dtype) -> bool:
+        return self.has(suffix) and self.peek(suffix).dtype in dtypes
+
+    def read(self, suffix: str, dtypes: tuple[torch.dtype, ...], *shape: int) -> Tensor:
+        stored = self.peek(suffix)
+        # Producers differ in the axes of length one that they keep.
+        same_shape = [n for n in stored.shape if n != 1] == [n for n in shape if n != 1]
+        if stored.dtype not in dtypes or not same_shape:
+            raise ModelError(
+                f"The tensor {self.name}.{suffix} is {stored.dtype} of shape {list(stored.shape)}, "
+                f"but config.json implies {dtypes[0]} of shape {list(shape)}. "
+                "Check that the config and the weights are of the same model."
+            )
+        return stored.reshape(shape).to(self.device, copy=True)
+
+    def scalar(self, suffix: str) -> Tensor:
+        scale = self.read(suffix, FLOATS, 1).float()
+        if not 0 < scale.item() < math.inf:
+            raise ModelError(
+                f"The tensor {self.name}.{suffix} is {scale.item()}, which cannot be a scale. "
+                "The checkpoint was not calibrated: quantize the model again."
+            )
+        return scale
+
+    def scales(self, suffix: str, scheme: Scheme, block_rows: int = 1) -> Tensor:
+        """[outputs, groups], from one scale for the tensor, or for each row or block of rows."""
+        groups = scheme.num_groups(self.inputs)
+        if groups == 1 and self.peek(suffix).numel() == 1:
+            block_rows = self.outputs
+        stored = self.read(suffix, FLOATS, -(-self.outputs // block_rows), groups)
+        return stored.repeat_interleave(block_rows, 0)[: self.outputs]
+
+
+# Gives None for a layer that the producer left as it was.
+LayerReader = Callable[[StoredLayer], QuantizedMatrix | None]
+
+
+def read_bytewide(
+    layer: StoredLayer, scheme: Scheme, scale_name: str = "weight_scale", block_rows: int = 1
+) -> QuantizedMatrix | None:
+    """FP8 or INT8 codes in the place of the weight, which most producers store alike."""
+    dtype = FP8 if scheme.weights == "fp8" else torch.int8
+    if not layer.holds("weight", dtype):
+        return None
+    if layer.transposed:
+        codes = layer.read("weight", (dtype,), layer.inputs, layer.outputs).T.contiguous()
+    else:
+        codes = layer.read("weight", (dtype,), layer.outputs, layer.inputs)
+    matrix = QuantizedMatrix(scheme, codes, layer.scales(scale_name, scheme, block_rows))
+    if scheme.input_scaling == "static":
+        matrix.input_scale = layer.scalar("input_scale")
+    return matrix
+
+
+def read_undeclared_fp8(layer: StoredLayer) -> QuantizedMatrix | None:
+    return read_bytewide(layer, SCHEMES["fp8" if layer.has("input_scale") else "fp8_pc_pt"])
+
+
+def sort_into_groups(matrix: QuantizedMatrix, layer: StoredLayer, suffix: str) -> None:
+    """With act-order, a group's columns are scattered. Gather them, and activations to match."""
+    if not layer.has(suffix):
+        return
+    groups = layer.read(suffix, (torch.int32, torch.int64), layer.inputs)
+    in_order = torch.arange(layer.inputs, device=groups.device)
+    in_order //= matrix.scheme.group_size or layer.inputs
+    if (groups == in_order).all() or (groups == -1).all():
+        return
+    ordered, order = groups.sort(stable=True)
+    if not (ordered == in_order).all():
+        raise ModelError(
+            f"The tensor {layer.name}.{suffix} does not make groups of the size in config.json. "
+            "Check that the config and the weights are of the same model."
+        )
+    matrix.codes, matrix.input_order = matrix.codes[:, order], order.int()
+
+
+@dataclass(frozen=True)
+class StoredQuantization:
+    """How a checkpoint's tensors were quantized."""
+
+    name: str | None  # As `--qformat` spells it. None leaves the linears unquantized.
+    kv_cache_dtype: str = "auto"  # The cache that the checkpoint's KV scales are for.
+    schemes: tuple[Scheme, ...] = field(default=(), compare=False)
+    read: LayerReader = field(default=read_undeclared_fp8, compare=False)
+    # The weights are still in 16 bits, and are to be rounded as they load.
+    is_deferred: bool = field(default=False, compare=False)
+    has_kv_scales: bool = field(default=True, compare=False)  # Or any that it holds are unusable.
+
+
+def runnable(scheme: Scheme, producer: str) -> Scheme:
+    if not scheme.can_run:
+        raise UnsupportedError(f"{producer} {scheme}")
+    return scheme
+
+
+def with_group_size(scheme: Scheme, size: object, producer: str) -> Scheme:
+    if type(size) is not int or size < -1:
+        raise UnsupportedError(f"{producer} groups of size {size!r}")
+    return runnable(structs.replace(scheme, group_size=max(size, 0)), producer)
+
+
+def block_shape(shape: object) -> tuple[int, int]:
+    sizes = shape.split("x") if isinstance(shape, str) else shape
+    if not isinstance(sizes, list) or len(sizes) != 2 or not all(str(n).isdecimal() for n in sizes):
+        raise UnsupportedError(f"FP8 in blocks of {shape!r}")
+    return max(int(sizes[0]), 1), int(sizes[1])
+
+
+def section(settings: Settings, key: str) -> Settings:
+    found = settings.get(key) or {}
+    if not isinstance(found, dict):
+        raise UnsupportedError(f"`{key}` as {found!r} instead of an object")
+    return found
+
+
+def describe(arguments: Settings) -> str:
+    """In words, from compressed-tensors' way to state a quantization."""
+    if not arguments:
+        return "unquantized"
+    dynamic = "dynamic " if arguments.get("dynamic") else ""
+    asymmetric = "" if arguments.get("symmetric", True) else "asymmetric "
+    number = f"{arguments.get('type', 'int')}{arguments.get('num_bits', 8)}"
+    return f"{dynamic}{asymmetric}per-{arguments.get('strategy') or 'tensor'} {number}"
+
+
+def kv_cache_dtype(scheme: object) -> str:
+    if not scheme:
+        return "auto"
+    if not isinstance(scheme, dict):
+        if str(scheme).upper() in ("FP8", "INT8", "NVFP4"):
+            return str(scheme).lower()
+        raise UnsupportedError(f"a KV cache in {scheme}")
+    known = {"per-tensor float8": "fp8", "per-tensor int8": "int8"}
+    if scheme.get("group_size") == 16:
+        known = {f"{d}per-tensor_group float4": "nvfp4" for d in ("", "dynamic ")}
+    if describe(scheme) not in known:
+        raise UnsupportedError(f"a KV cache in {describe(scheme)}")
+    return known[describe(scheme)]

@@ -1,0 +1,49 @@
+"""The KV cache's formats. A cache's dtype tells which it is in, and each layer has two scales.
+
+An NVFP4 cache is bytes. A head takes `dim / 2` of codes, byte `i` holding dims `i` and
+`i + dim / 2`, and then an FP8 scale for each 16 dims.
+"""
+
+import torch
+from torch import Tensor
+
+from stoker.checkpoint.matrix import QuantizedMatrix
+from stoker.core.schemes import Scheme
+from stoker.ops.fp8 import widen
+from stoker.ops.numbers import NUMBERS, real_weights, round_matrix
+from stoker.ops.operands import FP8
+
+CACHE_DTYPES = {"fp8": FP8, "int8": torch.int8, "nvfp4": torch.uint8}
+_NVFP4 = Scheme("nvfp4", 16)
+
+
+def format_name(dtype: torch.dtype) -> str:
+    names = (name for name, known in CACHE_DTYPES.items() if known == dtype)
+    return next(names, str(dtype).removeprefix("torch."))
+
+
+def stored_width(dim: int, dtype: torch.dtype) -> int:
+    """The elements of the cache that one head of one token takes."""
+    return dim // 2 + dim // 16 if dtype == torch.uint8 else dim
+
+
+def to_cache(x: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    """From heads [..., dim]."""
+    if dtype.itemsize > 1:
+        return x.to(dtype)
+    x = x.float() * (1 / scale)
+    if dtype != torch.uint8:
+        return NUMBERS["fp8" if dtype == FP8 else "int8"].encode(x)
+    matrix = round_matrix(x.flatten(0, -2), _NVFP4, global_scale=x.new_ones(1))
+    low, high = matrix.codes.chunk(2, 1)
+    return torch.cat([low | high << 4, matrix.scales.view(dtype)], 1).unflatten(0, x.shape[:-1])
+
+
+def from_cache(stored: Tensor) -> Tensor:
+    """In float32, and still in units of the layer's scale."""
+    if stored.dtype != torch.uint8:
+        return widen(stored)
+    half = stored.shape[-1] * 8 // 9
+    pairs, scales = stored.flatten(0, -2).tensor_split([half], 1)
+    matrix = QuantizedMatrix(_NVFP4, torch.cat([pairs & 15, pairs >> 4], 1), scales.view(FP8))
+    return real_weights(matrix).unflatten(0, stored.shape[:-1])

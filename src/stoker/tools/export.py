@@ -1,0 +1,76 @@
+"""What the commands that write a model share."""
+
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from stoker.checkpoint.hub import resolve_model
+from stoker.checkpoint.model import StoredModel
+from stoker.checkpoint.writing import copy_text_files
+from stoker.core.config import DTYPES
+from stoker.core.errors import ConfigError
+from stoker.ops.operands import Attention, Norm
+from stoker.worker.memory import is_exhaustion
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantized_by")
+
+
+def stored_dtype(name: str, config: dict[str, Any]) -> torch.dtype:
+    if name == "auto":
+        name = str(config.get("dtype") or config.get("torch_dtype"))
+    return getattr(torch, name) if name in DTYPES[1:] else torch.float32
+
+
+def plain_config(stored: StoredModel, dtype: torch.dtype) -> dict[str, Any]:
+    """The model's config, with nothing about quantization."""
+    config = {key: value for key, value in stored.config.items() if key not in _QUANTIZATION_KEYS}
+    # transformers 5 renamed the key.
+    return config | dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
+
+
+def copy_text(stored: StoredModel, tokenizer: str | None, folder: Path) -> None:
+    copy_text_files(stored.folder, folder, only_generation_config=tokenizer is not None)
+    if tokenizer is not None:
+        copy_text_files(resolve_model(tokenizer, weights=False), folder)
+    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
+        if tokenizer is not None:
+            raise ConfigError(f"{tokenizer} has no tokenizer.json.")
+        log.warning("The model has no tokenizer. Add one with --tokenizer, here or when serving.")
+
+
+def norm_tensors(*norms: Norm) -> dict[str, Tensor]:
+    weights = {f"{norm.name}.weight": norm.weight for norm in norms}
+    return weights | {f"{norm.name}.bias": norm.bias for norm in norms if norm.bias is not None}
+
+
+def kv_scale_tensors(attention: Attention) -> dict[str, Tensor]:
+    pairs = zip("kv", attention.kv_scales or (), strict=False)
+    return {f"{attention.name}.{half}_scale": torch.tensor([scale]) for half, scale in pairs}
+
+
+def with_progress(items: Iterable[T], total: int, verb: str, unit: str = "layer") -> Iterator[T]:
+    interval_s = 0.1 if sys.stderr.isatty() else 30  # A log file keeps every redrawing.
+    yield from tqdm(items, verb, total, unit=unit, mininterval=interval_s, maxinterval=interval_s)
+
+
+@contextmanager
+def explaining_exhaustion() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_exhaustion(error):
+            raise ConfigError(
+                "Memory ran out. Free some, use less calibration text, or use --device cpu."
+            ) from None
+        raise

@@ -1,0 +1,54 @@
+"""Writes a quantizer's pieces as a Hugging Face folder, in compressed-tensors' layout."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+import stoker
+from stoker.checkpoint.producers import compressed_tensors
+from stoker.checkpoint.writing import ShardWriter, new_folder, write_json
+from stoker.core.config import EngineConfig
+from stoker.core.schemes import Scheme
+from stoker.tools.export import copy_text, explaining_exhaustion, plain_config, with_progress
+from stoker.tools.quantize.quantizer import Piece, Quantizer
+from stoker.tools.quantize.recipe import CalibrationText, Recipe
+
+
+@torch.inference_mode()
+def quantize_model(
+    config: EngineConfig, recipe: Recipe, text: CalibrationText, output_dir: Path
+) -> int:
+    """Returns the size of the weights in bytes."""
+    with new_folder(output_dir) as folder, explaining_exhaustion():
+        quantizer = Quantizer(config, recipe, text)
+        stored, family = quantizer.blueprint.stored, quantizer.blueprint.family
+        copy_text(stored, text.tokenizer, folder)
+        writer, schemes = ShardWriter(folder), dict[str, Scheme | None]()
+        for piece in pieces_of(quantizer, "Quantizing"):
+            tensors = piece.tensors
+            for name, matrix in piece.matrices.items():
+                schemes[name] = matrix and matrix.scheme
+                if matrix is not None:
+                    by_suffix = compressed_tensors.layer_tensors(matrix, piece.transposed)
+                    tensors |= {f"{name}.{suffix}": x for suffix, x in by_suffix.items()}
+            writer.add(tensors)
+        writer.finish()
+
+        settings = plain_config(stored, quantizer.dtype)
+        if any(name.startswith(f"{family.head_name}.") for name in tensors):
+            settings["tie_word_embeddings"] = False
+        if any(schemes.values()) or recipe.kv_cache_dtype != "auto":
+            layout = compressed_tensors.write_settings(schemes, recipe.kv_cache_dtype)
+            settings["quantization_config"] = layout
+            settings["quantized_by"] = {
+                "stoker_version": stoker.__version__,
+                "qformat": recipe.qformat,
+                "calibration_tokens": quantizer.num_tokens,
+            }
+        write_json(folder / "config.json", settings)
+    return writer.size_bytes
+
+
+def pieces_of(quantizer: Quantizer, verb: str) -> Iterator[Piece]:
+    return with_progress(quantizer.pieces(), quantizer.num_pieces, verb)
