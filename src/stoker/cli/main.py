@@ -6,12 +6,14 @@ from typing import Annotated
 import typer
 
 import stoker
-from stoker.cli import bench
+from stoker.cli import bench, quantize
 from stoker.cli.batch import batch
 from stoker.cli.chat import chat
+from stoker.cli.foreign_flags import PASS_THROUGH, help_for
 from stoker.cli.generate import generate
 from stoker.cli.serve import serve
 from stoker.cli.tune import tune
+from stoker.cli.verify import verify
 from stoker.core.errors import StokerError
 from stoker.core.logs import show_logs
 
@@ -29,6 +31,11 @@ app.command()(serve)
 app.command()(generate)
 app.command()(chat)
 app.command()(batch)
+for command, flags in [
+    (quantize.quantize, quantize.FOREIGN_FLAGS),
+]:
+    app.command(context_settings=PASS_THROUGH, epilog=help_for(flags))(command)
+app.command()(verify)
 app.command()(tune)
 app.add_typer(bench.app, name="bench")
 

@@ -35,6 +35,9 @@ TokenizerFlag = Annotated[
 ChatTemplateFlag = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A Jinja template to use for chat.")
 ]
+RevisionFlag = Annotated[str | None, typer.Option(help="The Hub branch, tag or commit.")]
+DeviceFlag = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+DtypeFlag = Annotated[str, typer.Option(help=f"One of {', '.join(DTYPES)}.")]
 VerifyKeyFlag = Annotated[
     str | None,
     typer.Option(metavar="FILE", help="Refuse all but an engine that this public key verifies."),
@@ -54,9 +57,9 @@ def engine_config(
         str,
         typer.Argument(metavar="MODEL", help="A Hugging Face name, a model's folder or an engine."),
     ],
-    revision: Annotated[str | None, _flag("The Hub branch, tag or commit.")] = None,
-    device: Annotated[str, _flag("auto, cpu, cuda or cuda:N.")] = "auto",
-    dtype: Annotated[str, _flag(f"One of {', '.join(DTYPES)}.")] = "auto",
+    revision: RevisionFlag = None,
+    device: DeviceFlag = "auto",
+    dtype: DtypeFlag = "auto",
     quantization: Annotated[
         str | None, _flag(f"Quantize while loading: {', '.join(QUANTIZATIONS)}.")
     ] = None,

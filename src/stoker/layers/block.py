@@ -31,7 +31,10 @@ class Block:
     @property
     def kind(self) -> Hashable:
         """Blocks of one kind launch the same kernels."""
-        return tuple((x.weight.dtype, x.weight.shape, x.bias is None) for x in self.linears)
+        return tuple(
+            (x.weight.dtype, x.weight.shape, x.bias is None, x.packed and x.packed.kind)
+            for x in self.linears
+        )
 
     def attend(
         self, delta: Tensor | None, residual: Tensor, batch: Batch

@@ -5,6 +5,7 @@ nibble `j` of word `i` is input `32 * j + i`. So masking a run of words gives th
 of inputs, and a kernel never has to move a value between threads. Engines store this layout.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass, fields, replace
 
 import torch
@@ -40,6 +41,11 @@ class PackedMatrix(QuantizedMatrix):
     @property
     def size_bytes(self) -> int:
         return sum(x.nbytes for x in self.tensors().values())
+
+    @property
+    def kind(self) -> Hashable:
+        """Matrices of one shape and kind launch the same kernels."""
+        return self.scheme, *((name, x.dtype) for name, x in self.tensors().items())
 
     def unpack(self) -> QuantizedMatrix:
         codes = self.codes

@@ -1,0 +1,84 @@
+"""TensorRT-LLM's flags that choose nothing here. Each is reported, or refused by name.
+
+Its guides give many of them both with and without a value, which Typer cannot parse. So a command
+lets unknown arguments through (`PASS_THROUGH`) and hands them to `judge`.
+"""
+
+import argparse
+import difflib
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import typer
+
+from stoker.core.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
+OFF = ("disable", "disabled", "false", "none", "0")
+ON = ("enable", "enabled", "true", "1")
+SWITCH = (*ON, *OFF)
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Flags that have the same fate, for the same reason."""
+
+    names: str  # With spaces between.
+    reason: str
+    values: tuple[str, ...] | None = None  # Those that make sense. None allows any.
+    # With this, any other value asks for something that Stoker lacks, and is refused.
+    harmless: tuple[str, ...] | None = None
+
+
+ONE_GPU = Flags(
+    "tp_size pp_size cp_size moe_tp_size moe_ep_size",
+    "Stoker runs a model on one GPU",
+    harmless=("1", "-1"),
+)
+
+
+def help_for(table: Iterable[Flags]) -> str:
+    lines = [f"{', '.join(f'--{n}' for n in row.names.split())}: {row.reason}." for row in table]
+    return "\n\n".join(["These flags of TensorRT-LLM's are known too.", *lines])
+
+
+def judge(context: typer.Context, table: Iterable[Flags]) -> dict[str, str]:
+    """Reports the flags that the command did not take itself, and returns their values."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    known = [name for row in table for name in row.names.split()]
+    for name in known:
+        parser.add_argument(f"--{name}", nargs="*", default=argparse.SUPPRESS)
+    given, unknown = parser.parse_known_args(list(map(_with_underscores, context.args)))
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        own = [name for parameter in context.command.params for name in parameter.opts]
+        names = [f"--{name}" for name in known] + list(map(_with_underscores, own))
+        guess = "".join(f" Did you mean {x}?" for x in difflib.get_close_matches(word, names, 1))
+        context.fail(f"No such option: {word}.{guess}")
+    values = {name: " ".join(words).lower() or "enable" for name, words in vars(given).items()}
+    judge_values(values, table)
+    return values
+
+
+def judge_values(values: Mapping[str, str], table: Iterable[Flags]) -> None:
+    notes = []
+    for row in table:
+        names = [name for name in row.names.split() if name in values]
+        for name in names:
+            if row.harmless is not None and values[name] not in row.harmless:
+                raise ConfigError(f"--{name} cannot be honoured: {row.reason}. Leave it out.")
+            if row.values is not None and values[name] not in row.values:
+                choices = ", ".join(row.values)
+                raise ConfigError(f"--{name} must be one of {choices}, not {values[name]!r}.")
+        if names and row.harmless is None:
+            notes.append(f"{', '.join(f'--{name}' for name in names)}: {row.reason}.")
+    for note in notes:
+        log.info("No difference from %s", note)
+
+
+def _with_underscores(argument: str) -> str:
+    name, equals, value = argument.partition("=")
+    return f"--{name[2:].replace('-', '_')}{equals}{value}" if name[:2] == "--" else argument
