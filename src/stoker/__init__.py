@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from stoker.api.llm import LLM
     from stoker.api.logprobs import Logprob
+    from stoker.api.model_runner import ModelRunner
     from stoker.api.outputs import CompletionOutput, RequestOutput
     from stoker.core.config import CapacitySchedulerPolicy, KvCacheConfig, SchedulerConfig
     from stoker.core.constraints import GuidedDecodingParams, ThinkingParams
@@ -34,6 +35,7 @@ __all__ = [
     "KvCacheConfig",
     "Logprob",
     "ModelError",
+    "ModelRunner",
     "OutputError",
     "RequestError",
     "RequestOutput",

@@ -15,7 +15,6 @@ from stoker.checkpoint.producers import modelopt
 from stoker.checkpoint.producers.common import (
     Settings,
     StoredQuantization,
-    UnsupportedError,
     kv_cache_dtype,
     section,
     with_group_size,
@@ -158,12 +157,10 @@ def write_config(config: Settings, quantization: Settings) -> Settings:
     }
 
 
-def stored_name(name: str, scales_each_token: bool) -> str:
+def stored_name(name: str) -> str:
     """From a Hugging Face name, in which `self_attn.qkv` stands for the three projections."""
     layer, module, suffix = _split(name, "model")
     module = next(key for key, ours in _MODULES.items() if ours == module)
-    if suffix == "weight_scale" and scales_each_token:
-        suffix = "per_channel_scale"
     suffix = next((key for key, ours in _SUFFIXES.items() if ours == suffix), suffix)
     return f"{f'transformer.layers.{layer}.' if layer else ''}{module}.{suffix}"
 

@@ -6,11 +6,12 @@ from typing import Annotated
 import typer
 
 import stoker
-from stoker.cli import bench, quantize
+from stoker.cli import bench, build, build_flags, convert, quantize
 from stoker.cli.batch import batch
 from stoker.cli.chat import chat
 from stoker.cli.foreign_flags import PASS_THROUGH, help_for
 from stoker.cli.generate import generate
+from stoker.cli.inspect import inspect
 from stoker.cli.serve import serve
 from stoker.cli.tune import tune
 from stoker.cli.verify import verify
@@ -32,10 +33,13 @@ app.command()(generate)
 app.command()(chat)
 app.command()(batch)
 for command, flags in [
+    (convert.convert, convert.FOREIGN_FLAGS),
     (quantize.quantize, quantize.FOREIGN_FLAGS),
+    (build.build, build_flags.FOREIGN_FLAGS),
 ]:
     app.command(context_settings=PASS_THROUGH, epilog=help_for(flags))(command)
 app.command()(verify)
+app.command()(inspect)
 app.command()(tune)
 app.add_typer(bench.app, name="bench")
 

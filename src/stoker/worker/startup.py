@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 MakeOps = Callable[[torch.device, torch.dtype], ReferenceOps]
 
 # By device: sequences in a step, tokens in a step, and tokens in a page.
-_DEFAULT_LIMITS = {"cuda": (2048, 8192, 64), "cpu": (64, 512, 32)}
+DEFAULT_LIMITS = {"cuda": (2048, 8192, 64), "cpu": (64, 512, 32)}
 
 
 def load_worker(config: EngineConfig, make_ops: MakeOps = devices.make_ops) -> Worker:
@@ -99,7 +99,7 @@ def _fit(
 ) -> tuple[Capacity, int]:
     """The limits that the config and the free memory allow, and the workspace that they need."""
     device = model.embedding.tokens.device
-    max_batch_size, max_num_tokens, page_size = _DEFAULT_LIMITS[device.type]
+    max_batch_size, max_num_tokens, page_size = DEFAULT_LIMITS[device.type]
     page_size = config.kv_cache_config.tokens_per_block or page_size
     max_seq_len = config.max_seq_len or family.max_seq_len
     max_num_tokens = config.max_num_tokens or max(max_num_tokens, config.max_batch_size or 0)

@@ -42,7 +42,7 @@ class CpuOps(ReferenceOps):
             weight = torch.cat([weight[0::2], weight[1::2]])
             bias = None if bias is None else torch.cat([bias[0::2], bias[1::2]])
         with thread_limit.applied():
-            self._products[linear], packed_dtype = choose_matmul(weight, bias)
+            self._products[linear], packed_dtype, _ = choose_matmul(weight, bias)
         if packed_dtype or linear.gated:
             linear.weight = torch.empty_like(weight, dtype=packed_dtype, device="meta")
 

@@ -25,6 +25,7 @@ class Matmul(NamedTuple):
 
     multiply: Callable[[Tensor], Tensor]
     packed_dtype: torch.dtype | None  # Set if it reads a copy of its own, and not the weight.
+    name: str
 
 
 @cache
@@ -57,7 +58,7 @@ def choose_matmul(weight: Tensor, bias: Tensor | None) -> Matmul:
         return _widening(weight, bias)
     if is_large and torch.backends.cpu.get_cpu_capability() == "AVX512":
         return _onednn(weight, bias)
-    return Matmul(lambda x: F.linear(x, weight, bias), None)
+    return Matmul(lambda x: F.linear(x, weight, bias), None, "PyTorch")
 
 
 def _row_blocks(weight: Tensor) -> tuple[Tensor, ...]:
@@ -76,14 +77,14 @@ def _half_weights(weight: Tensor, bias: Tensor | None) -> Matmul:
     ops = torch.ops.quantized
     packed = ops.linear_prepack_fp16(weight.float(), None if bias is None else bias.float())
     product = ops.linear_dynamic_fp16
-    return Matmul(lambda x: product(x.float(), packed), torch.float16)
+    return Matmul(lambda x: product(x.float(), packed), torch.float16, "FBGEMM, float16 weights")
 
 
 def _onednn(weight: Tensor, bias: Tensor | None) -> Matmul:
     """Packed once, where `F.linear` would pack on every call."""
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
     product = torch.ops.mkldnn._linear_pointwise.default
-    return Matmul(lambda x: product(x, packed, bias, "none", [], ""), weight.dtype)
+    return Matmul(lambda x: product(x, packed, bias, "none", [], ""), weight.dtype, "oneDNN")
 
 
 def _widening(weight: Tensor, bias: Tensor | None) -> Matmul:
@@ -97,4 +98,4 @@ def _widening(weight: Tensor, bias: Tensor | None) -> Matmul:
         y = torch.cat([F.linear(x, block.float()) for block in blocks], 1)
         return y if bias is None else y.add_(bias)
 
-    return Matmul(multiply, None)
+    return Matmul(multiply, None, "PyTorch, widened for many rows")

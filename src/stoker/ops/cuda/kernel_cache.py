@@ -5,9 +5,6 @@ not fit this machine is never looked up, and that kernel is compiled as usual.
 """
 
 import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import triton
@@ -26,19 +23,9 @@ def target_of(gpu: Gpu) -> Target:
     return Target(gpu.name, triton.__version__, kernel_source_hash())
 
 
-@contextmanager
-def collecting(folder: Path) -> Iterator[None]:
-    """Leaves in `folder` the kernels and launchers that this process first needs meanwhile."""
-    before = os.environ.get("TRITON_CACHE_DIR")
-    os.environ["TRITON_CACHE_DIR"] = str(folder)
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ["TRITON_CACHE_DIR"]
-        else:
-            os.environ["TRITON_CACHE_DIR"] = before
-    for path in folder.glob("*/*"):
+def prune(cache: Path) -> None:
+    """Leave in one of Triton's caches only what another machine needs."""
+    for path in cache.glob("*/*"):
         if path.name.startswith(_INDEX) or path.suffix not in _NEEDED_SUFFIXES:
             path.unlink()
 
