@@ -46,7 +46,15 @@ __all__ = [
     "__version__",
 ]
 
-_HOMES = ("core.errors", "core.config", "core.sampling", "api.outputs", "api.llm")  # Light first.
+# Light ones first.
+_HOMES = (
+    "core.errors",
+    "core.config",
+    "core.sampling",
+    "api.outputs",
+    "api.llm",
+    "api.model_runner",
+)
 
 
 def __getattr__(name: str) -> Any:

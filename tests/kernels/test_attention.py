@@ -9,6 +9,7 @@ from stoker.ops.cuda.attention import site_of
 from stoker.ops.cuda.attention_work import decode_items
 from stoker.ops.cuda.tactics import Tactic
 from stoker.ops.cuda.trials import AttentionTrial, fill_cache, relative_error
+from stoker.ops.kv_cache import CACHE_DTYPES, from_cache, stored_width
 from stoker.ops.operands import FP8, Attention, Heads
 from stoker.ops.reference import StepSize
 
@@ -129,3 +130,19 @@ def test_one_long_sequence_is_split_and_merged():
     trial = AttentionTrial(ops, attention, [(1500, 1)], StepSize(1, 1, False))
     assert trial.batch().attention_work[0].merges[0, 2] > 1
     assert relative_error(trial.run(), trial.reference()[0]) < 4e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "heads", "page_size"),
+    [("int8", Heads(4, 2, 32), 64), ("nvfp4", Heads(2, 1, 32), 64), ("nvfp4", Heads(2, 2, 48), 8)],
+)
+def test_int8_and_nvfp4_caches(name, heads, page_size):
+    ops, dtype = make_ops(torch.float16), CACHE_DTYPES[name]
+    attention = random_attention(ops, heads, 32, page_size, False, tokens=512)
+    shape = (*attention.cache.shape[:-1], stored_width(heads.dim, dtype))
+    attention.cache = torch.empty(shape, dtype=dtype, device=DEVICE)
+    fill_cache(attention)
+    trial = trial_of(ops, attention, [(0, 1), (70, 1), (0, 20), (37, 9)])
+    wanted, cache = trial.reference()
+    assert relative_error(trial.run(), wanted) < 0.01
+    assert (from_cache(attention.cache) != from_cache(cache)).float().mean() < 1e-4

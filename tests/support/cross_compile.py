@@ -17,20 +17,14 @@ from stoker.layers.decoder import Decoder
 from stoker.layers.formats import quantize_per_tensor
 from stoker.layers.source import RandomSource
 from stoker.models.registry import find_family
+from stoker.ops.cuda import cards
 from stoker.ops.cuda.backend import CudaOps
-from stoker.ops.cuda.gpu import Gpu
 from stoker.ops.operands import FP8
 from stoker.ops.reference import StepSize
 from stoker.worker.runner import Runner, empty_plan
 
-CARDS = {
-    "sm_80": Gpu("A100", (8, 0), 108, 163 * 1024),
-    "sm_86": Gpu("A10", (8, 6), 72, 99 * 1024),
-    "sm_89": Gpu("L40S", (8, 9), 142, 99 * 1024),
-    "sm_90": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 227 * 1024),
-    "sm_100": Gpu("B200", (10, 0), 148, 227 * 1024),
-    "sm_120": Gpu("RTX 5090", (12, 0), 170, 99 * 1024),
-}
+_NAMES = {"A100", "A10", "L40S", "H100", "B200", "RTX5090"}
+CARDS = {"sm_%d%d" % cards.CARDS[name].capability: cards.CARDS[name] for name in _NAMES}  # noqa: UP031
 CONFIG = Path(__file__).parents[2] / "benchmarks/configs/llama-3.1-8b/config.json"
 
 

@@ -39,6 +39,35 @@ def _add_through_descriptor(builder, kind, descriptor, value, indices):
     builder.create_descriptor_store(descriptor, builder.create_fadd(old, value), indices)
 
 
+_FP4_VALUES = np.array(
+    [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32
+)
+
+
+def _multiply_fp4(builder, left, left_scales, _, right, right_scales, *settings):
+    """The interpreter lacks it too. This is `tl.dot_scaled` as Triton documents it, for E2M1."""
+
+    def widened(pairs, scales):
+        values = _FP4_VALUES[np.stack([pairs & 15, pairs >> 4], 2).reshape(len(pairs), -1)]
+        steps = torch.from_numpy(scales.data.copy())
+        is_fp8 = scales.dtype.is_fp8()
+        steps = steps.view(torch.float8_e4m3fn).float() if is_fp8 else 2.0 ** (steps.float() - 127)
+        return values * steps.numpy().repeat(values.shape[1] // steps.shape[1], 1)
+
+    product = widened(left.data, left_scales) @ widened(right.data.T, right_scales).T
+    return interpreter.TensorHandle(settings[-1].data + product, tl.float32)
+
+
+def _call_device_function(function, *args, **kwargs):
+    """The interpreter would patch the whole language again, which takes most of a test's time."""
+    if not function.fn.__module__.startswith("stoker."):
+        return _patch_and_call(function, *args, **kwargs)
+    return function.rewrite()(*args, **kwargs)
+
+
+_patch_and_call = interpreter.InterpretedFunction.__call__
+interpreter.InterpretedFunction.__call__ = _call_device_function
+interpreter.InterpreterBuilder.create_dot_scaled = _multiply_fp4
 interpreter.InterpreterBuilder.create_descriptor_reduce = _add_through_descriptor
 interpreter._convert_float = _convert_like_a_gpu
 interpreter._patch_lang_tensor = _patch_tensor

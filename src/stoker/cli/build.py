@@ -46,9 +46,9 @@ def build(
             help="A TensorRT-LLM checkpoint, a Hugging Face name or folder, or an engine.",
         ),
     ] = None,
-    output_dir: Annotated[
-        Path, typer.Option(help="A new folder, or an engine to replace.")
-    ] = Path("engine_outputs"),
+    output_dir: Annotated[Path, typer.Option(help="A new folder, or an engine to replace.")] = Path(
+        "engine_outputs"
+    ),
     max_batch_size: Annotated[int | None, _limit("The default for serving.")] = None,
     max_num_tokens: Annotated[int | None, _limit("The default for serving.")] = None,
     max_seq_len: Annotated[int | None, _limit("The default context.")] = None,

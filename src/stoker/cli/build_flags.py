@@ -36,9 +36,7 @@ FOREIGN_FLAGS = (
     ),
     Flags("enable_kv_cache_reuse", "on unless `stoker serve` is given --disable-block-reuse"),
     Flags("kv_cache_free_gpu_mem_fraction", "give `stoker serve` --free_gpu_memory_fraction"),
-    Flags(
-        "speculative_decoding_mode", "an engine holds nothing about speculation", _DRAFT_MODES
-    ),
+    Flags("speculative_decoding_mode", "an engine holds nothing about speculation", _DRAFT_MODES),
     Flags("max_draft_len medusa_num_heads", "an engine holds nothing about drafts"),
     Flags(
         "lora_ckpt_source lora_target_modules max_lora_rank",

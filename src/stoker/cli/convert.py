@@ -98,7 +98,9 @@ def convert(
     ]:
         if is_idle:
             log.warning("No difference from --%s: it goes with --%s.", flag, partner)
-    recipe = replace(recipe_for(qformat, group_size), dtype=dtype, kv_cache_dtype=kv_cache or "auto")
+    recipe = replace(
+        recipe_for(qformat, group_size), dtype=dtype, kv_cache_dtype=kv_cache or "auto"
+    )
     recipe = _as_stored(recipe, algorithm, smoothquant)
     config = EngineConfig(model=model_dir, revision=revision, device=device)
     text = CalibrationText(

@@ -1,7 +1,7 @@
 """The KV cache's formats. A cache's dtype tells which it is in, and each layer has two scales.
 
-An NVFP4 cache is bytes. A head takes `dim / 2` of codes, byte `i` holding dims `i` and
-`i + dim / 2`, and then an FP8 scale for each 16 dims.
+An NVFP4 cache is bytes. A head takes 8 for the codes of each 16 dims, byte `i` holding dims `i`
+and `i + 8` of them, and then an FP8 scale for each 16.
 """
 
 import torch
@@ -35,8 +35,9 @@ def to_cache(x: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
     if dtype != torch.uint8:
         return NUMBERS["fp8" if dtype == FP8 else "int8"].encode(x)
     matrix = round_matrix(x.flatten(0, -2), _NVFP4, global_scale=x.new_ones(1))
-    low, high = matrix.codes.chunk(2, 1)
-    return torch.cat([low | high << 4, matrix.scales.view(dtype)], 1).unflatten(0, x.shape[:-1])
+    low, high = matrix.codes.unflatten(1, (-1, 2, 8)).unbind(2)
+    stored = torch.cat([(low | high << 4).flatten(1), matrix.scales.view(dtype)], 1)
+    return stored.unflatten(0, x.shape[:-1])
 
 
 def from_cache(stored: Tensor) -> Tensor:
@@ -45,5 +46,7 @@ def from_cache(stored: Tensor) -> Tensor:
         return widen(stored)
     half = stored.shape[-1] * 8 // 9
     pairs, scales = stored.flatten(0, -2).tensor_split([half], 1)
-    matrix = QuantizedMatrix(_NVFP4, torch.cat([pairs & 15, pairs >> 4], 1), scales.view(FP8))
+    pairs = pairs.unflatten(1, (-1, 8))
+    codes = torch.cat([pairs & 15, pairs >> 4], 2).flatten(1)
+    matrix = QuantizedMatrix(_NVFP4, codes, scales.view(FP8))
     return real_weights(matrix).unflatten(0, stored.shape[:-1])

@@ -61,7 +61,9 @@ def convert_model(
         }
         settings = _spelled_out(plain_config(blueprint.stored, quantizer.dtype), family)
         producer = {"producer": {"name": "stoker", "version": stoker.__version__}}
-        write_json(folder / "config.json", producer | tensorrt_llm.write_config(settings, quantization))
+        write_json(
+            folder / "config.json", producer | tensorrt_llm.write_config(settings, quantization)
+        )
     return sum(tensor.nbytes for tensor in tensors.values())
 
 

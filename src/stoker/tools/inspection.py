@@ -71,7 +71,13 @@ def describe_model(config: EngineConfig, card: str | None = None) -> str:
         "KV cache": f"{format_name(cache_dtype)}, {kv_bytes:,} bytes a token",
     }
     sizes = [
-        (role, str(n), f"{len(x.weight)} x {x.num_inputs}", describe_bytes(n * x.size_bytes), _format(x))
+        (
+            role,
+            str(n),
+            f"{len(x.weight)} x {x.num_inputs}",
+            describe_bytes(n * x.size_bytes),
+            _format(x),
+        )
         for role, x, n in layers
     ]
     kernels = [row for role, x, _ in layers for row in _linear_kernels(role, x, ops)]
@@ -80,7 +86,9 @@ def describe_model(config: EngineConfig, card: str | None = None) -> str:
         _table(list(facts.items())),
         _table([("Layer", "Count", "Shape", "Size", "Format"), *sizes]),
         _table([("Op", "Fused with it"), *_fusions(first, ops)]),
-        _table([("Op", "Tokens", f"Kernel on {where}"), *kernels, *_attention(first.attention, ops)]),
+        _table(
+            [("Op", "Tokens", f"Kernel on {where}"), *kernels, *_attention(first.attention, ops)]
+        ),
     ]
     return "\n\n".join(sections)
 
@@ -172,7 +180,11 @@ def _linear_kernels(role: str, linear: Linear, ops: ReferenceOps) -> Iterator[tu
 def _attention(attention: Attention, ops: ReferenceOps) -> Iterator[tuple[str, str, str]]:
     if not ops.is_capturable:
         in_place = ops.dtype == torch.float32 and not attention.has_narrow_cache
-        yield "attention", "any", f"PyTorch, on {'pages in place' if in_place else 'gathered pages'}"
+        yield (
+            "attention",
+            "any",
+            f"PyTorch, on {'pages in place' if in_place else 'gathered pages'}",
+        )
         return
 
     from stoker.ops.cuda import attention as op

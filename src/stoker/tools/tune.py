@@ -17,8 +17,7 @@ from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError
 from stoker.core.plan import Plan
 from stoker.ops.cuda import attention as attention_op
-from stoker.ops.cuda import linear as linear_op
-from stoker.ops.cuda.backend import CudaOps
+from stoker.ops.cuda.backend import CudaOps, linear_op_for
 from stoker.ops.cuda.tactics import Sites, Tactic
 from stoker.ops.cuda.trials import AttentionTrial, fill_cache, linear_input, relative_error
 from stoker.ops.operands import Activations, Linear
@@ -128,7 +127,8 @@ class Tuner:
     def _linear_contests(self) -> Iterator[Contest]:
         by_site: dict[str, list[Linear]] = {}
         for linear in [*(x for b in self._model.blocks for x in b.linears), self._model.head]:
-            by_site.setdefault(linear_op.site_of(linear, self.ops.dtype), []).append(linear)
+            site = linear_op_for(linear).site_of(linear, self.ops.dtype)
+            by_site.setdefault(site, []).append(linear)
         for site, linears in by_site.items():
             is_head = linears[0].reader == "sampler"
             most = self._capacity.max_batch_size if is_head else self._capacity.max_num_tokens
@@ -159,7 +159,7 @@ class Tuner:
         is_small = rows <= min(_MAX_WHOLE_STEP_ROWS, self._capacity.max_batch_size)
         if is_small and first.reader != "sampler":
             workload = partial(self._whole_step, rows, _SHORT_CONTEXT)
-        tactics = linear_op.candidate_tactics(ops.gpu, first, ops.dtype, rows)
+        tactics = linear_op_for(first).candidate_tactics(ops.gpu, first, ops.dtype, rows)
         tolerance = 0.05 if first.output_format else 0.015
         return Contest(site, rows, tactics, runs[0], prepare_check, tolerance, [workload])
 

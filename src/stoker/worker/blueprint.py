@@ -40,7 +40,7 @@ class Blueprint:
 
     @property
     def needs_fp8_arithmetic(self) -> bool:
-        return self.kv_cache_dtype in ("fp8", "nvfp4") or any(
+        return self.kv_cache_dtype == "fp8" or any(
             scheme.inputs == "fp8" for scheme in self.schemes
         )
 

@@ -55,7 +55,7 @@ def check_fp8_support(device: torch.device) -> None:
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < _OLDEST_FP8_GPU:
         raise ConfigError(
             f"{describe_device(device)} has no FP8 arithmetic, which needs compute capability 8.9 "
-            "or later. Use 16-bit, INT8 or weight-only layers, and a 16-bit or INT8 KV cache."
+            "or later. Choose another format for the layers and the KV cache, such as INT8."
         )
 
 

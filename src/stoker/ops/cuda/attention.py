@@ -16,6 +16,7 @@ from stoker.ops.cuda.attention_work import decode_items, prompt_tiles
 from stoker.ops.cuda.gpu import Gpu
 from stoker.ops.cuda.kernels import decode_attention, prompt_attention
 from stoker.ops.cuda.tactics import Tactic
+from stoker.ops.kv_cache import format_name
 from stoker.ops.operands import FP8, Attention, Heads
 from stoker.ops.reference import StepSize
 from stoker.ops.staging import Staging
@@ -34,7 +35,7 @@ def site_of(kind: str, attention: Attention, dtype: torch.dtype) -> str:
     heads, cache = attention.heads, attention.cache
     words = [kind, f"{heads.num_query}x{heads.num_kv}x{heads.dim}", f"page-{cache.shape[3]}"]
     words.append(str(dtype).removeprefix("torch."))
-    return " ".join([*words, "fp8"] if cache.dtype == FP8 else words)
+    return " ".join([*words, format_name(cache.dtype)] if attention.has_narrow_cache else words)
 
 
 def _padded_dim(heads: Heads) -> int:
@@ -52,7 +53,7 @@ def _tile_tokens(attention: Attention, dtype: torch.dtype, tile_bytes: int) -> i
 def default_decode_tactic(gpu: Gpu, attention: Attention, dtype: torch.dtype, rows: int) -> Tactic:
     block_m = _group_rows(attention.heads)
     block_n = _tile_tokens(attention, dtype, 16384)
-    prefetch = int(gpu.hopper and attention.heads.dim % 16 == 0)
+    prefetch = int(gpu.hopper and attention.cache.shape[4] % 16 == 0)
     if rows * attention.heads.num_kv < 2 * gpu.num_sms:
         return Tactic("decode", block_m, block_n, 0, 4, 3, parts=4, prefetch=prefetch)
     return Tactic("decode", block_m, block_n, 0, 2, 2, parts=6, prefetch=prefetch)
@@ -239,8 +240,8 @@ class AttentionLauncher:
         )
 
     def _operand_dtype(self, attention: Attention) -> torch.dtype:
-        """FP8 widens to float16 in one instruction, but to bfloat16 in several."""
-        is_widened = attention.cache.dtype == FP8 and self._dtype.itemsize == 2
+        """Every narrow cache fits float16, to which FP8 widens in one instruction."""
+        is_widened = attention.has_narrow_cache and self._dtype.itemsize == 2
         return torch.float16 if is_widened else self._dtype
 
     def _fresh_buffer(

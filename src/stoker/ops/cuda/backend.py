@@ -1,6 +1,7 @@
 """The ops that a GPU runs. Nothing here waits for the device, so all of it can be captured."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -8,8 +9,10 @@ import triton
 from torch import Tensor
 
 from stoker.core.plan import Plan
+from stoker.core.schemes import FP4_GROUP_SIZES
 from stoker.ops.cuda import attention as attention_op
 from stoker.ops.cuda import linear as linear_op
+from stoker.ops.cuda import packed_linear
 from stoker.ops.cuda.attention import AttentionLauncher, DecodeWork, PromptWork
 from stoker.ops.cuda.gpu import Gpu
 from stoker.ops.cuda.kernels import rowwise, sampler
@@ -31,6 +34,11 @@ from stoker.ops.staging import Staging
 _PENALTY_PROGRAMS = 128
 
 
+def linear_op_for(linear: Linear) -> ModuleType:
+    """The module that has the layer's sites, tactics and launches."""
+    return linear_op if linear.packed is None else packed_linear
+
+
 def _row_settings(width: int) -> dict[str, int]:
     block = triton.next_power_of_2(width)
     return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
@@ -47,8 +55,14 @@ class CudaOps(ReferenceOps):
         super().__init__(device, dtype)
         self.gpu = gpu or Gpu.of(device)
         self.tactics = Tactics(self.gpu.name)
+        self.multiplies_fp4 = self.gpu.capability[0] == 10
         self._attention = AttentionLauncher(self.gpu, dtype)
         self._token_counts: dict[int, Tensor] = {}
+
+    def prepare(self, linear: Linear) -> None:
+        if linear.packed is not None and linear.packed.scheme.inputs in FP4_GROUP_SIZES:
+            linear.packed = linear.packed.paired()
+            linear.weight = linear.packed.codes
 
     def compile(self, work: Callable[[], object]) -> None:
         self.gpu.load(self.gpu.compile(work))
@@ -90,11 +104,11 @@ class CudaOps(ReferenceOps):
             x, targets = self._row_targets(source, linear.input_format)
             self.gpu.launch(rowwise.quantize, (len(source),), source, *targets, **settings)
         tactic = self._linear_tactic(x, linear)
-        values = linear_op.run_linear(self.gpu, tactic, x, linear, self.dtype, out)
+        values = linear_op_for(linear).run_linear(self.gpu, tactic, x, linear, self.dtype, out)
         return _labelled(values, linear.output_format)
 
     def linear_onto(self, x: Activations, linear: Linear, residual: Tensor) -> Tensor | None:
-        if not linear_op.adds_in_place(self._linear_tactic(x, linear), linear):
+        if not linear_op_for(linear).adds_in_place(self._linear_tactic(x, linear), linear):
             return self.linear(x, linear)
         self.linear(x, linear, residual)
         return None
@@ -159,8 +173,9 @@ class CudaOps(ReferenceOps):
 
     def _linear_tactic(self, x: Activations, linear: Linear) -> Tactic:
         rows = len(x.values if isinstance(x, Quantized) else x)
-        tuned = self.tactics.find(linear_op.site_of(linear, self.dtype), rows)
-        return tuned or linear_op.default_tactic(self.gpu, linear, self.dtype, rows)
+        op = linear_op_for(linear)
+        tuned = self.tactics.find(op.site_of(linear, self.dtype), rows)
+        return tuned or op.default_tactic(self.gpu, linear, self.dtype, rows)
 
     def _row_targets(
         self, like: Tensor, wanted: Fp8Input | None

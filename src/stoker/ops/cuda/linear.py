@@ -46,7 +46,7 @@ def _suits_cublas(linear: Linear, dtype: torch.dtype) -> bool:
     return _is_aligned(linear) and linear.reader != "sampler" and dtype != torch.float32
 
 
-def _suits_tiles(gpu: Gpu, linear: Linear, dtype: torch.dtype) -> bool:
+def suits_tiles(gpu: Gpu, linear: Linear, dtype: torch.dtype) -> bool:
     return gpu.hopper and _is_aligned(linear) and linear.reader != "sampler" and dtype.itemsize == 2
 
 
@@ -58,24 +58,32 @@ def _skinny_rows(rows: int) -> int:
     return min(max(triton.next_power_of_2(rows), 16), 128)
 
 
+def few_rows_tactic(gpu: Gpu, linear: Linear, rows: int) -> Tactic:
+    outputs, inputs = linear.weight.shape
+    # Too few programs to fill the card: give each a deeper pipeline, and split K if possible.
+    is_narrow = triton.cdiv(outputs, 64) * triton.cdiv(rows, 64) < gpu.num_sms and inputs > 2047
+    depth_bytes, stages = (128, 4) if not gpu.hopper else (512, 3) if is_narrow else (256, 4)
+    parts = 2 if is_narrow and linear.reader == "norm" else 1
+    block_m = min(_skinny_rows(rows), 64)
+    return Tactic("skinny", block_m, 64, depth_bytes // linear.weight.itemsize, 4, stages, parts)
+
+
+def tiled_tactic(linear: Linear, rows: int) -> Tactic:
+    block_n, warps, stages = (128, 4, 3) if rows < 2048 else (256, 8, 4)
+    return Tactic("tiled", 128, block_n, 128 // linear.weight.itemsize, warps, stages)
+
+
 def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -> Tactic:
     """Rules that follow what wins on Hopper, with smaller tiles for other cards."""
-    outputs, inputs = linear.weight.shape
-    itemsize = linear.weight.itemsize
+    inputs, itemsize = linear.weight.shape[1], linear.weight.itemsize
     if rows == 1:
         depth = min(2048 // itemsize, triton.next_power_of_2(inputs))
         return Tactic("gemv", 1, 2, depth, num_warps=max(depth * itemsize // 512, 1))
     few_rows = 64 if gpu.hopper else 32
     if (rows <= few_rows and itemsize < 4) or not _suits_cublas(linear, dtype):
-        # Too few programs to fill the card: give each a deeper pipeline, and split K if possible.
-        is_narrow = triton.cdiv(outputs, 64) * triton.cdiv(rows, 64) < gpu.num_sms and inputs > 2047
-        depth_bytes, stages = (128, 4) if not gpu.hopper else (512, 3) if is_narrow else (256, 4)
-        parts = 2 if is_narrow and linear.reader == "norm" else 1
-        block_m = min(_skinny_rows(rows), 64)
-        return Tactic("skinny", block_m, 64, depth_bytes // itemsize, 4, stages, parts)
-    if linear.activation and _suits_tiles(gpu, linear, dtype):
-        block_n, warps, stages = (128, 4, 3) if rows < 2048 else (256, 8, 4)
-        return Tactic("tiled", 128, block_n, 128 // itemsize, warps, stages)
+        return few_rows_tactic(gpu, linear, rows)
+    if linear.activation and suits_tiles(gpu, linear, dtype):
+        return tiled_tactic(linear, rows)
     return CUBLAS
 
 
@@ -110,7 +118,7 @@ def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -
             for parts in all_parts
             for prefetch in (prefetches if rows <= 16 else (0,))
         ]
-    if rows > 32 and _suits_tiles(gpu, linear, dtype):
+    if rows > 32 and suits_tiles(gpu, linear, dtype):
         tiles = [(128, 256, 8, 4), (256, 128, 8, 4), (128, 128, 8, 6), (128, 128, 4, 3)]
         tiles += [(64, 128, 4, 8), (128, 64, 4, 8), (64, 256, 4, 5)] if rows <= 512 else []
         found += [Tactic("tiled", m, n, 128 // itemsize, w, stages) for m, n, w, stages in tiles]
@@ -121,6 +129,12 @@ def adds_in_place(tactic: Tactic, linear: Linear) -> bool:
     """Whether `run_linear` adds a result that is bound for a norm to the `out` it is given."""
     is_plain = linear.weight.dtype != FP8 and linear.bias is None
     return linear.reader == "norm" and (tactic.kernel == "tiled" or (tactic == CUBLAS and is_plain))
+
+
+def new_output(x: Tensor, linear: Linear, dtype: torch.dtype, parts: int) -> Tensor:
+    is_wide = parts > 1 or linear.reader == "sampler"
+    out_dtype = torch.float32 if is_wide else dtype if linear.output_format is None else FP8
+    return x.new_empty(*[parts] * (parts > 1), len(x), linear.output_width, dtype=out_dtype)
 
 
 def run_linear(
@@ -143,10 +157,7 @@ def run_linear(
         if linear.activation is None and out_scale is None:
             return values
     if out is None:
-        is_wide = tactic.parts > 1 or linear.reader == "sampler"
-        parts = [tactic.parts] if tactic.parts > 1 else []
-        out_dtype = torch.float32 if is_wide else dtype if out_scale is None else FP8
-        out = values.new_empty(*parts, rows, linear.output_width, dtype=out_dtype)
+        out = new_output(values, linear, dtype, tactic.parts)
     if tactic.kernel == "cublas":
         settings = (outputs, 2048, linear.activation, linear.gated)
         blocks = (rows, triton.cdiv(outputs, 2048))

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from stoker.core.plan import Plan
 from stoker.ops.fp8 import quantize, real_values
+from stoker.ops.kv_cache import to_cache
 from stoker.ops.operands import (
-    FP8,
-    FP8_MAX,
     Activations,
     Attention,
     Batch,
@@ -30,7 +29,7 @@ def relative_error(got: Activations, wanted: Activations) -> float:
 
 
 def linear_input(ops: ReferenceOps, linear: Linear, rows: int) -> Activations:
-    x = torch.randn(rows, linear.weight.shape[1], dtype=ops.dtype, device=ops.device)
+    x = torch.randn(rows, linear.num_inputs, dtype=ops.dtype, device=ops.device)
     return x if linear.input_format is None else quantize(x, linear.input_format)
 
 
@@ -80,6 +79,7 @@ class AttentionTrial:
 def fill_cache(attention: Attention) -> None:
     """With keys and values like those that a trial writes."""
     for half, scale in zip(attention.cache, attention.cache_scales, strict=True):
-        for pages in half.split(4096):
-            values = torch.randn(pages.shape, dtype=torch.float16, device=half.device).div_(scale)
-            pages.copy_(values.clamp_(-FP8_MAX, FP8_MAX) if half.dtype == FP8 else values)
+        for pages in half.split(1024):
+            shape = (*pages.shape[:-1], attention.heads.dim)
+            values = torch.randn(shape, dtype=torch.float16, device=half.device)
+            pages.copy_(to_cache(values, scale, half.dtype))

@@ -151,5 +151,7 @@ def _write_kernels(folder: Path, device: torch.device) -> None:
     command = [sys.executable, "-m", "stoker.tools.build.first_start", str(folder), str(device)]
     environment = os.environ | {"TRITON_CACHE_DIR": str(folder / KERNELS)}
     if subprocess.run(command, env=environment).returncode:
-        raise EngineError("The new engine failed its first start, as shown above, so it is not kept.")
+        raise EngineError(
+            "The new engine failed its first start, as shown above, so it is not kept."
+        )
     prune(folder / KERNELS)

@@ -1,13 +1,20 @@
 """What the decode and prompt kernels share: RoPE, addresses in the cache, and online softmax.
 
-Scores are in base 2. An FP8 cache holds values divided by a scale; kernels work on those values
-as they are, and fold the scales into `gain` and the output.
+Scores are in base 2. A narrow cache holds values divided by a scale; kernels work on those values
+as they are, and fold the scales into `gain` and the output. A cache of unsigned bytes is NVFP4.
 """
 
 import triton
 import triton.language as tl
 
 from stoker.ops.cuda.kernels.common import Pointer, Tensor
+from stoker.ops.cuda.kernels.narrow import (
+    fp4_codes,
+    nvfp4_scales,
+    round_to_int8,
+    store_bytes,
+    tiny_values,
+)
 
 NO_SCORE = tl.constexpr(-1e30)
 
@@ -71,6 +78,55 @@ def load_queries(
     return x
 
 
+@triton.constexpr_function
+def stored_width(cache: tl.pointer_type, dim: int) -> int:
+    return dim // 2 + dim // 16 if cache.element_ty.is_uint8() else dim
+
+
+@triton.jit
+def as_cached(x: Tensor, cache: Pointer) -> Tensor:
+    """Heads as the cache will hold them. INT8 stays in float32, and NVFP4 waits for its store."""
+    if cache.dtype.element_ty.is_int8():
+        x = round_to_int8(x)
+    elif not cache.dtype.element_ty.is_uint8():
+        x = x.to(cache.dtype.element_ty)
+    return x
+
+
+@triton.jit
+def store_nvfp4(
+    heads: Pointer, x: Tensor, valid: Tensor, DIM: tl.constexpr, HOPPER: tl.constexpr
+) -> Tensor:
+    """Writes `x` [rows, padded DIM] at `heads` [rows, 1], and returns it as it was rounded."""
+    ROWS: tl.constexpr = x.shape[0]
+    GROUPS: tl.constexpr = x.shape[1] // 16
+    groups = tl.reshape(x, (ROWS, GROUPS, 16))
+    bits, steps = nvfp4_scales(tl.div_rn(tl.max(tl.abs(groups), 2), 6.0))
+    codes = fp4_codes(groups * tl.div_rn(1.0, steps)[:, :, None])
+    index = tl.arange(0, GROUPS)[None, :]
+    store_bytes(heads + DIM // 2 + index, bits, valid & (index < DIM // 16), HOPPER)
+    low, high = tl.split(tl.permute(tl.reshape(codes, (ROWS, GROUPS, 2, 8)), (0, 1, 3, 2)))
+    index, pairs = (
+        tl.arange(0, GROUPS * 8)[None, :],
+        tl.reshape(low | high << 4, (ROWS, GROUPS * 8)),
+    )
+    store_bytes(heads + index, pairs, valid & (index < DIM // 2), HOPPER)
+    return tl.reshape(tiny_values(codes, "nvfp4", 0) * 2.0**126 * steps[:, :, None], x.shape)
+
+
+@triton.jit
+def _load_nvfp4(
+    heads: Pointer, valid: Tensor, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr
+) -> Tensor:
+    """In float32. Each byte is read once for each of its halves, so that no value has to move."""
+    dims = tl.arange(0, BLOCK_DIM)
+    at = tl.max_contiguous(tl.multiple_of(dims // 16 * 8 + dims % 8, 8), 8)[None, :]
+    inside = valid & (dims < DIM)[None, :]
+    codes = tl.load(heads + at, inside, 0).to(tl.int32) >> (dims % 16 // 8 * 4)[None, :]
+    bits = tl.load(heads + DIM // 2 + (dims // 16)[None, :], inside, 0)
+    return tiny_values(codes, "nvfp4", 0) * 2.0**126 * (tiny_values(bits, "fp8", 0) * 2.0**120)
+
+
 @triton.jit
 def cache_offset(
     page: Tensor,
@@ -98,16 +154,21 @@ def load_cached(
 ) -> Tensor:
     """A tile from position `first`, a multiple of its size. Past `end` may lie NaNs: mask them."""
     steps, dims = tl.arange(0, BLOCK_N)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+    ROW: tl.constexpr = stored_width(cache.dtype, DIM)
     if PAGE >= BLOCK_N:
-        cache += cache_offset(tl.load(pages + first // PAGE), first, kv_head, KV_HEADS, DIM, PAGE)
-        offsets = steps * DIM + dims
+        cache += cache_offset(tl.load(pages + first // PAGE), first, kv_head, KV_HEADS, ROW, PAGE)
+        starts = steps * ROW
     else:
         page = tl.load(pages + (first + steps) // PAGE, first + steps < end, 0)
-        offsets = cache_offset(page, steps, kv_head, KV_HEADS, DIM, PAGE) + dims
-    inside = steps < end - first
-    if DIM < BLOCK_DIM:
-        inside &= dims < DIM
-    return tl.load(cache + offsets, inside, 0.0)
+        starts = cache_offset(page, steps, kv_head, KV_HEADS, ROW, PAGE)
+    offsets, inside = starts + dims, steps < end - first
+    if cache.dtype.element_ty.is_uint8():
+        tile = _load_nvfp4(cache + starts, inside, DIM, BLOCK_DIM)
+    else:
+        if DIM < BLOCK_DIM:
+            inside &= dims < DIM
+        tile = tl.load(cache + offsets, inside, 0.0)
+    return tile
 
 
 @triton.jit

@@ -9,11 +9,14 @@ import triton.language as tl
 
 from stoker.ops.cuda.kernels.attention_parts import (
     NO_SCORE,
+    as_cached,
     cache_offset,
     head_dims,
     load_cached,
     load_head,
     load_queries,
+    store_nvfp4,
+    stored_width,
     weigh,
 )
 from stoker.ops.cuda.kernels.common import Pointer, Tensor, await_inputs, inverse_scale, prefetch
@@ -76,10 +79,11 @@ def decode(
         await_inputs(HOPPER)
         return
     pages = page_table + slot * table_width
-    newest = cache_offset(tl.load(pages + position // PAGE), position, kv_head, KV_HEADS, DIM, PAGE)
+    ROW: tl.constexpr = stored_width(keys.dtype, DIM)
+    newest = cache_offset(tl.load(pages + position // PAGE), position, kv_head, KV_HEADS, ROW, PAGE)
     if PREFETCH:
-        at = cache_offset(tl.load(pages + begin // PAGE), begin, kv_head, KV_HEADS, DIM, PAGE)
-        row_bytes: tl.constexpr = DIM * keys.dtype.element_ty.primitive_bitwidth // 8
+        at = cache_offset(tl.load(pages + begin // PAGE), begin, kv_head, KV_HEADS, ROW, PAGE)
+        row_bytes: tl.constexpr = ROW * keys.dtype.element_ty.primitive_bitwidth // 8
         size_bytes = tl.minimum(end - begin + 1, PAGE - begin % PAGE) * row_bytes
         prefetch(keys + at, size_bytes, 1)
         prefetch(values + at, size_bytes, 1)
@@ -98,10 +102,14 @@ def decode(
     key_row = row + (GROUP * KV_HEADS + kv_head) * DIM + one
     k = load_head(key_row, rotary, one + position, writes, DIM, ROTATED)
     v = load_head(key_row + KV_HEADS * DIM, rotary, one, writes, DIM, 0)
-    k, v = (k * key_gain).to(keys.dtype.element_ty), (v * value_gain).to(keys.dtype.element_ty)
+    k, v = as_cached(k * key_gain, keys), as_cached(v * value_gain, values)
     dims = head_dims(DIM)
-    tl.store(keys + newest + dims, k, writes & (dims < DIM))
-    tl.store(values + newest + dims, v, writes & (dims < DIM))
+    if ROW < DIM:
+        k = store_nvfp4(keys + newest + one, k, writes, DIM, HOPPER)
+        v = store_nvfp4(values + newest + one, v, writes, DIM, HOPPER)
+    else:
+        tl.store(keys + newest + dims, k, writes & (dims < DIM))
+        tl.store(values + newest + dims, v, writes & (dims < DIM))
     # The newest token starts the softmax, so the loop reads nothing that this step writes.
     top = tl.where(end == position, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * gain, NO_SCORE)
     total = tl.zeros((BLOCK_M,), tl.float32) + (end == position).to(tl.float32)

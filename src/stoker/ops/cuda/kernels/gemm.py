@@ -1,7 +1,7 @@
 """`x @ weight.T` for one row, a few rows and many rows, each with the same fused ending.
 
 `x` is [M, K] and `weight` [N, K]. The ending applies scales, bias, an activation that may be
-gated, and the next layer's FP8 scale.
+gated, and the next layer's FP8 scale. The two for several rows also take INT8.
 """
 
 import triton
@@ -30,7 +30,7 @@ def _tensor_scale(
 
 
 @triton.jit
-def _scale_and_shift(
+def scale_and_shift(
     y: Tensor,
     rows: Tensor,
     columns: Tensor,
@@ -53,7 +53,7 @@ def _scale_and_shift(
 
 
 @triton.jit
-def _store_tile(
+def store_tile(
     out: Pointer, y: Tensor, rows: Tensor, tile: Tensor, M: Tensor, width: Tensor
 ) -> None:
     columns = tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
@@ -111,11 +111,11 @@ def gemv(
     y = tl.sum(sums.to(tl.float32), 1)[None, :] * (scale * shrink)
 
     row = tl.zeros((1,), tl.int32)
-    y = _scale_and_shift(
+    y = scale_and_shift(
         y, row, columns, x_scale, weight_scale, bias, True, 1, N, PER_TOKEN, PER_CHANNEL
     )
     y = activate(y, ACTIVATION, GATED, False) * out_gain
-    _store_tile(out, y, row, tl.program_id(0), 1, N // (1 + GATED))
+    store_tile(out, y, row, tl.program_id(0), 1, N // (1 + GATED))
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -161,19 +161,19 @@ def skinny_gemm(
     depth = tl.arange(0, BLOCK_K)
     weights = weight_rows[:, None] + depth[None, :]
     inputs = x + rows[None, :].to(tl.int64) * K + part * span + depth[:, None]
-    sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    sums = tl.zeros((BLOCK_N, BLOCK_M), tl.int32 if x.dtype.element_ty.is_int8() else tl.float32)
     for k in range(0, span, BLOCK_K):
         inside = (span * PARTS == K) | (part * span + k + depth < K)
         left = tl.load(weights + k, inside[None, :], 0.0, eviction_policy="evict_first")
         right = tl.load(inputs + k, inside[:, None] & (rows[None, :] < M), 0.0)
-        sums = tl.dot(left, right, sums, input_precision="ieee")
+        sums = tl.dot(left, right, sums, input_precision="ieee", out_dtype=sums.dtype)
 
     y = tl.trans(sums) * scale
-    y = _scale_and_shift(
+    y = scale_and_shift(
         y, rows, columns, x_scale, weight_scale, bias, part == 0, M, N, PER_TOKEN, PER_CHANNEL
     )
     y = activate(y, ACTIVATION, GATED, False) * out_gain
-    _store_tile(out + part * M * N, y, rows, tl.program_id(1), M, N // (1 + GATED))
+    store_tile(out + part * M * N, y, rows, tl.program_id(1), M, N // (1 + GATED))
 
 
 @triton.jit
@@ -221,12 +221,13 @@ def tiled_gemm(
         band, in_band = tile // (BAND * tiles_across), tile % (BAND * tiles_across)
         height = tl.minimum(tiles_down - band * BAND, BAND)
         m, n = (band * BAND + in_band % height) * BLOCK_M, in_band // height * BLOCK_N
-        y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        y = tl.zeros((BLOCK_M, BLOCK_N), tl.int32 if x.dtype.is_int8() else tl.float32)
         for k in range(tl.cdiv(K, BLOCK_K)):
-            y = tl.dot(x.load([m, k * BLOCK_K]), weight.load([n, k * BLOCK_K]).T, y)
+            left, right = x.load([m, k * BLOCK_K]), weight.load([n, k * BLOCK_K])
+            y = tl.dot(left, right.T, y, out_dtype=y.dtype)
 
         rows, columns = m + tl.arange(0, BLOCK_M), n + tl.arange(0, BLOCK_N)
-        y = _scale_and_shift(
+        y = scale_and_shift(
             y * scale,
             rows,
             columns,
@@ -246,6 +247,6 @@ def tiled_gemm(
         if y.shape[1] == STORE_N:
             _write_tile(out, m, n, y, ADDS)
         else:  # Half a tile at a time leaves shared memory for another stage of loads.
-            left, right = tl.split(tl.permute(tl.reshape(y, (BLOCK_M, 2, STORE_N)), (0, 2, 1)))
-            _write_tile(out, m, n, left, ADDS)
-            _write_tile(out, m, n + STORE_N, right, ADDS)
+            low, high = tl.split(tl.permute(tl.reshape(y, (BLOCK_M, 2, STORE_N)), (0, 2, 1)))
+            _write_tile(out, m, n, low, ADDS)
+            _write_tile(out, m, n + STORE_N, high, ADDS)

@@ -14,11 +14,14 @@ import triton.language as tl
 
 from stoker.ops.cuda.kernels.attention_parts import (
     NO_SCORE,
+    as_cached,
     cache_offset,
     head_dims,
     load_cached,
     load_head,
     load_queries,
+    store_nvfp4,
+    stored_width,
     weigh,
 )
 from stoker.ops.cuda.kernels.common import FP8_MAX, Pointer, Tensor, await_inputs, inverse_scale
@@ -47,6 +50,7 @@ def store_kv(
 ) -> None:
     tile, kv_head = tiles + tl.program_id(0) // KV_HEADS * 5, tl.program_id(0) % KV_HEADS
     first_token = tl.load(tile)
+    ROW: tl.constexpr = stored_width(keys.dtype, DIM)
     await_inputs(HOPPER)
     while first_token >= 0:
         steps = tl.arange(0, BLOCK_TOKENS)[:, None]
@@ -56,12 +60,17 @@ def store_kv(
         heads = qkv + ((token.to(tl.int64) * (GROUP + 2) + GROUP) * KV_HEADS + kv_head) * DIM
         k = load_head(heads, rotary, position, valid, DIM, ROTATED)
         v = load_head(heads + KV_HEADS * DIM, rotary, position, valid, DIM, 0)
-        k, v = (k * key_gain).to(keys.dtype.element_ty), (v * value_gain).to(keys.dtype.element_ty)
+        k, v = as_cached(k * key_gain, keys), as_cached(v * value_gain, values)
 
         dims = head_dims(DIM)
-        at = cache_offset(page, position, kv_head, KV_HEADS, DIM, PAGE) + dims
-        tl.store(keys + at, k, valid & (dims < DIM))
-        tl.store(values + at, v, valid & (dims < DIM))
+        at = cache_offset(page, position, kv_head, KV_HEADS, ROW, PAGE)
+        if ROW < DIM:
+            k = store_nvfp4(keys + at, k, valid, DIM, HOPPER)
+            v = store_nvfp4(values + at, v, valid, DIM, HOPPER)
+        else:
+            at += dims
+            tl.store(keys + at, k, valid & (dims < DIM))
+            tl.store(values + at, v, valid & (dims < DIM))
         at = (kv_head * fresh_tokens + token).to(tl.int64) * k.shape[1] + dims
         wide_v = v.to(tl.float32)
         finite_v = tl.where(tl.abs(wide_v) < float("inf"), wide_v, 0.0)

@@ -1,0 +1,155 @@
+"""`x @ weight.T` for several rows and packed weights. `packed_parts` describes the arguments."""
+
+import triton
+import triton.language as tl
+
+from stoker.ops.cuda.kernels.common import Pointer, Tensor, await_inputs
+from stoker.ops.cuda.kernels.narrow import load_steps, offset_of
+from stoker.ops.cuda.kernels.packed_parts import (
+    find_groups,
+    finish,
+    input_at,
+    lifted,
+    load_line,
+    run_of,
+)
+
+
+@triton.jit
+def _planes(
+    words: Tensor, NUMBER: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr
+) -> Tensor:
+    """Lifted, and side by side. In the tensor cores' layout, that only renames registers."""
+    if COUNT == 1:
+        values = lifted(words, NUMBER, FIRST)
+    else:
+        low = _planes(words, NUMBER, FIRST, COUNT // 2)
+        high = _planes(words, NUMBER, FIRST + COUNT // 2, COUNT // 2)
+        values = tl.reshape(tl.permute(tl.join(low, high), (0, 2, 1)), (low.shape[0], COUNT * 32))
+    return values
+
+
+@triton.jit
+def _spread(by_run: Tensor, RUN: tl.constexpr) -> Tensor:
+    """Repeats each column."""
+    if by_run.shape[1] > 1:
+        repeated = tl.broadcast_to(by_run[:, :, None], (by_run.shape[0], by_run.shape[1], RUN))
+        by_run = tl.reshape(repeated, (by_run.shape[0], by_run.shape[1] * RUN))
+    return by_run
+
+
+@triton.jit(do_not_specialize=["M"])
+def packed_gemm(
+    x: Pointer,
+    codes: Pointer,
+    scales: Pointer,
+    zeros: Pointer,
+    out: Pointer,  # [PARTS, M, outputs]
+    x_scale: Pointer,
+    row_scales: Pointer,
+    bias: Pointer,
+    out_scale: Pointer,
+    M: int,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    NUMBER: tl.constexpr,
+    GROUP: tl.constexpr,
+    X_SCALING: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PARTS: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """Tensor cores in the type of `x`, with the weights on the left, where registers may feed them.
+
+    Wide weights are scaled before the product. 8-bit ones cannot be, so each group's sum is.
+    """
+    OPERAND: tl.constexpr = x.dtype.element_ty
+    IS_NARROW: tl.constexpr = OPERAND.primitive_bitwidth == 8
+    IN_PLANES: tl.constexpr = codes.dtype.element_ty.primitive_bitwidth == 16
+    RUN: tl.constexpr = run_of(GROUP, 128)
+    STEP: tl.constexpr = RUN if IS_NARROW else 128  # The depth of one product.
+    WIDTH: tl.constexpr = triton.cdiv(K, 128) * 32 if IN_PLANES else K
+    SPAN: tl.constexpr = triton.cdiv(K, PARTS * 128) * 128
+    IS_EVEN: tl.constexpr = SPAN * PARTS == K
+    rows, part = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :], tl.program_id(2)
+    outputs = tl.minimum(tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)[:, None]
+    depth = tl.arange(0, STEP)
+    tiles = codes + outputs.to(tl.int64) * WIDTH + tl.arange(0, 32 if IN_PLANES else STEP)[None, :]
+    inputs = x + rows.to(tl.int64) * K + depth[:, None]
+    await_inputs(HOPPER)
+
+    sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for chunk in range(part * (SPAN // 128), (part + 1) * (SPAN // 128)):
+        if IN_PLANES:
+            inside = IS_EVEN | (chunk * 128 < K)
+            words = tl.load(tiles + chunk * 32, inside, 0, eviction_policy="evict_first")
+        for step in tl.static_range(128 // STEP):
+            k = chunk * 128 + step * STEP
+            within = IS_EVEN | (k + depth < K)
+            if not IN_PLANES:
+                words = tl.load(tiles + k, within[None, :], 0.0, eviction_policy="evict_first")
+            right = tl.load(inputs + k, within[:, None] & (rows < M), 0.0)
+            runs = k + tl.arange(0, STEP // RUN)[None, :] * RUN
+            groups, exist = find_groups(outputs, runs, K, GROUP)
+            left = words
+            if IN_PLANES or not IS_NARROW:
+                gain, shift = load_line(None if IS_NARROW else scales, zeros, groups, exist, NUMBER)
+                left = _planes(words, NUMBER, step * STEP // 32, STEP // 32 if IN_PLANES else 1)
+                left *= _spread(gain, RUN)
+                if offset_of(NUMBER) > 0:
+                    left -= _spread(shift, RUN)
+                left = left.to(OPERAND)
+            if IS_NARROW:
+                product = tl.dot(left, right).to(tl.float32)
+                if scales is not None:
+                    product *= load_steps(scales, groups, exist, NUMBER)
+                if X_SCALING == "group":
+                    product *= tl.load(
+                        x_scale + find_groups(rows, k, K, GROUP)[0], exist & (rows < M), 0.0
+                    )
+                sums += product
+            else:
+                sums = tl.dot(left, right, sums, input_precision="ieee")
+
+    finish(
+        tl.trans(sums), tl.ravel(rows), tl.program_id(1), part, out, x_scale, row_scales, bias,
+        out_scale, M, N, X_SCALING, ACTIVATION, GATED,
+    )  # fmt: skip
+
+
+@triton.jit
+def widen(
+    codes: Pointer,
+    scales: Pointer,
+    zeros: Pointer,
+    out: Pointer,  # [N, K]
+    row_scales: Pointer,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    NUMBER: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """The whole matrix, for a product of so many rows that this pass is small beside it."""
+    PLANES: tl.constexpr = codes.dtype.element_ty.primitive_bitwidth // 16 * 3 + 1
+    WIDTH: tl.constexpr = K if PLANES == 1 else triton.cdiv(K, 128) * 32
+    row = tl.program_id(0).to(tl.int64)
+    first = tl.program_id(1) * BLOCK
+    index, runs = (
+        first + tl.arange(0, BLOCK)[None, :],
+        first + tl.arange(0, BLOCK // 16)[None, :] * 16,
+    )
+    words = tl.load(codes + row * WIDTH + index, index < WIDTH, 0)
+    await_inputs(HOPPER)
+    for plane in tl.static_range(PLANES):
+        groups, exist = find_groups(row, input_at(runs, plane, PLANES), K, GROUP)
+        gain, shift = load_line(scales, zeros, groups, exist, NUMBER)
+        weights = lifted(words, NUMBER, plane) * _spread(gain, 16) - _spread(shift, 16)
+        if row_scales is not None:
+            weights *= tl.load(row_scales + row)
+        inputs = tl.max_contiguous(tl.multiple_of(input_at(index, plane, PLANES), (8, 8)), (1, 8))
+        tl.store(out + row * K + inputs, weights, inputs < K)
