@@ -78,6 +78,7 @@ class EngineConfig:
     max_batch_size: int | None = None
     max_num_tokens: int | None = None
     max_seq_len: int | None = None
+    max_memory_bytes: int | None = None  # For weights, workspace and KV cache together.
     enable_chunked_prefill: bool = True
     enable_cuda_graphs: bool = True
     disable_overlap_scheduler: bool = False
@@ -106,7 +107,7 @@ class EngineConfig:
         if not isinstance(self.verify_key, str | None) or self.verify_key == "":
             raise _check.refuse("verify_key", "the path of a public key", self.verify_key)
         _check.flag("trust_engine", self.trust_engine)
-        _check_limits(self, max_batch_size=1, max_num_tokens=1, max_seq_len=2)
+        _check_limits(self, max_batch_size=1, max_num_tokens=1, max_seq_len=2, max_memory_bytes=1)
         for name in ("enable_chunked_prefill", "enable_cuda_graphs", "disable_overlap_scheduler"):
             _check.flag(name, getattr(self, name))
         if not isinstance(self.kv_cache_config, KvCacheConfig):

@@ -78,6 +78,16 @@ def workspace_bytes(model: Decoder, max_num_tokens: int, max_batch_size: int) ->
     return activations + max_batch_size * vocab_size * 4 + reserve
 
 
+def room_in_budget(budget: int, weights: int, workspace: int) -> int:
+    """The bytes that a budget leaves for the KV cache."""
+    if budget <= weights + workspace:
+        raise ConfigError(
+            f"The model's memory budget is {describe_bytes(budget)}, but its weights need "
+            f"{describe_bytes(weights)} and a step needs {describe_bytes(workspace)}. Raise it."
+        )
+    return budget - weights - workspace
+
+
 def count_pages(
     config: KvCacheConfig,
     device: torch.device,

@@ -119,6 +119,9 @@ def _fit(
         max_useful_pages=max(max_batch_size, 64) * -(-family.max_seq_len // page_size),
         step_flags=step_flags,
     )
+    if config.max_memory_bytes is not None:
+        room = memory.room_in_budget(config.max_memory_bytes, model.size_bytes, workspace)
+        num_pages = max(1, min(num_pages, room // (page_size * kv_bytes_per_token)))
     capacity = Capacity(
         num_pages=num_pages,
         page_size=page_size,
