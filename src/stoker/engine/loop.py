@@ -40,6 +40,7 @@ class Engine:
     def __init__(self, worker: Worker, config: EngineConfig) -> None:
         self.info = worker.info
         self.trace = worker.trace
+        self.plan: Plan | None = None  # What the latest `step` launched.
         self._worker = worker
         self._overlap = not config.disable_overlap_scheduler
         self._scheduler = Scheduler(
@@ -79,7 +80,7 @@ class Engine:
             compiled, unstarted = self._compiler.release(patience)
             self._beams.submit(compiled)
         with self.trace("plan"):
-            plan = scheduler.plan()
+            plan = self.plan = scheduler.plan()
         if plan is not None:
             with self.trace("launch"):
                 worker.launch(plan)
