@@ -54,7 +54,7 @@ def main() -> None:
     if sys.prefix == sys.base_prefix:
         sys.exit("Run scripts/setup, which calls this inside .venv.")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    install_pinned(project["dependencies"])
+    install_pinned(project["dependencies"] + project["optional-dependencies"]["tritonserver"])
     if "--dev" in sys.argv:
         tools = project["optional-dependencies"]["dev"]
         install_pinned([tool for tool in tools if name_of(tool) != "triton"])

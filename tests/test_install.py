@@ -14,6 +14,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+RUNTIME = PROJECT["dependencies"] + PROJECT["optional-dependencies"]["tritonserver"]
 
 
 def run(*command, **options):
@@ -79,7 +80,7 @@ def test_every_import_is_a_declared_dependency():
                 imported.add(node.module.partition(".")[0])
     imported -= {*sys.stdlib_module_names, "stoker", "triton"}  # A CUDA torch brings Triton.
     providers = metadata.packages_distributions()
-    declared = set(map(name_of, PROJECT["dependencies"]))
+    declared = set(map(name_of, RUNTIME))
     undeclared = {
         module
         for module in imported
@@ -91,5 +92,5 @@ def test_every_import_is_a_declared_dependency():
 def test_every_dependency_is_pinned():
     pins = (ROOT / "scripts" / "pins.txt").read_text().splitlines()
     pinned = {name_of(line) for line in pins if "==" in line}
-    required = PROJECT["dependencies"] + PROJECT["optional-dependencies"]["dev"]
+    required = RUNTIME + PROJECT["optional-dependencies"]["dev"]
     assert set(map(name_of, required)) - pinned == {"triton"}

@@ -16,7 +16,7 @@ from stoker.api.translator import Translator
 from stoker.core.config import EngineConfig
 from stoker.core.errors import EngineError
 from stoker.core.sampling import SamplingParams
-from stoker.core.status import EngineInfo, EngineStats
+from stoker.core.status import EngineInfo
 from stoker.engine import wire
 from stoker.text.model_text import ModelText
 
@@ -51,6 +51,10 @@ class TextStream:
 
     def close(self) -> None:
         self.generation.listeners = ()
+        self.cancel()
+
+    def cancel(self) -> None:
+        """Ends the request early. What it has generated can still be read."""
         if not self.generation.done:
             self._cancel([each.request.id for each in self.generation.running])
 
@@ -67,13 +71,14 @@ class EngineClient:
         config: EngineConfig,
         text: ModelText,
         on_end: Callable[[Generation], None],
+        on_update: Callable[[wire.Update], None] = lambda update: None,
     ) -> None:
         self.text = text
         self.info: EngineInfo | None = None  # Set once the engine is ready.
-        self.stats = EngineStats()
         self._loop = asyncio.get_running_loop()
         self.failure: asyncio.Future[EngineError] = self._loop.create_future()
         self._config = config
+        self._on_update = on_update  # Called before the update's tokens are delivered.
         self._request_ids = itertools.count(index, wiring.num_frontends)
         self._translator: Translator | None = None
         self._started = asyncio.Event()
@@ -138,7 +143,8 @@ class EngineClient:
         self._context.destroy(linger=0)
 
     def _cancel(self, request_ids: list[int]) -> None:
-        self._outbox.send(self._encode(wire.Cancel(request_ids)))
+        if not self._outbox.closed:
+            self._outbox.send(self._encode(wire.Cancel(request_ids)))
 
     def _receive(self) -> None:
         if self._inbox.closed:
@@ -148,7 +154,7 @@ class EngineClient:
             self._loop.call_soon(self._receive)  # ZeroMQ signals again only once it is drained.
         for message in map(self._decode, messages):
             if isinstance(message, wire.Update):
-                self.stats = message.stats or self.stats
+                self._on_update(message)
                 self._dispatcher.deliver(message.deltas)
             elif isinstance(message, wire.Ready):
                 self.info = info = message.info

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import stoker
-from stoker.cli import bench, build, build_flags, convert, quantize
+from stoker.cli import bench, build, build_flags, convert, quantize, repository
 from stoker.cli.batch import batch
 from stoker.cli.chat import chat
 from stoker.cli.foreign_flags import PASS_THROUGH, help_for
@@ -42,6 +42,7 @@ app.command()(verify)
 app.command()(inspect)
 app.command()(tune)
 app.add_typer(bench.app, name="bench")
+app.add_typer(repository.app, name="repository")
 
 
 def _print_version(asked: bool) -> None:

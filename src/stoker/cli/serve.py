@@ -1,20 +1,54 @@
-"""`stoker serve`: an HTTP server for OpenAI's and Anthropic's clients."""
+"""`stoker serve`: a server for OpenAI's, Anthropic's and Triton's clients."""
 
-from typing import Annotated
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from stoker.cli.options import ChatTemplateFlag, TokenizerFlag, with_engine_flags
+from stoker.cli.triton_flags import TritonFlags
 from stoker.core.config import EngineConfig
+from stoker.core.errors import ConfigError
+
+_NO_MODEL = "\0"  # No argument can hold this.
 
 
+def _with_triton_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces the parameter `triton` by tritonserver's flags, and makes MODEL optional."""
+    flags = inspect.signature(TritonFlags).parameters
+    own = dict(inspect.signature(command).parameters)
+    del own["triton"]
+    argument = typer.Argument(
+        metavar="[MODEL]", help="A Hugging Face name, or a folder.", show_default=False
+    )
+    own["model"] = own["model"].replace(default=_NO_MODEL, annotation=Annotated[str, argument])
+    parameters = [*own.values(), *flags.values()]
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        triton = TritonFlags(**{name: values.pop(name) for name in flags})
+        command(triton=triton, **values)
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
+
+
+@_with_triton_flags
 @with_engine_flags
 def serve(
     config: EngineConfig,
+    triton: TritonFlags,
     host: Annotated[
         str, typer.Option(help="The address to listen on; 0.0.0.0 is every interface.")
     ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
+    port: Annotated[
+        int, typer.Option("--port", "--http-port", min=0, max=65535, help="0 picks a free port.")
+    ] = 8000,
     served_model_name: Annotated[
         str | None, typer.Option(help="The name that clients ask for.", show_default="MODEL")
     ] = None,
@@ -25,20 +59,41 @@ def serve(
         typer.Option(
             min=1,
             max=64,
-            help="Processes that answer HTTP.",
+            help="Processes that answer requests.",
             show_default="1 on a CPU, up to 4 with a GPU",
         ),
     ] = None,
 ) -> None:
-    """Serve a model over OpenAI's and Anthropic's HTTP APIs."""
-    from stoker.server.supervisor import run_server
+    """Serve a model, or a Triton repository, over OpenAI's, Anthropic's and Triton's APIs."""
+    from stoker.server.supervisor import serve_model, serve_repository
 
-    run_server(
-        config,
-        host=host,
-        port=port,
-        served_model_name=served_model_name,
-        tokenizer=tokenizer,
-        chat_template=chat_template,
-        num_frontends=num_frontends,
-    )
+    if (config.model == _NO_MODEL) != bool(triton.model_repository):
+        raise ConfigError("Give either a MODEL or --model-repository DIR.")
+    if triton.log_file:
+        _send_log_to(triton.log_file)
+    repository = triton.repository_options()
+    options = triton.server_options(host, port, num_frontends)
+    if repository is None:
+        serve_model(
+            config,
+            options,
+            served_model_name=served_model_name,
+            tokenizer=tokenizer,
+            chat_template=chat_template,
+        )
+    elif served_model_name or tokenizer or chat_template or config.revision:
+        raise ConfigError(
+            "--served-model-name, --tokenizer, --chat-template and --revision are for one MODEL. "
+            "A repository's models have their own."
+        )
+    else:
+        serve_repository(config, options, repository)
+
+
+def _send_log_to(path: Path) -> None:
+    """By way of standard error, which every child inherits."""
+    try:
+        with path.open("ab") as file:
+            os.dup2(file.fileno(), 2)
+    except OSError as error:
+        raise ConfigError(f"Cannot write the log to {path}: {error.strerror}.") from None

@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 import threading
-from time import monotonic
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -15,6 +15,7 @@ import zmq
 from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError
 from stoker.core.logs import show_logs
+from stoker.core.plan import LAST_SAMPLED, Plan
 from stoker.core.request import Deltas
 from stoker.engine import wire
 from stoker.engine.children import Child, start_child, wait_for_parent
@@ -27,13 +28,17 @@ logger = logging.getLogger("stoker.engine.process")  # __name__ is "__main__" in
 _STATS_INTERVAL_SECONDS = 0.05
 
 
-def start_engine_process(config: EngineConfig, wiring: wire.Wiring) -> Child:
+def start_engine_process(
+    config: EngineConfig, wiring: wire.Wiring, batching: wire.Batching | None = None
+) -> Child:
     """Returns at once. Every front end later receives `Ready` or `Failed`."""
-    return start_child("stoker.engine.process", msgspec.json.encode((config, wiring)).decode())
+    settings = msgspec.json.encode((config, wiring, batching or wire.Batching())).decode()
+    return start_child("stoker.engine.process", settings)
 
 
 class _Host:
-    def __init__(self, wiring: wire.Wiring) -> None:
+    def __init__(self, wiring: wire.Wiring, batching: wire.Batching) -> None:
+        self._batching = batching
         context = zmq.Context()
         self._inbox = wire.open_inbox(context, wiring.engine_address)
         self._outboxes = [
@@ -52,12 +57,22 @@ class _Host:
         self.broadcast(wire.Ready(engine.info))
         while True:
             if not engine.has_work:
-                self._obey(engine, self._inbox.recv())
+                self._wait_for_work(engine)
             for message in wire.waiting_messages(self._inbox):
                 self._obey(engine, message)
-            deltas = engine.step() if engine.has_work else Deltas()
+            start_time = perf_counter()
+            deltas, plan = (engine.step(), engine.plan) if engine.has_work else (Deltas(), None)
             with engine.trace("deliver"):
-                self._report(engine, deltas)
+                self._report(engine, deltas, plan, start_time)
+
+    def _wait_for_work(self, engine: "Engine") -> None:
+        self._obey(engine, self._inbox.recv())
+        deadline = perf_counter() + self._batching.delay_seconds
+        while 0 < engine.stats().num_waiting < self._batching.num_requests:
+            left_ms = round((deadline - perf_counter()) * 1e3)
+            if left_ms <= 0 or not self._inbox.poll(left_ms):
+                break
+            self._obey(engine, self._inbox.recv())
 
     def _obey(self, engine: "Engine", data: bytes) -> None:
         message = self._decode(data)
@@ -66,15 +81,23 @@ class _Host:
         else:
             engine.cancel(message.request_ids)
 
-    def _report(self, engine: "Engine", deltas: Deltas) -> None:
+    def _report(self, engine: "Engine", deltas: Deltas, plan: Plan | None, began: float) -> None:
         # Sent with every finish, so that a client's next scrape already counts its request.
-        stats = None
-        if deltas.finishes or not engine.has_work or monotonic() >= self._stats_due:
-            stats = engine.stats()
-            self._stats_due = monotonic() + _STATS_INTERVAL_SECONDS
+        status, now = None, perf_counter()
+        if deltas.finishes or not engine.has_work or now >= self._stats_due:
+            status = engine.stats(), _shape_of(plan if engine.has_work else None)
+            self._stats_due = now + _STATS_INTERVAL_SECONDS
+        started = [request.id for _, request in plan.admitted] if plan else []
         for outbox, share in zip(self._outboxes, _split(deltas, len(self._outboxes)), strict=True):
-            if stats is not None or share.token_ids or share.scores:
-                outbox.send(self._encode(wire.Update(share, stats)))
+            if status or started or share.token_ids or share.scores:
+                outbox.send(self._encode(wire.Update(share, started, began, now, status)))
+
+
+def _shape_of(plan: Plan | None) -> wire.StepShape:
+    if plan is None:
+        return wire.StepShape()
+    decodes = int((plan.token_ids == LAST_SAMPLED).sum())
+    return wire.StepShape(len(plan.slots) - decodes, len(plan.token_ids) - decodes, decodes)
 
 
 def _split(deltas: Deltas, num_frontends: int) -> list[Deltas]:
@@ -99,8 +122,9 @@ def _exit_with_parent(folder: str) -> None:
 
 
 def _main() -> None:
-    config, wiring = msgspec.json.decode(sys.argv[1], type=tuple[EngineConfig, wire.Wiring])
-    host = _Host(wiring)
+    kinds = tuple[EngineConfig, wire.Wiring, wire.Batching]
+    config, wiring, batching = msgspec.json.decode(sys.argv[1], type=kinds)
+    host = _Host(wiring, batching)
     # Not a daemon: after a failure, the process lives on until the parent has heard of it.
     threading.Thread(target=_exit_with_parent, args=(wiring.folder,)).start()
     show_logs()

@@ -1,7 +1,7 @@
 """The messages between front ends and an engine's process, and the sockets that carry them.
 
-Each process pulls from one Unix socket in a folder that only this user can enter. Request `r`
-belongs to front end `r % num_frontends`.
+An engine pulls from one Unix socket, and so does each front end for each engine, in a folder that
+only this user can enter. Request `r` belongs to front end `r % num_frontends`.
 """
 
 import os
@@ -33,9 +33,22 @@ class Ready(Struct, array_like=True, tag=2):
     info: EngineInfo
 
 
+class StepShape(Struct, frozen=True, array_like=True):
+    """What the latest step held."""
+
+    num_prompt_rows: int = 0
+    num_prompt_tokens: int = 0
+    num_decode_rows: int = 0
+
+
 class Update(Struct, array_like=True, tag=3):
+    """Times are `time.perf_counter`'s, which the processes of a host share."""
+
     deltas: Deltas
-    stats: EngineStats | None
+    started_ids: list[int]  # Requests that have got a slot, for the first time or after a pause.
+    start_time: float
+    end_time: float
+    status: tuple[EngineStats, StepShape] | None
 
 
 class Failed(Struct, array_like=True, tag=4):
@@ -46,16 +59,24 @@ ToEngine = Submit | Cancel
 FromEngine = Ready | Update | Failed
 
 
+class Batching(Struct, frozen=True):
+    """An idle engine waits so long for so many requests before it starts. A busy one never does."""
+
+    delay_seconds: float = 0.0
+    num_requests: int = 0
+
+
 class Wiring(Struct, frozen=True):
     folder: str
     num_frontends: int
+    engine_id: int = 0
 
     @property
     def engine_address(self) -> str:
-        return f"ipc://{self.folder}/engine"
+        return f"ipc://{self.folder}/{self.engine_id}-engine"
 
     def frontend_address(self, index: int) -> str:
-        return f"ipc://{self.folder}/frontend{index}"
+        return f"ipc://{self.folder}/{self.engine_id}-frontend{index}"
 
 
 def private_folder() -> tempfile.TemporaryDirectory[str]:

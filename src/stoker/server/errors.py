@@ -3,20 +3,29 @@
 from aiohttp import web
 
 from stoker.core.checks import quoted
-from stoker.core.errors import EngineError, OutputError, RequestError
+from stoker.core.errors import EngineError, OutputError, RequestError, StokerError
 from stoker.protocols.anthropic import errors as anthropic
-from stoker.protocols.job import UnknownModelError, encode_json
+from stoker.protocols.job import UnknownModelError, encode_json, sendable
 from stoker.protocols.openai import errors as openai
+from stoker.protocols.triton import errors as triton
 
 
 def response_for(error: Exception, request: web.Request) -> web.Response:
     status, message = _explain(error, request)
-    protocol = anthropic if "/v1/messages" in request.path else openai
-    body = encode_json(protocol.error_body(status, message, error))
+    if is_triton_route(request):
+        status = triton.status_of(error)[0] if isinstance(error, StokerError) else status
+        body = encode_json({"error": sendable(message)})
+    else:
+        protocol = anthropic if "/v1/messages" in request.path else openai
+        body = encode_json(protocol.error_body(status, message, error))
     response = web.Response(status=status, body=body, content_type="application/json")
     if isinstance(error, web.HTTPMethodNotAllowed):
         response.headers["Allow"] = error.headers["Allow"]
     return response
+
+
+def is_triton_route(request: web.Request) -> bool:
+    return request.path.split("/")[1:2] == ["v2"]
 
 
 def _explain(error: Exception, request: web.Request) -> tuple[int, str]:
@@ -24,10 +33,16 @@ def _explain(error: Exception, request: web.Request) -> tuple[int, str]:
     match error:
         case UnknownModelError():
             return 404, str(error)
+        case triton.RestrictedError():
+            return 403, str(error)
         case RequestError() | OutputError():
             return 400, str(error)
         case EngineError():
             return 503, str(error)
+        case StokerError():
+            return 500, str(error)
+        case web.HTTPNotFound() if is_triton_route(request):
+            return 404, f"Not Found: there is no route {quoted(request.path)}."
         case web.HTTPNotFound():
             return 404, (
                 f"There is no route {quoted(request.path)}. The base URL ends in /v1 for OpenAI's "
@@ -36,8 +51,10 @@ def _explain(error: Exception, request: web.Request) -> tuple[int, str]:
         case web.HTTPMethodNotAllowed():
             allowed = " or ".join(sorted(error.allowed_methods))
             return 405, f"{quoted(request.path)} takes only {allowed}."
+        case web.HTTPRequestEntityTooLarge() if is_triton_route(request):
+            return 413, "The request's body is larger than the server's --http-max-input-size."
         case web.HTTPRequestEntityTooLarge():
             return 413, f"The request's body is larger than {request.client_max_size // 2**20} MiB."
         case web.RequestPayloadError() | ConnectionError():
             return 400, "The request's body is cut off or wrongly encoded."
-    return 500, "Stoker failed on this request. The server's log has the cause."
+    return 500, triton.message_of(error)

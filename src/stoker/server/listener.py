@@ -1,4 +1,4 @@
-"""Opens the listening socket that every front end shares."""
+"""Opens the listening sockets that every front end shares."""
 
 import contextlib
 import errno
@@ -7,13 +7,31 @@ import socket
 
 from stoker.core.checks import quoted
 from stoker.core.errors import ConfigError
+from stoker.server.settings import Address
 
 BACKLOG = 4096
 
 _MAX_OPEN_FILES = 65536
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(wanted: Address, port_flag: str) -> socket.socket:
+    listener = _bind(wanted, port_flag)
+    listener.listen(BACKLOG)
+    return listener
+
+
+def reserve(wanted: Address, port_flag: str) -> socket.socket:
+    """Holds a port for gRPC, whose servers bind for themselves with SO_REUSEPORT.
+
+    Left to that, they would silently share the port with another server that had it already.
+    """
+    holder = _bind(wanted, port_flag)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    return holder
+
+
+def _bind(wanted: Address, flag: str) -> socket.socket:
+    host, port = wanted.host, wanted.port
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
@@ -21,15 +39,19 @@ def listen(host: str, port: int) -> socket.socket:
             f"The host {quoted(host)} is not known. Give --host an address such as 127.0.0.1."
         ) from None
     family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    bound = socket.socket(family)
     try:
-        return socket.create_server(
-            address, family=family, backlog=BACKLOG, dualstack_ipv6=address[0] == "::"
-        )
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if family == socket.AF_INET6:
+            bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, address[0] != "::")
+        bound.bind(address)
+        return bound
     except OSError as error:
+        bound.close()
         if error.errno == errno.EADDRINUSE:
-            problem = f"Port {port} is already in use. Stop what uses it, or choose another --port."
+            problem = f"Port {port} is already in use. Stop what uses it, or choose another {flag}."
         elif error.errno == errno.EACCES:
-            problem = f"Port {port} needs privileges. Choose a --port above 1023."
+            problem = f"Port {port} needs privileges. Choose a {flag} above 1023."
         elif error.errno == errno.EADDRNOTAVAIL:
             problem = f"{host} is not an address of this machine. Choose another --host."
         else:
@@ -37,9 +59,9 @@ def listen(host: str, port: int) -> socket.socket:
         raise ConfigError(problem) from None
 
 
-def url_of(listener: socket.socket) -> str:
+def target_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def allow_many_connections() -> None:

@@ -1,48 +1,47 @@
-"""The handlers of every protocol's routes. Whatever can be refused is, before a stream begins."""
+"""OpenAI's and Anthropic's routes. Whatever can be refused is, before a stream begins."""
 
-import asyncio
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import contextlib
 from functools import partial
 from time import perf_counter
-from typing import TypeVar
 
 from aiohttp import web
 
-from stoker.api.client import EngineClient
-from stoker.core.errors import RequestError
+from stoker.core.checks import quoted
+from stoker.core.errors import RequestError, StokerError
 from stoker.protocols.anthropic.messages import CountTokensBody, MessagesBody
 from stoker.protocols.body import GenerationBody
 from stoker.protocols.fields import decode_object, read_body
-from stoker.protocols.job import Json, ServedModel, encode_json
+from stoker.protocols.job import Json, ServedModel, UnknownModelError, encode_json
 from stoker.protocols.openai.chat import ChatBody
 from stoker.protocols.openai.completions import CompletionBody
 from stoker.protocols.openai.responses import InputTokensBody, ResponsesBody
 from stoker.protocols.tokens import DetokenizeBody, TokenizeBody
 from stoker.protocols.unused_fields import UnusedFields
+from stoker.server.encoding import compute
+from stoker.server.errors import is_triton_route
+from stoker.server.metrics.counters import OUTCOMES
+from stoker.server.models.directory import Directory
+from stoker.server.models.loaded import Route
 from stoker.server.settings import ServerSettings
 from stoker.server.streaming import send_events
-from stoker.text.tokenizer import LONG_TEXT_LENGTH
 
 # These routes encode all that they get, which takes about a hundred times its size in memory.
 _MAX_QUERY_BYTES = 8 * 2**20
 
 _Query = TokenizeBody | DetokenizeBody | CountTokensBody | InputTokensBody
-_T = TypeVar("_T")
 
 
 class Routes:
-    def __init__(self, settings: ServerSettings, client: EngineClient) -> None:
+    def __init__(
+        self, settings: ServerSettings, directory: Directory, unused: UnusedFields
+    ) -> None:
         self._settings = settings
-        self._client = client
-        self._model: ServedModel | None = None
-        self._unused_fields = UnusedFields()
-        self._encoders = ThreadPoolExecutor(max_workers=4, thread_name_prefix="stoker-encode")
+        self._directory = directory
+        self._unused_fields = unused
 
-    def table(self) -> list[web.RouteDef]:
-        return [
-            web.get("/v1/models", self._list_models),
-            web.get("/v1/models/{name:.+}", self._get_model),
+    def table(self) -> list[tuple[str, web.RouteDef]]:
+        """Each route with the group of calls that it belongs to."""
+        posts = [
             web.post("/v1/completions", partial(self._generate, CompletionBody)),
             web.post("/v1/chat/completions", partial(self._generate, ChatBody)),
             web.post("/v1/responses", partial(self._generate, ResponsesBody)),
@@ -52,14 +51,28 @@ class Routes:
             web.post("/tokenize", partial(self._query, TokenizeBody)),
             web.post("/detokenize", partial(self._query, DetokenizeBody)),
         ]
+        return [
+            ("metadata", web.get("/v1/models", self._list_models)),
+            ("metadata", web.get("/v1/models/{name:.+}", self._get_model)),
+            *(("inference", route) for route in posts),
+        ]
+
+    def count_rejection(self, request: web.Request) -> None:
+        """Only where one model is served, since a bad request may not say which it means."""
+        with contextlib.suppress(StokerError):
+            if not is_triton_route(request):
+                route = self._find(None)
+                assert route.engine is not None
+                route.engine.counters.add(OUTCOMES["rejected"])
 
     async def _list_models(self, request: web.Request) -> web.Response:
-        card = self._model_card(await self._served_model())
-        return _json_response({"object": "list", "data": [card]}, {})
+        await self._directory.wait_until_started()
+        cards = [self._model_card(self._served_model(route)) for route in self._offered().values()]
+        return _json_response({"object": "list", "data": cards}, {})
 
     async def _get_model(self, request: web.Request) -> web.Response:
-        model = await self._served_model()
-        model.check_name(request.match_info["name"])
+        await self._directory.wait_until_started()
+        model = self._served_model(self._find(request.match_info["name"]))
         return _json_response(self._model_card(model), {})
 
     async def _generate(
@@ -68,45 +81,58 @@ class Routes:
         arrival_time = perf_counter()
         data = await request.read()
         body, unused = read_body(decode_object(data), kind)
-        model = await self._served_model()
-        model.check_name(body.model)
-        try:
-            prepare = partial(body.prepare, model, unused)
-            job = await self._compute(prepare, len(data), is_slow=body.may_have_grammar)
-            streams = job.start(self._client, arrival_time, streaming=body.stream)
-        except RequestError as error:
-            error.param = kind.own_name(error.param)
-            raise
-        try:
+        with await self._directory.admit(partial(self._find, body.model), arrival_time) as ticket:
+            model = self._served_model(ticket.route)
+            try:
+                prepare = partial(body.prepare, model, unused)
+                job = await compute(prepare, len(data), is_slow=body.may_have_grammar)
+                streams = job.start(ticket.client, arrival_time, streaming=body.stream)
+            except RequestError as error:
+                error.param = kind.own_name(error.param)
+                raise
+            ticket.follow(streams)
             headers = self._unused_fields.report(unused)
             if body.stream:
                 return await send_events(request, streams, job.reply, headers)
             return _json_response(job.reply.whole([await each.read() for each in streams]), headers)
-        finally:
-            for stream in streams:
-                stream.close()
 
     async def _query(self, kind: type[_Query], request: web.Request) -> web.Response:
         data = await request.read()
         if len(data) > _MAX_QUERY_BYTES:
             raise RequestError(f"This route takes a body of up to {_MAX_QUERY_BYTES >> 20} MiB.")
         body, unused = read_body(decode_object(data), kind)
-        model = await self._served_model()
-        model.check_name(body.model)
-        answer = await self._compute(partial(body.answer, model, unused), len(data))
+        await self._directory.wait_until_started()
+        model = self._served_model(self._find(body.model))
+        answer = await compute(partial(body.answer, model, unused), len(data))
         return _json_response(answer, self._unused_fields.report(unused))
 
-    async def _compute(self, work: Callable[[], _T], size_bytes: int, is_slow: bool = False) -> _T:
-        """A long request goes to a thread, so that other streams go on meanwhile."""
-        if size_bytes < LONG_TEXT_LENGTH and not is_slow:
-            return work()
-        return await asyncio.get_running_loop().run_in_executor(self._encoders, work)
+    def _offered(self) -> dict[str, Route]:
+        """Every model that generates, except through hooks, which only Triton's calls run."""
+        if self._settings.served_name is not None:
+            return {self._settings.served_name: self._directory.find("tensorrt_llm")}
+        routes = {}
+        for name in self._directory.published:
+            with contextlib.suppress(StokerError):
+                route = self._directory.find(name)
+                if route.engine and not route.pipeline.has_hook:
+                    routes[name] = route
+        return routes
 
-    async def _served_model(self) -> ServedModel:
-        info = await self._client.wait_until_ready()
-        if self._model is None:
-            self._model = ServedModel.of(self._settings.model_name, self._client.text, info)
-        return self._model
+    def _find(self, name: str | None) -> Route:
+        offered = self._offered()
+        if name in offered:
+            return offered[name]
+        engines = [route for route in offered.values() if route.model is route.engine]
+        if not name and len(engines) == 1:
+            return engines[0]
+        problem = f"The model {quoted(name)} is not served here." if name else "Name a model."
+        advice = f"Ask for {' or '.join(map(repr, offered))}." if offered else "None is loaded."
+        raise UnknownModelError(f"{problem} {advice}", "model")
+
+    def _served_model(self, route: Route) -> ServedModel:
+        assert route.engine and route.engine.text and route.engine.info
+        name = self._settings.served_name or route.model.spec.name
+        return ServedModel.of(name, route.engine.text, route.engine.info)
 
     def _model_card(self, model: ServedModel) -> Json:
         return {

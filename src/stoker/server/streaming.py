@@ -12,7 +12,7 @@ from stoker.api.client import TextStream
 from stoker.core.errors import EngineError
 from stoker.protocols.job import Reply
 
-_HEADERS = {
+EVENT_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # Or nginx would hold the events back.
@@ -24,7 +24,7 @@ _Write = Callable[[bytes], Awaitable[None]]
 async def send_events(
     request: web.Request, streams: Sequence[TextStream], reply: Reply, headers: dict[str, str]
 ) -> web.StreamResponse:
-    response = web.StreamResponse(headers=_HEADERS | headers)
+    response = web.StreamResponse(headers=EVENT_HEADERS | headers)
     try:
         await response.prepare(request)
         try:

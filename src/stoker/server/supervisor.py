@@ -1,6 +1,6 @@
-"""The process that `stoker serve` starts. It owns the port and the children, and is front end 0.
+"""The process that `stoker serve` starts. It owns the ports and the children, and is front end 0.
 
-The engine's child starts first, so that its slow imports overlap everything here.
+A lone model's engine starts first, so that its slow imports overlap everything here.
 """
 
 import asyncio
@@ -11,123 +11,174 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stoker.core.config import EngineConfig
-from stoker.core.errors import ConfigError, EngineError
+from stoker.core.errors import ConfigError, StokerError
+from stoker.core.extras import require_triton_extra
 from stoker.engine.children import Child, describe_exit, on_exit, start_child, stop_children
-from stoker.engine.process import start_engine_process
-from stoker.engine.wire import Wiring, private_folder
-from stoker.server.listener import allow_many_connections, listen, url_of
+from stoker.engine.wire import Batching, private_folder
+from stoker.server.listener import allow_many_connections, listen, reserve, target_of
+from stoker.server.models.engines import EXIT_SECONDS, EnginePool
+from stoker.server.settings import RepositoryOptions, ServerOptions, ServerSettings
 
 if TYPE_CHECKING:
     from stoker.server.frontend import Frontend
-    from stoker.server.settings import ServerSettings
-    from stoker.text.model_text import ModelText
+    from stoker.server.models.specs import Source
 
 logger = logging.getLogger(__name__)
 
-_CHILD_EXIT_SECONDS = 3.0
 
-
-def run_server(
+def serve_model(
     config: EngineConfig,
+    options: ServerOptions,
     *,
-    host: str,
-    port: int,
     served_model_name: str | None = None,
     tokenizer: str | None = None,
     chat_template: Path | None = None,
-    num_frontends: int | None = None,
 ) -> None:
     """Serves until SIGTERM or Ctrl-C. Raises `StokerError` if it cannot start or go on."""
     if served_model_name is not None and not served_model_name.strip():
         raise ConfigError("--served-model-name is empty. Give a name, or leave the flag out.")
-    for number in (signal.SIGINT, signal.SIGTERM):  # Until the event loop takes them over.
-        signal.signal(number, lambda *_: sys.exit(0))
-    allow_many_connections()
-    children: list[Child] = []
-    with contextlib.ExitStack() as cleanup:
-        listener = cleanup.enter_context(listen(host, port))
-        folder = cleanup.enter_context(private_folder())
-        cleanup.callback(stop_children, children, timeout=_CHILD_EXIT_SECONDS)
-        wiring = Wiring(folder, num_frontends or _default_num_frontends(config))
-        children.append(start_engine_process(config, wiring))
+    with _Supervisor.open(config, options, served_model_name or config.model) as supervisor:
+        supervisor.pool.start(config, Batching())
+        from stoker.server.repository.lone_model import LoneModel
 
+        supervisor.run(LoneModel(config, tokenizer, chat_template), RepositoryOptions(folders=[]))
+
+
+def serve_repository(
+    defaults: EngineConfig, options: ServerOptions, repository: RepositoryOptions
+) -> None:
+    """As `serve_model`. What a model's config leaves unset comes from `defaults`."""
+    require_triton_extra("--model-repository")
+    with _Supervisor.open(defaults, options, None) as supervisor:
+        from stoker.server.repository.folders import Repository
+
+        supervisor.run(Repository(repository, defaults), repository)
+
+
+class _Supervisor:
+    def __init__(self, settings: ServerSettings, addresses: list[str]) -> None:
+        self.pool = EnginePool(settings.folder, settings.num_frontends)
+        self._settings = settings
+        self._addresses = addresses
+        self._others: list[Child] = []
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(
+        cls, config: EngineConfig, options: ServerOptions, served_name: str | None
+    ) -> Iterator["_Supervisor"]:
+        if options.grpc:
+            require_triton_extra("gRPC")
+        for number in (signal.SIGINT, signal.SIGTERM):  # Until the event loop takes them over.
+            signal.signal(number, lambda *_: sys.exit(0))
+        allow_many_connections()
+        with contextlib.ExitStack() as cleanup:
+            http = options.http and cleanup.enter_context(listen(options.http, "--port"))
+            metrics = options.metrics and cleanup.enter_context(
+                listen(options.metrics, "--metrics-port")
+            )
+            grpc = options.grpc and cleanup.enter_context(reserve(options.grpc, "--grpc-port"))
+            forms = ((http, "http://{}/v1"), (grpc, "grpc://{}"), (metrics, "http://{}/metrics"))
+            addresses = [form.format(target_of(bound)) for bound, form in forms if bound]
+            settings = ServerSettings(
+                options=options,
+                folder=cleanup.enter_context(private_folder()),
+                num_frontends=options.num_frontends or _default_num_frontends(config),
+                served_name=served_name,
+                start_time=int(time.time()),
+                # Front end 0 takes these over, and closes them when it stops listening.
+                http_fd=http.detach() if http else None,
+                metrics_fd=metrics.detach() if metrics else None,
+                grpc_target=target_of(grpc) if grpc else None,
+            )
+            supervisor = cls(settings, addresses)
+            cleanup.callback(supervisor._close)
+            yield supervisor
+
+    def run(self, source: "Source", repository: RepositoryOptions) -> None:
         import uvloop
 
-        from stoker.server.metrics import create_counters
-        from stoker.server.settings import ServerSettings
-        from stoker.text.chat_template import read_custom_template
-        from stoker.text.model_text import ModelText, TextSource
+        settings, path = self._settings, self._settings.save()
+        listeners = [fd for fd in (settings.http_fd, settings.metrics_fd) if fd is not None]
+        pairs = [socket.socketpair() for _ in range(settings.num_frontends)]
+        for index, (_, theirs) in enumerate(pairs[1:], start=1):
+            with theirs:
+                arguments = map(str, (path, index, theirs.fileno()))
+                fds = [*listeners, theirs.fileno()]
+                self._others.append(start_child("stoker.server.frontend", *arguments, pass_fds=fds))
+        uvloop.run(self._supervise(source, repository, [ours for ours, _ in pairs], pairs[0][1]))
 
-        template = None if chat_template is None else read_custom_template(chat_template)
-        source = TextSource.resolve(
-            config.model, config.revision, tokenizer=tokenizer, chat_template=template
-        )
-        text = ModelText(source)
-        settings = ServerSettings(
-            config=config,
-            text=source,
-            wiring=wiring,
-            model_name=served_model_name or config.model,
-            start_time=int(time.time()),
-        )
-        create_counters(wiring)
-        path, fd = settings.save(), listener.fileno()
-        for index in range(1, wiring.num_frontends):
-            arguments = map(str, (path, index, fd))
-            children.append(start_child("stoker.server.frontend", *arguments, pass_fds=[fd]))
-        uvloop.run(_supervise(settings, text, listener, children))
+    async def _supervise(
+        self,
+        source: "Source",
+        repository: RepositoryOptions,
+        ends: list[socket.socket],
+        own_end: socket.socket,
+    ) -> None:
+        from stoker.server.frontend import Frontend
+        from stoker.server.models.control import Link
+        from stoker.server.models.deployment import Deployment
+        from stoker.server.models.registry import Registry
 
+        frontend = Frontend(self._settings, 0)
+        deployment = Deployment(self._settings, self.pool, frontend.directory.fail)
+        registry = Registry(source, deployment, repository)
+        self._watch(frontend)
+        await frontend.open(own_end)
+        for end in ends:
+            deployment.links.append(Link(registry.handle))
+            await deployment.links[-1].open(end)
 
-async def _supervise(
-    settings: "ServerSettings", text: "ModelText", listener: socket.socket, children: list[Child]
-) -> None:
-    from stoker.server.frontend import DRAIN_SECONDS, Frontend
+        async def manage_models() -> None:
+            try:
+                await registry.start()
+                served = self._settings.served_name or registry.describe()
+                logger.info("Ready: serving %s at %s", served, ", ".join(self._addresses))
+                await registry.poll()
+            except StokerError as error:
+                frontend.directory.fail(str(error))
+            except Exception as error:
+                logger.exception("Loading has failed.")
+                frontend.directory.fail(f"Loading failed with {type(error).__name__}.")
 
-    engine, *others = children
-    loop = asyncio.get_running_loop()
-    frontend = Frontend(settings, 0, text)
+        managing = asyncio.create_task(manage_models())
+        await frontend.serve()
+        if not frontend.was_asked_to_stop:
+            managing.cancel()
+            raise frontend.directory.failure.result()
+        # The others may still be draining, and need the engines for that.
+        deadline = time.monotonic() + self._settings.options.drain_seconds
+        while frontend.is_draining and time.monotonic() < deadline and self._has_others():
+            await asyncio.sleep(0.05)
+        managing.cancel()
 
-    def terminate() -> None:
-        frontend.drain()
-        for child in others:
-            child.terminate()
+    def _watch(self, frontend: "Frontend") -> None:
+        def terminate() -> None:
+            frontend.drain()
+            for child in self._others:
+                child.terminate()
 
-    loop.add_signal_handler(signal.SIGTERM, terminate)
-    loop.add_signal_handler(signal.SIGINT, frontend.stop)
-    _fail_on_exit(engine, "The engine's process", frontend, is_engine=True)
-    for child in others:
-        _fail_on_exit(child, "A front-end process", frontend, is_engine=False)
-    announcement = asyncio.create_task(_announce(frontend, settings.model_name, url_of(listener)))
-    await frontend.serve(listener)
-    announcement.cancel()
-    if not frontend.was_asked_to_stop:
-        raise frontend.client.failure.result()
-    # The others may still be draining, and need the engine for that.
-    deadline = loop.time() + DRAIN_SECONDS
-    while frontend.is_draining and loop.time() < deadline and any(map(_is_running, others)):
-        await asyncio.sleep(0.05)
+        def report(status: int) -> None:
+            if not frontend.was_asked_to_stop:
+                frontend.directory.fail(f"A front-end process {describe_exit(status)}.")
 
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, terminate)
+        loop.add_signal_handler(signal.SIGINT, frontend.stop)
+        for child in self._others:
+            on_exit(child, report)
 
-async def _announce(frontend: "Frontend", model_name: str, url: str) -> None:
-    with contextlib.suppress(EngineError):
-        await frontend.client.wait_until_ready()
-        logger.info("Ready: serving %s at %s/v1", model_name, url)
+    def _has_others(self) -> bool:
+        return any(child.returncode is None for child in self._others)
 
-
-def _is_running(child: Child) -> bool:
-    return child.returncode is None
-
-
-def _fail_on_exit(child: Child, name: str, frontend: "Frontend", *, is_engine: bool) -> None:
-    def report(status: int) -> None:
-        if is_engine or not frontend.was_asked_to_stop:
-            frontend.client.fail(f"{name} {describe_exit(status)}.")
-
-    on_exit(child, report)
+    def _close(self) -> None:
+        engines = [engine.child for engine in self.pool.engines]
+        stop_children([*engines, *self._others], timeout=EXIT_SECONDS)
 
 
 def _default_num_frontends(config: EngineConfig) -> int:

@@ -1,0 +1,13 @@
+"""Says what to install when a feature needs more than Stoker's own dependencies."""
+
+from importlib.util import find_spec
+
+from stoker.core.errors import ConfigError
+
+
+def require_triton_extra(feature: str) -> None:
+    if not all(map(find_spec, ("tritonclient", "grpc", "google"))):
+        raise ConfigError(
+            f"{feature} needs Stoker's `tritonserver` extra. Install it, or just its one package: "
+            "pip install 'tritonclient[grpc]'"
+        )

@@ -1,0 +1,139 @@
+"""The output tensors of one response, from the sequences that it covers."""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+from stoker.protocols.triton.sequences import OutputSequence
+from stoker.protocols.triton.signature import Declared, Row
+from stoker.protocols.triton.steps import padded
+from stoker.protocols.triton.tensors import Output
+
+Grid = Sequence[Sequence[OutputSequence]]  # [batch][beam]
+Values = tuple[tuple[int, ...], Any]  # A shape, and flat values.
+
+
+class Facts(NamedTuple):
+    """What is known of a request besides its tokens."""
+
+    page_size: int
+    start_time: Callable[[], float]  # When the engine first scheduled it.
+
+
+class _Kind(NamedTuple):
+    make: Callable[[Grid, Facts], Values]
+    switch: str | None = None  # The input that asks for it.
+    is_constant: bool = False  # The same in each of a sequence's responses.
+
+
+def _flat(value: Callable[[OutputSequence], object]) -> Callable[[Grid, Facts], Values]:
+    """Text has no batch axis, as it has none from the stock postprocessing."""
+
+    def make(grid: Grid, facts: Facts) -> Values:
+        values = [value(each) for beams in grid for each in beams]
+        return (len(values),), values
+
+    return make
+
+
+def _per_beam(value: Callable[[OutputSequence], object]) -> Callable[[Grid, Facts], Values]:
+    return lambda grid, _: ((len(grid), len(grid[0])), list(map(value, chain(*grid))))
+
+
+def _per_row(value: Callable[[OutputSequence, Facts], object]) -> Callable[[Grid, Facts], Values]:
+    return lambda grid, facts: ((len(grid), 1), [value(beams[0], facts) for beams in grid])
+
+
+def _output_ids(grid: Grid, facts: Facts) -> Values:
+    first = grid[0][0]
+    if len(grid) == len(grid[0]) == 1:
+        return (1, 1, len(first.ids)), first.ids
+    params, stop_ids = first.generation.params, first.generation.request.stop_ids
+    filler = next(i for i in (params.pad_id, *stop_ids, 0) if i is not None and i >= 0)
+    lines = padded([each.ids for each in chain(*grid)], filler)
+    return (len(grid), len(grid[0]), lines.shape[1]), lines.ravel()
+
+
+def _prompt_ids(grid: Grid, facts: Facts) -> Values:
+    lines = padded([beams[0].generation.request.prompt_ids for beams in grid], 0)
+    return lines.shape, lines.ravel()
+
+
+def _num_input_tokens(sequence: OutputSequence, facts: Facts) -> int:
+    return len(sequence.generation.request.prompt_ids)
+
+
+def _num_pages(sequence: OutputSequence, facts: Facts) -> int:
+    return -(-(_num_input_tokens(sequence, facts) + sequence.end) // facts.page_size)
+
+
+def _num_reused_pages(sequence: OutputSequence, facts: Facts) -> int:
+    return sequence.generation.num_cached_tokens // facts.page_size
+
+
+def _num_missed_pages(sequence: OutputSequence, facts: Facts) -> int:
+    num_prompt_pages = -(-_num_input_tokens(sequence, facts) // facts.page_size)
+    return num_prompt_pages - _num_reused_pages(sequence, facts)
+
+
+def _nanoseconds(seconds: float | None) -> int:
+    return round((seconds or 0) * 1e9)
+
+
+def _reason(sequence: OutputSequence, name: str) -> str:
+    return str(getattr(sequence.generation, name) if sequence.has_ended else None)
+
+
+_PERFORMANCE: dict[str, Callable[[OutputSequence, Facts], object]] = {
+    "kv_cache_alloc_new_blocks": lambda s, f: _num_pages(s, f) - _num_reused_pages(s, f),
+    "kv_cache_alloc_total_blocks": lambda s, f: _num_pages(s, f) - _num_reused_pages(s, f),
+    "kv_cache_reused_blocks": _num_reused_pages,
+    "kv_cache_missed_block": _num_missed_pages,
+    "kv_cache_hit_rate": lambda s, f: s.generation.num_cached_tokens / _num_input_tokens(s, f),
+    "arrival_time_ns": lambda s, _: _nanoseconds(s.generation.arrival_time),
+    "first_scheduled_time_ns": lambda _, f: _nanoseconds(f.start_time()),
+    "first_token_time_ns": lambda s, _: _nanoseconds(s.generation.first_token_time),
+    "last_token_time_ns": lambda s, _: _nanoseconds(s.generation.finish_time),
+    # Nothing is drafted.
+    **dict.fromkeys(
+        ("acceptance_rate", "total_accepted_draft_tokens", "total_draft_tokens"), lambda *_: 0
+    ),
+}
+
+KINDS: dict[str, _Kind] = {
+    "text_output": _Kind(_flat(lambda each: each.text)),
+    "output_ids": _Kind(_output_ids),
+    "sequence_length": _Kind(_per_beam(lambda each: len(each.ids))),
+    "batch_index": _Kind(_per_row(lambda each, _: each.batch_index), is_constant=True),
+    "sequence_index": _Kind(_per_row(lambda each, _: each.index), is_constant=True),
+    "finish_reason": _Kind(_flat(lambda s: _reason(s, "finish_reason")), "return_finish_reason"),
+    "stop_reason": _Kind(_flat(lambda s: _reason(s, "stop_reason")), "return_stop_reason"),
+    "num_input_tokens": _Kind(_per_row(_num_input_tokens), "return_num_input_tokens", True),
+    "num_output_tokens": _Kind(
+        _per_row(lambda each, _: each.end - each.start), "return_num_output_tokens"
+    ),
+    # An ensemble may pass these on from its preprocessing.
+    "REQUEST_INPUT_LEN": _Kind(_per_row(_num_input_tokens), is_constant=True),
+    "INPUT_ID": _Kind(_prompt_ids, is_constant=True),
+    **{name: _Kind(_per_row(value), "return_perf_metrics") for name, value in _PERFORMANCE.items()},
+}
+
+
+class Responder:
+    """Makes the responses for one grid of sequences, as they advance."""
+
+    def __init__(self, grid: Grid, wanted: Sequence[Declared], row: Row, facts: Facts) -> None:
+        self._grid = grid
+        self._facts = facts
+        self._parts: list[tuple[Declared, _Kind, Output | None]] = []
+        for tensor in wanted:
+            kind = KINDS.get(tensor.role)
+            if kind and (not kind.switch or not tensor.is_optional or row.scalar(kind.switch)):
+                constant = self._make(tensor, kind) if kind.is_constant else None
+                self._parts.append((tensor, kind, constant))
+
+    def outputs(self) -> list[Output]:
+        return [constant or self._make(tensor, kind) for tensor, kind, constant in self._parts]
+
+    def _make(self, tensor: Declared, kind: _Kind) -> Output:
+        return Output(tensor.name, tensor.datatype, *kind.make(self._grid, self._facts))

@@ -1,0 +1,1 @@
+"""Prometheus metrics under Stoker's, Triton's and the routers' names."""

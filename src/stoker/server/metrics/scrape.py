@@ -1,0 +1,36 @@
+"""Answers `GET /metrics`, with the same page on every port and in every front end."""
+
+import asyncio
+
+from aiohttp import web
+
+from stoker.server.metrics.devices import DeviceMetrics
+from stoker.server.metrics.engines import add_engine_families
+from stoker.server.metrics.page import CONTENT_TYPE, Page
+from stoker.server.metrics.requests import add_request_families
+from stoker.server.models.directory import Directory
+from stoker.server.settings import ServerSettings
+
+
+class Scraper:
+    def __init__(self, settings: ServerSettings, directory: Directory) -> None:
+        self._options = settings.options.metrics_options
+        self._served_name = settings.served_name
+        self._directory = directory
+        self._devices = DeviceMetrics(self._options)
+
+    def table(self) -> list[web.RouteDef]:
+        """The second path is trtllm-serve's."""
+        return [web.get(path, self._scrape) for path in ("/metrics", "/prometheus/metrics")]
+
+    async def _scrape(self, request: web.Request) -> web.Response:
+        devices = await asyncio.to_thread(self._devices.render)
+        page = Page()
+        for model in self._directory.every_model():
+            add_request_families(page, model, self._options)
+            if model.spec.kind == "engine":
+                labels = {"model_name": self._served_name or model.spec.name}
+                if self._served_name is None:
+                    labels["version"] = str(model.spec.version)
+                add_engine_families(page, model, labels)
+        return web.Response(body=page.render() + devices, headers={"Content-Type": CONTENT_TYPE})

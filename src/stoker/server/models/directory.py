@@ -1,0 +1,186 @@
+"""A front end's copy of what is being served. Every request finds its model here."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+from weakref import WeakValueDictionary
+
+from stoker.core.checks import quoted
+from stoker.core.errors import EngineError
+from stoker.core.status import EngineInfo
+from stoker.engine.wire import Wiring
+from stoker.protocols.job import UnknownModelError
+from stoker.server.metrics import counters as columns
+from stoker.server.metrics.counters import Counters
+from stoker.server.models import tickets
+from stoker.server.models.control import Call, Link, Prepare, Publish, Release, Stop
+from stoker.server.models.loaded import LoadedModel, Route
+from stoker.server.models.replica import Replica
+from stoker.server.models.specs import ModelSpec
+from stoker.server.models.tickets import QueueError, Ticket
+from stoker.server.settings import ServerSettings
+from stoker.text.model_text import ModelText
+
+
+class Directory:
+    def __init__(self, settings: ServerSettings, index: int) -> None:
+        self.supervisor = Link(self._obey)
+        self.published: dict[str, dict[int, LoadedModel]] = {}  # By name and version.
+        self.is_starting = True
+        self.is_ready = False
+        self.failure: asyncio.Future[EngineError] = asyncio.get_running_loop().create_future()
+        # Open requests, by model and the id that their client gave.
+        self.stoppable: dict[tuple[str, str], set[asyncio.Future[None]]] = {}
+        self._settings = settings
+        self._index = index
+        self._models: dict[int, LoadedModel] = {}  # Also those that are loading or draining.
+        self._replicas: dict[int, Replica] = {}
+        self._routes: dict[tuple[str, int | None], Route] = {}
+        self._texts: WeakValueDictionary[object, ModelText] = WeakValueDictionary()
+        self._changed = asyncio.Event()
+
+    def every_model(self) -> list[LoadedModel]:
+        return [model for versions in self.published.values() for model in versions.values()]
+
+    def find(self, name: str, version: int | None = None) -> Route:
+        if (name, version) not in self._routes:
+            model = self._find_one(name, version)
+            try:
+                steps = [self._find_one(step.name, step.version) for step in model.spec.steps]
+            except UnknownModelError as error:
+                raise EngineError(f"A step of {quoted(name)} is not loaded. {error}") from None
+            self._routes[name, version] = Route([model, *steps])
+        return self._routes[name, version]
+
+    async def wait_until_started(self) -> None:
+        while self.is_starting and not self.failure.done():
+            await self._changed.wait()
+        self.raise_if_failed()
+
+    async def admit(
+        self, find: Callable[[], Route], arrival: float, timeout_seconds: float = 0.0
+    ) -> Ticket:
+        """Waits for start-up, and while the model's engine is being replaced."""
+        await self.wait_until_started()
+        route, deadline = find(), None
+        try:
+            if route.engine:
+                tickets.check_queue(route.engine)
+                deadline = tickets.queue_deadline(route.engine, arrival, timeout_seconds)
+            while route.engine and route.engine.is_held:
+                await self._wait_for_change(route.engine.counters, deadline)
+                route = find()
+        except BaseException as error:
+            tickets.count_failure(route, error, arrival)
+            raise
+        return Ticket(route, arrival, deadline)
+
+    def raise_if_failed(self) -> None:
+        if self.failure.done():
+            raise EngineError(str(self.failure.result()))
+
+    def fail(self, message: str) -> None:
+        """Ends every open request with this error, and refuses new ones."""
+        if not self.failure.done():
+            self.failure.set_result(EngineError(message))
+            for replica in self._replicas.values():
+                replica.client.fail(message)
+            self._changed.set()
+
+    def close(self) -> None:
+        while self._replicas:
+            self._replicas.popitem()[1].client.close()
+
+    def _find_one(self, name: str, version: int | None) -> LoadedModel:
+        if not (versions := self.published.get(name)):
+            raise UnknownModelError(f"Request for unknown model: {quoted(name)} is not found")
+        if version is not None and version not in versions:
+            raise UnknownModelError(
+                f"Request for unknown model: {quoted(name)} version {version} is not found"
+            )
+        return versions[max(versions) if version is None else version]
+
+    async def _wait_for_change(self, counters: Counters, deadline: float | None) -> None:
+        counters.add(columns.HELD)
+        try:
+            async with asyncio.timeout(deadline and deadline - perf_counter()):
+                await self._changed.wait()
+        except TimeoutError:
+            raise QueueError(tickets.TIMEOUT_MESSAGE) from None
+        finally:
+            counters.add(columns.HELD, -1)
+        self.raise_if_failed()
+
+    async def _obey(self, call: Call) -> Any:
+        match call:
+            case Prepare():
+                return await self._prepare(call)
+            case Publish():
+                self._publish(call)
+            case Release():
+                await self._release(call.id)
+            case Stop():
+                for stopped in self.stoppable.get((call.model, call.request_id), ()):
+                    if not stopped.done():
+                        stopped.set_result(None)
+        return None
+
+    async def _prepare(self, call: Prepare) -> list[EngineInfo]:
+        spec, settings = call.spec, self._settings
+        model = LoadedModel(spec, Counters(Path(call.counters_path), self._index))
+        self._models[call.id] = model
+        if spec.text is None:
+            return []
+        text = await self._load_text(spec)
+        self.raise_if_failed()
+        if call.id not in self._models:  # Another front end has failed to prepare it.
+            return []
+        model.set_text(text)
+        for engine_id, config in zip(call.engine_ids, spec.replicas, strict=True):
+            if engine_id not in self._replicas:
+                wiring = Wiring(settings.folder, settings.num_frontends, engine_id)
+                self._replicas[engine_id] = Replica(
+                    wiring, self._index, config, text, model.counters
+                )
+            model.replicas.append(self._replicas[engine_id])
+        infos = [await replica.client.wait_until_ready() for replica in model.replicas]
+        for replica in model.replicas:
+            replica.client.failure.add_done_callback(self._on_engine_failure)
+        model.info = infos[0] if infos else None
+        return infos
+
+    async def _load_text(self, spec: ModelSpec) -> ModelText:
+        assert spec.text is not None
+        key = spec.text, spec.files_stamp
+        text = self._texts.get(key) or await asyncio.to_thread(ModelText, spec.text)
+        return self._texts.setdefault(key, text)
+
+    def _on_engine_failure(self, failure: "asyncio.Future[EngineError]") -> None:
+        if any(replica.client.failure is failure for replica in self._replicas.values()):
+            self.fail(str(failure.result()))
+
+    def _publish(self, call: Publish) -> None:
+        self.published, self._routes = {}, {}
+        for model_id, load_seconds in call.load_seconds.items():
+            model = self._models[model_id]
+            model.load_seconds, model.is_held = load_seconds, model_id in call.held_ids
+            self.published.setdefault(model.spec.name, {})[model.spec.version] = model
+        self.is_starting, self.is_ready = call.is_starting, call.is_ready
+        if not self.failure.done():
+            self._changed.set()
+            self._changed = asyncio.Event()
+
+    async def _release(self, model_id: int) -> None:
+        model = self._models[model_id]
+        while model.num_users:
+            model.is_idle.clear()
+            await model.is_idle.wait()
+        del self._models[model_id]  # A held one stays published, without its engines.
+        replicas, model.replicas = model.replicas, []
+        for replica in replicas:
+            if not any(replica in other.replicas for other in self._models.values()):
+                self._replicas.pop(replica.id, None)
+                replica.client.fail("The model has been unloaded.")
+                replica.client.close()

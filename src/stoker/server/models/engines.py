@@ -1,0 +1,68 @@
+"""The supervisor's engine processes. This module is light, so that one can start before imports."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from stoker.core.config import EngineConfig
+from stoker.core.status import EngineInfo
+from stoker.engine.children import Child, describe_exit, on_exit, stop_children
+from stoker.engine.process import start_engine_process
+from stoker.engine.wire import Batching, Wiring
+
+EXIT_SECONDS = 3.0
+
+
+@dataclass(eq=False)
+class EngineProcess:
+    id: int
+    config: EngineConfig
+    child: Child
+    info: EngineInfo | None = None  # Set once it has loaded.
+    key: object = None  # A reload with the same key keeps the process.
+    num_users: int = 0
+
+    def watch(self, on_death: Callable[[str], None]) -> None:
+        """Reports an exit that nobody asked for. Afterwards, `death` holds the same message."""
+        self.death: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+        def report(status: int) -> None:
+            self.death.set_result(f"The engine's process {describe_exit(status)}.")
+            if self.num_users and self.info:
+                on_death(self.death.result())
+
+        on_exit(self.child, report)
+
+
+class EnginePool:
+    def __init__(self, folder: str, num_frontends: int) -> None:
+        self.engines: list[EngineProcess] = []
+        self._folder = folder
+        self._num_frontends = num_frontends
+        self._ids = itertools.count()
+
+    def start(self, config: EngineConfig, batching: Batching) -> EngineProcess:
+        wiring = Wiring(self._folder, self._num_frontends, next(self._ids))
+        child = start_engine_process(config, wiring, batching)
+        self.engines.append(EngineProcess(wiring.engine_id, config, child))
+        return self.engines[-1]
+
+    def find(self, key: object) -> EngineProcess | None:
+        return next((each for each in self.engines if each.key == key and each.num_users), None)
+
+    def find_unused(self, config: EngineConfig) -> EngineProcess | None:
+        """One that was started ahead of its model."""
+        return next((e for e in self.engines if e.key is None and e.config == config), None)
+
+    async def release(self, engine: EngineProcess) -> None:
+        """After its last user, returns once its memory is free."""
+        engine.num_users -= 1
+        if not engine.num_users:
+            engine.child.kill()  # Closing its input would tell it that the whole server has gone.
+            await asyncio.shield(engine.death)
+            stop_children([engine.child], timeout=EXIT_SECONDS)
+            self.engines.remove(engine)
+            for path in Path(self._folder).glob(f"{engine.id}-*"):
+                path.unlink()

@@ -1,0 +1,210 @@
+"""One request's stay in the server. Whatever the protocol, it is queued and counted here, once."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from time import perf_counter
+from types import TracebackType
+from typing import Self
+
+from stoker.api.client import EngineClient, TextStream
+from stoker.api.generation import Generation
+from stoker.core.errors import EngineError
+from stoker.core.status import EngineInfo
+from stoker.server.metrics import counters as columns
+from stoker.server.models.loaded import LoadedModel, Route
+
+TIMEOUT_MESSAGE = "Request timeout expired before the request left the queue."
+
+
+class QueueError(EngineError):
+    """The queue is full, or a request has been in it for too long."""
+
+
+def check_queue(model: LoadedModel) -> None:
+    """Requests that have a free slot waiting for them do not count as queued."""
+    if not (limit := model.spec.queue.max_size):
+        return
+    infos = [replica.client.info for replica in model.replicas]
+    num_slots = sum(info.capacity.max_batch_size for info in infos if info)
+    counters = model.counters
+    num_queued = max(
+        counters.total(columns.HELD),
+        counters.total(columns.OPEN) - num_slots if num_slots else 0,
+        sum(replica.stats.num_waiting for replica in model.replicas),
+    )
+    if num_queued >= limit:
+        raise QueueError(f"Exceeds maximum queue size ({limit}). Try again later.")
+
+
+def queue_deadline(model: LoadedModel, arrival: float, asked_seconds: float) -> float | None:
+    policy = model.spec.queue
+    limits = (policy.timeout_seconds, asked_seconds if policy.allows_shorter_timeout else 0)
+    return min((arrival + seconds for seconds in limits if seconds > 0), default=None)
+
+
+def count_failure(route: Route, error: BaseException, arrival: float) -> None:
+    """Of a request that did not reach an engine."""
+    is_cancelled = isinstance(error, asyncio.CancelledError)
+    reason = (
+        "CANCELED" if is_cancelled else "REJECTED" if isinstance(error, QueueError) else "OTHER"
+    )
+    for model in route.chain:
+        if model is route.model or (model is route.engine and reason != "OTHER"):
+            _add_failure(model, reason, perf_counter() - arrival)
+
+
+def _add_failure(model: LoadedModel, reason: str, seconds: float) -> None:
+    model.counters.add(columns.FAILURES[reason])
+    model.counters.add(columns.FAILURE_US, seconds * 1e6)
+
+
+class Ticket:
+    """A context manager. Its models stay loaded until its generations have ended."""
+
+    def __init__(self, route: Route, arrival: float, deadline: float | None) -> None:
+        self.route = route
+        self.batch_size = 1
+        self.output_seconds = 0.0
+        self._arrival = arrival
+        self._deadline = deadline
+        self._admission = self._submission = perf_counter()
+        self._start: float | None = None
+        self._streams: Sequence[TextStream] = ()
+        self._num_open = 0
+        self._timer: asyncio.TimerHandle | None = None
+        self._has_timed_out = False
+        self._is_pending = False
+        for model in route.chain:
+            model.num_users += 1
+        if route.engine:
+            self._replica = min(route.engine.replicas, key=lambda each: each.client.num_open)
+            route.engine.counters.add(columns.OPEN)
+
+    @property
+    def client(self) -> EngineClient:
+        return self._replica.client
+
+    @property
+    def info(self) -> EngineInfo:
+        assert self.client.info is not None
+        return self.client.info
+
+    def start_time(self) -> float:
+        return self._start or self._submission
+
+    def follow(self, streams: Sequence[TextStream]) -> None:
+        """Takes over streams that have just been started, and closes them in the end."""
+        self._streams, self._num_open, self._submission = streams, len(streams), perf_counter()
+        for stream in streams:
+            self._replica.followers[stream.generation.request.id] = self
+        self._set_pending(True)
+        if self._deadline is not None:
+            delay = self._deadline - self._submission
+            self._timer = asyncio.get_running_loop().call_later(delay, self._time_out)
+
+    def cancel(self) -> None:
+        for stream in self._streams:
+            stream.cancel()
+
+    def on_start(self, time: float) -> None:
+        if self._start is None:
+            self._start = max(time, self._submission)
+            self._set_pending(False)
+
+    def on_end(self, generation: Generation) -> None:
+        self._num_open -= 1
+        if not self._num_open:
+            self._set_pending(False)
+            self._count_generations([stream.generation for stream in self._streams])
+            self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._streams:
+            for stream in self._streams:
+                stream.close()
+            for model in self.route.chain:
+                stage = "compute_infer" if model.spec.kind == "postprocessing" else "compute_output"
+                if model.spec.kind != "preprocessing" and self.output_seconds:
+                    model.counters.observe_stage(stage, self.output_seconds)
+            return
+        if error is None:
+            seconds = perf_counter() - self._arrival
+            self._add_success(self.route.model, request=seconds, compute_infer=seconds)
+        else:
+            count_failure(self.route, error, self._arrival)
+        self._release()
+
+    def _set_pending(self, is_pending: bool) -> None:
+        if is_pending != self._is_pending and self.route.engine:
+            self._is_pending = is_pending
+            self.route.engine.counters.add(columns.PENDING, 1 if is_pending else -1)
+        if self._timer and not is_pending:
+            self._timer.cancel()
+
+    def _time_out(self) -> None:
+        self._has_timed_out = True
+        for stream in self._streams:
+            stream.generation.error = QueueError(TIMEOUT_MESSAGE)
+        self.cancel()
+
+    def _release(self) -> None:
+        if self.route.engine:
+            self.route.engine.counters.add(columns.OPEN, -1)
+        for model in self.route.chain:
+            model.num_users -= 1
+            if not model.num_users:
+                model.is_idle.set()
+
+    def _count_generations(self, generations: Sequence[Generation]) -> None:
+        now, input_seconds = perf_counter(), self._submission - self._admission
+        reason = None
+        if any(each.error for each in generations):
+            reason = "REJECTED" if self._has_timed_out else "BACKEND"
+        elif any(each.finish_reason == "cancelled" for each in generations):
+            reason = "CANCELED"
+        start = self.start_time()
+        first_times = [each.first_token_time for each in generations if each.first_token_time]
+        for model in self.route.chain:
+            if model.spec.kind == "preprocessing":
+                self._add_success(model, request=input_seconds, compute_infer=input_seconds)
+            elif model.spec.kind == "postprocessing":
+                if reason is None:
+                    self._add_success(model, request=self.output_seconds)
+            elif reason is not None:
+                _add_failure(model, reason, now - self._arrival)
+            else:
+                self._add_success(
+                    model,
+                    request=now - self._arrival,
+                    queue=start - self._arrival - input_seconds,
+                    compute_input=input_seconds,
+                    compute_infer=now - start,
+                )
+                first_token = min(first_times, default=now)
+                first_response = first_token if generations[0].streaming else now
+                counters = model.counters
+                counters.observe(columns.FIRST_RESPONSE_MS, (first_response - self._arrival) * 1e3)
+                if model is self.route.engine:
+                    counters.observe(columns.FIRST_TOKEN_MS, (first_token - self._arrival) * 1e3)
+                    self._count_tokens(model, generations)
+
+    def _count_tokens(self, model: LoadedModel, generations: Sequence[Generation]) -> None:
+        # The sequences of one prompt share its list of ids.
+        prompts = {id(each.request.prompt_ids): each.request.prompt_ids for each in generations}
+        model.counters.observe(columns.INPUT_TOKENS, sum(map(len, prompts.values())))
+        model.counters.observe(columns.OUTPUT_TOKENS, sum(len(g.token_ids) for g in generations))
+
+    def _add_success(self, model: LoadedModel, *, queue: float = 0.0, **stages: float) -> None:
+        counters = model.counters
+        counters.add(columns.SUCCESSES)
+        counters.add(columns.INFERENCES, self.batch_size)
+        counters.set(columns.LAST_INFERENCE_MS, time.time() * 1e3)
+        counters.observe(columns.QUEUE_US, queue * 1e6)
+        for stage, seconds in (stages | {"queue": queue}).items():
+            counters.observe_stage(stage, seconds)

@@ -1,0 +1,146 @@
+"""From the config of a model that generates, and one of its version folders, to its engines."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from stoker.checkpoint.hub import resolve_model
+from stoker.core.config import EngineConfig, SchedulerConfig
+from stoker.core.errors import ModelError
+from stoker.engine.wire import Batching
+from stoker.protocols.job import Json
+from stoker.server.models.budgets import gpu_of, total_and_free_bytes
+from stoker.server.models.specs import QueuePolicy
+from stoker.server.repository import weights
+from stoker.server.repository.model_yaml import apply_arguments
+from stoker.server.repository.parameters import Notes, Parameters, read_budget, read_count
+from stoker.server.repository.placement import choose_devices
+from stoker.text.model_text import TextSource
+
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.json")
+
+
+def read_engines(
+    config: Json,
+    parameters: Parameters,
+    arguments: Json,
+    version_folder: Path,
+    defaults: EngineConfig,
+    paired_tokenizer: Callable[[], str | None],
+    notes: Notes,
+) -> dict[str, Any]:
+    """The fields of a `ModelSpec` that concern its engines. `arguments` are model.yaml's."""
+    locate = partial(weights.locate, folder=version_folder.parent)
+    named = parameters.text("gpt_model_path", "engine_dir")
+    if "model" in arguments:
+        model = weights.locate(arguments["model"], version_folder)
+        weights.refuse_nvidia_engines(Path(model).expanduser())
+        if named:
+            notes.append((logging.INFO, "model.yaml names a model, so gpt_model_path is not used."))
+    else:
+        model = weights.choose_model(version_folder, named and locate(named), notes)
+    engine = apply_arguments(
+        _apply_cache(defaults, parameters), arguments | {"model": model}, notes
+    )
+    # Fetched now, since requests may be waiting by the time that the engine starts.
+    folder = resolve_model(model, engine.revision, weights=engine.load_format != "dummy")
+    engine = _apply_window(engine, parameters, folder, notes)
+
+    tokenizer = arguments.get("tokenizer") or parameters.text("tokenizer_dir")
+    has_own = any((folder / name).exists() for name in _TOKENIZER_FILES)
+    tokenizer = locate(tokenizer) if tokenizer else None if has_own else paired_tokenizer()
+    takes_text = any(tensor["name"] == "text_input" for tensor in config["input"])
+    text = TextSource.resolve(
+        model,
+        engine.revision,
+        tokenizer=tokenizer,
+        skip_tokenizer=not (tokenizer or has_own or takes_text),
+    )
+    budget = parameters.text("gpu_memory_budget")
+    devices = choose_devices(config, parameters, engine.device, notes)
+    return {
+        "replicas": [_apply_budget(replace(engine, device=each), budget) for each in devices],
+        "text": text,
+        "files_stamp": weights.stamp_of(text.model_folder, text.tokenizer_folder),
+        "weight_bytes": weights.weight_bytes(folder),
+        **_read_queue(config, parameters, notes),
+    }
+
+
+def _apply_cache(engine: EngineConfig, parameters: Parameters) -> EngineConfig:
+    fraction = ("kv_cache_free_gpu_mem_fraction", "kv_cache_free_gpu_memory_fraction")
+    cache: dict[str, Any] = {
+        "max_tokens": parameters.count("max_tokens_in_paged_kv_cache") or None,
+        "free_gpu_memory_fraction": parameters.parsed(float, "a number", *fraction),
+        "enable_block_reuse": parameters.flag("enable_kv_cache_reuse"),
+    }
+    changes = {name: value for name, value in cache.items() if value is not None}
+    engine = replace(engine, kv_cache_config=replace(engine.kv_cache_config, **changes))
+    policy: Any = parameters.text("batch_scheduler_policy")
+    if policy is None:
+        return engine
+    policy = policy.lower().replace("guaranteed_completion", "guaranteed_no_evict")  # Its old name.
+    return replace(engine, scheduler_config=SchedulerConfig(capacity_scheduler_policy=policy))
+
+
+def _apply_window(
+    engine: EngineConfig, parameters: Parameters, folder: Path, notes: Notes
+) -> EngineConfig:
+    """Up to a window's length the output is exact, so that becomes the context."""
+
+    def narrowest(text: str) -> int:
+        return min(map(read_count, text.split(",")))
+
+    window = parameters.parsed(narrowest, "a whole number", "max_attention_window_size")
+    if not window or window >= (engine.max_seq_len or weights.context_of(folder) or window + 1):
+        return engine
+    note = f"Attention does not slide, so max_attention_window_size limits the context to {window}."
+    notes.append((logging.WARNING, note))
+    return replace(engine, max_seq_len=window)
+
+
+def _apply_budget(engine: EngineConfig, text: str | None) -> EngineConfig:
+    if text is None:
+        return engine
+    try:
+        size_bytes = read_budget(text, total_and_free_bytes(gpu_of(engine))[0])
+    except ValueError:
+        raise ModelError(
+            f"The parameter gpu_memory_budget must be a share such as 0.4 or a size such as "
+            f"24GiB, not {text!r}."
+        ) from None
+    return replace(engine, max_memory_bytes=size_bytes)
+
+
+def _read_queue(config: Json, parameters: Parameters, notes: Notes) -> dict[str, Any]:
+    """Guides write these as parameters, and Triton has them under `dynamic_batching`."""
+    batching = config.get("dynamic_batching", {})
+    policy = batching.get("default_queue_policy", {})
+
+    def setting(name: str, section: Json) -> int:
+        as_parameter = parameters.count(name)
+        if as_parameter and section.get(name, 0) not in (0, as_parameter):
+            raise ModelError(f"{name} is set twice, to different values. Keep only one.")
+        return as_parameter or section.get(name, 0)
+
+    delay_us = setting("max_queue_delay_microseconds", batching)
+    timeout_us = setting("default_timeout_microseconds", policy)
+    rejects = policy.get("timeout_action") != "DELAY"
+    if not rejects:
+        notes.append(
+            (logging.WARNING, "With timeout_action DELAY, late requests keep their place.")
+        )
+    if batching.get("priority_levels", 0) > 1:
+        notes.append((logging.WARNING, "Ignoring priority_levels: requests start in order."))
+    batch_size = min(batching.get("preferred_batch_size") or [config["max_batch_size"]])
+    return {
+        "batching": Batching(delay_us / 1e6, batch_size) if delay_us else Batching(),
+        "queue": QueuePolicy(
+            max_size=setting("max_queue_size", policy),
+            timeout_seconds=timeout_us / 1e6 if rejects else 0,
+            allows_shorter_timeout=rejects and policy.get("allow_timeout_override", False),
+        ),
+    }

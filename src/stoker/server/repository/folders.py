@@ -1,0 +1,225 @@
+"""The models in the folders that `--model-repository` names.
+
+A name is only ever looked up among the folders' entries, so none can reach outside them.
+"""
+
+import contextlib
+import os
+import shlex
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from stoker.checkpoint.hub import resolve_model
+from stoker.core.checks import Checks, quoted
+from stoker.core.config import EngineConfig
+from stoker.core.errors import ConfigError, ModelError, StokerError
+from stoker.protocols.job import Json
+from stoker.protocols.triton.pipeline import Behaviour
+from stoker.server.models.specs import Kind, ModelSpec, Step
+from stoker.server.repository import model_folder, pbtxt, signatures, weights
+from stoker.server.repository.engine_spec import read_engines
+from stoker.server.repository.model_folder import CONFIG_NAME
+from stoker.server.repository.model_yaml import read_model_yaml
+from stoker.server.repository.parameters import Notes, Parameters, note_no_effect, set_parameters
+from stoker.server.settings import RepositoryOptions
+from stoker.text.model_text import TextSource
+
+_PATH_PARAMETERS = ("gpt_model_path", "engine_dir", "tokenizer_dir")
+
+_check = Checks(lambda message, _name: ModelError(f"In triton_config: {message}"))
+
+
+class Repository:
+    def __init__(self, options: RepositoryOptions, defaults: EngineConfig) -> None:
+        self._roots = [Path(os.path.abspath(os.path.expanduser(each))) for each in options.folders]
+        self._allows_hooks = options.allows_hooks
+        self._defaults = defaults
+        for given, root in zip(options.folders, self._roots, strict=True):
+            if "://" in given:
+                raise ConfigError(f"{given} is not a folder. Copy the repository to this machine.")
+            if (root / CONFIG_NAME).exists() or (root / "config.json").exists():
+                raise ConfigError(
+                    f"{given} is one model. --model-repository takes a folder of models, each with "
+                    f"a {CONFIG_NAME}, as `stoker repository init` writes."
+                )
+        self._folders()
+
+    def names(self) -> list[str]:
+        return list(self._folders())
+
+    def stamp(self, name: str) -> str:
+        return weights.stamp_of(self._folders().get(name))
+
+    def read(self, name: str, config_json: str | None = None) -> list[ModelSpec]:
+        try:
+            folder, config = self._config(name, config_json)
+            versions = model_folder.choose_versions(config, folder)
+            return [self._read_version(config, folder / str(each)) for each in versions]
+        except OSError as error:
+            raise ModelError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+    def _folders(self) -> dict[str, Path]:
+        found: dict[str, Path] = {}
+        for root in dict.fromkeys(self._roots):
+            try:
+                paths = [path for path in sorted(root.iterdir()) if _may_be_model(path)]
+            except OSError as error:
+                raise ConfigError(f"Cannot read the repository {root}: {error.strerror}.") from None
+            for path in paths:
+                if found.setdefault(path.name, path) != path:
+                    raise ConfigError(f"{found[path.name]} and {path} have the same name.")
+        return found
+
+    def _config(self, name: str, config_json: str | None = None) -> tuple[Path, Json]:
+        if (folder := self._folders().get(name)) is None:
+            raise ModelError(f"The repository has no model {quoted(name)}.")
+        if config_json is None:
+            config = pbtxt.read_config(folder / CONFIG_NAME)
+        else:
+            config = pbtxt.parse_config_json(config_json)
+            self._confine_paths(config, folder)
+        model_folder.complete_config(config, folder)
+        return folder, config
+
+    def _confine_paths(self, config: Json, folder: Path) -> None:
+        """A config from the network may name what the one on disk does, or what is inside."""
+        trusted = {}
+        with contextlib.suppress(StokerError):
+            trusted = set_parameters(pbtxt.read_config(folder / CONFIG_NAME))
+        for name, value in set_parameters(config).items():
+            if name in _PATH_PARAMETERS and value != trusted.get(name):
+                real = os.path.realpath(folder / value.replace("\0", ""))
+                is_inside = any(Path(real).is_relative_to(root.resolve()) for root in self._roots)
+                if not is_inside or not os.path.isdir(real):
+                    raise ModelError(f"{name} must be a folder inside the model repository.")
+                config["parameters"][name]["string_value"] = real
+
+    def _kind_of(self, name: str) -> Kind:
+        try:
+            folder, config = self._config(name)
+            return model_folder.kind_of(config, folder)
+        except ModelError as error:
+            raise ModelError(f"It depends on {quoted(name)}: {error}") from None
+
+    def _read_version(self, config: Json, folder: Path) -> ModelSpec:
+        notes: Notes = []
+        kind, parameters = model_folder.kind_of(config, folder.parent), Parameters(config)
+        model_folder.note_idle_fields(config, kind, notes)
+        fields: dict[str, Any] = {}
+        mapped_roles = None
+        if kind == "engine":
+            arguments = read_model_yaml(folder)
+            config = _with_triton_config(config, arguments.get("triton_config", {}), notes)
+            paired = partial(self._paired_tokenizer, config["name"])
+            fields = read_engines(
+                config, parameters, arguments, folder, self._defaults, paired, notes
+            )
+        elif kind == "ensemble":
+            fields["steps"], mapped_roles = signatures.read_ensemble(config, self._kind_of)
+        elif kind == "bls":
+            fields["steps"] = self._bls_steps(parameters)
+        else:
+            fields = _read_text_step(kind, parameters, folder.parent)
+        hook = model_folder.read_hook(
+            config, kind, folder, is_allowed=self._allows_hooks, notes=notes
+        )
+        signature = signatures.read_signature(config, kind, mapped_roles)
+        # An ensemble's preprocessing makes the same check, and knows whether it has a hook.
+        signatures.check_required_inputs(signature, has_hook=bool(hook) or kind == "ensemble")
+        if kind not in ("preprocessing", "postprocessing"):
+            signatures.note_unknown_outputs(signature, notes)
+        behaviour = _read_behaviour(config, kind, parameters)
+        parameters.finish(notes)
+        return ModelSpec(
+            name=config["name"],
+            version=int(folder.name),
+            kind=kind,
+            config=config,
+            signature=signature,
+            behaviour=behaviour,
+            hook=hook,
+            notes=notes,
+            **fields,
+        )
+
+    def _bls_steps(self, parameters: Parameters) -> list[Step]:
+        engine = parameters.text("tensorrt_llm_model_name") or "tensorrt_llm"
+        wanted = {
+            "preprocessing": "preprocessing",
+            engine: "engine",
+            "postprocessing": "postprocessing",
+        }
+        for name, kind in wanted.items():
+            if self._kind_of(name) != kind:
+                raise ModelError(f"It depends on {quoted(name)}, which is another kind of model.")
+        return list(map(Step, wanted))
+
+    def _paired_tokenizer(self, name: str) -> str | None:
+        """An engine's folder seldom has a tokenizer, but the preprocessing before it does."""
+        candidates = []
+        for other in self.names():
+            with contextlib.suppress(ModelError):
+                steps = self._config(other)[1].get("ensemble_scheduling", {}).get("step", [])
+                if any(step["model_name"] == name for step in steps):
+                    candidates += [step["model_name"] for step in steps]
+        for step_name in (*candidates, "preprocessing"):
+            with contextlib.suppress(ModelError):
+                folder, config = self._config(step_name)
+                if path := set_parameters(config).get("tokenizer_dir"):
+                    return weights.locate(path, folder)
+        return None
+
+
+def _may_be_model(path: Path) -> bool:
+    is_clutter = path.name.startswith((".", "__")) or path.name == "lost+found"
+    return path.name.isprintable() and not is_clutter and path.is_dir()
+
+
+def _read_text_step(kind: Kind, parameters: Parameters, folder: Path) -> dict[str, Any]:
+    if (named := parameters.text("tokenizer_dir")) is None:
+        raise ModelError(
+            f"tokenizer_dir is not filled in. Run: stoker repository fill -i "
+            f"{shlex.quote(str(folder / CONFIG_NAME))} tokenizer_dir:FOLDER"
+        )
+    tokenizer = str(resolve_model(weights.locate(named, folder), weights=False))
+    if kind == "preprocessing":
+        keeps = parameters.flag("add_special_tokens")
+    else:
+        keeps = parameters.flag("skip_special_tokens") is False
+    return {
+        "text": TextSource(tokenizer, tokenizer),
+        "files_stamp": weights.stamp_of(tokenizer),
+        "keeps_special_tokens": keeps,
+    }
+
+
+def _with_triton_config(config: Json, overrides: Json, notes: Notes) -> Json:
+    """The `llmapi` template keeps two of the config's fields in model.yaml."""
+    config = config.copy()
+    if "max_batch_size" in overrides:
+        config["max_batch_size"] = _check.integer("max_batch_size", overrides["max_batch_size"], 0)
+    if "decoupled" in overrides:
+        is_decoupled = _check.flag("decoupled", overrides["decoupled"])
+        config["model_transaction_policy"] = {"decoupled": is_decoupled}
+    note_no_effect(
+        notes, [quoted(x) for x in overrides if x not in ("max_batch_size", "decoupled")]
+    )
+    return config
+
+
+def _read_behaviour(config: Json, kind: Kind, parameters: Parameters) -> Behaviour:
+    is_decoupled = config.get("model_transaction_policy", {}).get("decoupled", False)
+    fields: dict[str, Any] = {}
+    if kind == "engine":
+        # The `llmapi` template leaves the prompt out, and repeats the text so far in a stream.
+        is_llmapi = any(tensor["name"].startswith("sampling_param_") for tensor in config["input"])
+        excludes_input = parameters.flag("exclude_input_in_output")
+        fields = {
+            "excludes_input": is_llmapi if excludes_input is None else excludes_input,
+            "accumulates_text": is_llmapi,
+            "max_beam_width": parameters.count("max_beam_width"),
+        }
+    elif kind == "bls":
+        fields = {"accumulates_text": bool(parameters.flag("accumulate_tokens"))}
+    return Behaviour(is_decoupled=is_decoupled, allows_infer=not is_decoupled, **fields)

@@ -1,0 +1,88 @@
+"""A version folder's model.yaml, which holds `LLM`'s arguments as in the `llmapi` template."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+
+from stoker.checkpoint.files import read_text
+from stoker.core.checks import quoted
+from stoker.core.config import EngineConfig, KvCacheConfig, SchedulerConfig
+from stoker.core.errors import ConfigError, ModelError
+from stoker.protocols.job import Json
+from stoker.server.repository.parameters import Notes, note_no_effect
+
+FILE_NAME = "model.yaml"
+
+_Config = TypeVar("_Config", EngineConfig, KvCacheConfig, SchedulerConfig)
+
+_OWN_KEYS = ("tokenizer", "triton_config")
+_NO_EFFECT = (
+    *("backend", "trust_remote_code", "attn_backend", "guided_decoding_backend", "gpus_per_node"),
+    *("cuda_graph_config", "use_cuda_graph", "cuda_graph_padding_enabled", "max_beam_width"),
+    *("print_iter_log", "enable_iter_perf_stats", "return_perf_metrics", "num_postprocess_workers"),
+    *("host_cache_size", "enable_partial_reuse", "context_chunking_policy"),
+)
+
+
+def read_model_yaml(folder: Path) -> Json:
+    """Empty if there is none. Nulls and unfilled placeholders are left out."""
+    if not (path := folder / FILE_NAME).exists():
+        return {}
+    try:
+        arguments = yaml.safe_load(read_text(path))
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}," if mark else path
+        raise ModelError(
+            f"{where} is not valid YAML: {getattr(error, 'problem', error)}."
+        ) from None
+    if not isinstance(arguments, dict | None):
+        raise ModelError(f"{path} must hold keys and values, such as `model: NAME`.")
+    arguments = _set_only(arguments or {})
+    for name, kind in (("model", str), ("tokenizer", str), ("triton_config", dict)):
+        if not isinstance(arguments.get(name, kind()), kind):
+            raise ModelError(f"{name} in {path} cannot be {quoted(arguments[name])}.")
+    return arguments
+
+
+def apply_arguments(config: EngineConfig, arguments: Json, notes: Notes) -> EngineConfig:
+    idle: list[str] = []
+    try:
+        config = _apply(config, {k: v for k, v in arguments.items() if k not in _OWN_KEYS}, idle)
+    except ConfigError as error:
+        raise ModelError(f"In {FILE_NAME}: {error}") from None
+    note_no_effect(notes, idle)
+    return config
+
+
+def arguments_for(config: Any, defaults: Any) -> Json:
+    """What `apply_arguments` needs to turn `defaults` into `config`."""
+    arguments = {}
+    for name, value in vars(config).items():
+        if value != (default := getattr(defaults, name)):
+            is_nested = dataclasses.is_dataclass(value)
+            arguments[name] = arguments_for(value, default) if is_nested else value
+    return {k: str(v) if isinstance(v, str) else v for k, v in arguments.items()}  # Plain enums.
+
+
+def _apply(config: _Config, arguments: Json, idle: list[str]) -> _Config:
+    changes = {}
+    for name, value in arguments.items():
+        if name in vars(config):
+            is_nested = dataclasses.is_dataclass(getattr(config, name)) and isinstance(value, dict)
+            changes[name] = _apply(getattr(config, name), value, idle) if is_nested else value
+        elif name in _NO_EFFECT:
+            idle.append(name)
+        elif not (str(name).endswith("_parallel_size") and value == 1):
+            raise ConfigError(f"{quoted(name)}: {quoted(value)} is not supported. Remove it.")
+    return dataclasses.replace(config, **changes)
+
+
+def _set_only(arguments: Json, depth: int = 2) -> Json:
+    return {
+        name: _set_only(value, depth - 1) if isinstance(value, dict) and depth else value
+        for name, value in arguments.items()
+        if value is not None and not (isinstance(value, str) and "${" in value)
+    }

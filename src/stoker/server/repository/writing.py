@@ -1,0 +1,111 @@
+"""Writes a repository for a model, and fills in the placeholders of NVIDIA's templates."""
+
+import os
+import re
+from pathlib import Path
+
+import yaml
+
+from stoker.checkpoint.files import read_text
+from stoker.core.checks import quoted
+from stoker.core.config import EngineConfig
+from stoker.core.errors import ConfigError
+from stoker.core.extras import require_triton_extra
+from stoker.protocols.triton.stock import stock_configs
+from stoker.server.repository import model_yaml
+from stoker.server.repository.model_folder import CONFIG_NAME
+from stoker.server.repository.weights import refuse_nvidia_engines
+from stoker.text.model_text import ModelText, TextSource
+
+# fill_template.py fills these in even when it is not asked to.
+_DEFAULT_VALUES = {"max_queue_size": "0", "max_queue_delay_microseconds": "0"}
+_PLACEHOLDER = r"\$(?:\{(\w+)\}|(\w+))"
+_PIECES = re.compile(rf'#.*|"(?:[^"\\\n]|\\.)*"|{_PLACEHOLDER}')
+
+
+def write_repository(
+    root: Path, engine: EngineConfig, *, tokenizer: str | None, is_decoupled: bool
+) -> None:
+    require_triton_extra("stoker repository init")
+    from stoker.server.repository.pbtxt import format_config
+
+    configs = stock_configs(is_decoupled=is_decoupled)
+    for name in configs:
+        if os.path.lexists(root / name):
+            raise ConfigError(f"{root / name} exists already. Choose another folder.")
+    refuse_nvidia_engines(Path(engine.model).expanduser())
+    text = TextSource.resolve(engine.model, engine.revision, tokenizer=tokenizer)
+    ModelText(text)  # So that a model without a tokenizer is refused now, not when it is served.
+    is_pinned = tokenizer is None and engine.revision is not None
+    tokenizer_dir = _portable(text.model_folder if is_pinned else tokenizer or engine.model)
+    parameters = {
+        "preprocessing": {"tokenizer_dir": tokenizer_dir, "add_special_tokens": "true"},
+        "postprocessing": {"tokenizer_dir": tokenizer_dir, "skip_special_tokens": "true"},
+        "tensorrt_llm": {
+            "gpt_model_path": _portable(engine.model),
+            "exclude_input_in_output": "true",
+        }
+        | ({"tokenizer_dir": tokenizer_dir} if tokenizer else {}),
+    }
+    arguments = model_yaml.arguments_for(engine, EngineConfig(model=engine.model))
+    try:
+        for name, config in configs.items():
+            values = parameters.get(name, {}).items()
+            config["parameters"] = {key: {"string_value": value} for key, value in values}
+            (root / name / "1").mkdir(parents=True)
+            (root / name / CONFIG_NAME).write_text(format_config(config), encoding="utf-8")
+        if arguments:
+            path = root / "tensorrt_llm" / "1" / model_yaml.FILE_NAME
+            path.write_text(yaml.safe_dump(arguments), encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(f"Cannot write {error.filename}: {error.strerror}.") from None
+
+
+def fill_template(path: Path, substitutions: str) -> str:
+    """Inside a string, a value is escaped, so that it reads back as it was given."""
+    text, values = read_text(path), _read_substitutions(substitutions)
+    present = {braced or bare for braced, bare in re.findall(_PLACEHOLDER, text)}
+    for name in values:
+        if name not in present:
+            left = ", ".join(sorted(present)) or "none"
+            raise ConfigError(f"{path} has no placeholder {quoted(name)}. It has: {left}.")
+    values = _DEFAULT_VALUES | values
+
+    def fill_piece(piece: re.Match[str]) -> str:
+        def fill(match: re.Match[str]) -> str:
+            value = values.get(match[1] or match[2], match[0])
+            return re.sub(r'["\\]', r"\\\g<0>", value) if piece[0][0] == '"' else value
+
+        return re.sub(_PLACEHOLDER, fill, piece[0])
+
+    return _PIECES.sub(fill_piece, text)
+
+
+def replace_file(path: Path, text: str) -> None:
+    """In one step, since a server may be polling it."""
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.new")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.chmod(path.stat().st_mode)
+        draft.replace(path)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _read_substitutions(text: str) -> dict[str, str]:
+    values = {}
+    for escaped in filter(str.strip, re.findall(r"(?:\\.|[^,\\])+", text, re.DOTALL)):
+        name, colon, value = re.sub(r"\\(.)", r"\1", escaped).partition(":")
+        if not colon or not value.strip().isprintable():
+            raise ConfigError(
+                f"{quoted(escaped)} is not NAME:VALUE on one line. Write a value's comma as \\,"
+            )
+        values[name.strip()] = value.strip()
+    return values
+
+
+def _portable(model: str) -> str:
+    """A folder must be found from wherever the server starts. A Hub name stays one."""
+    path = Path(model).expanduser()
+    return os.path.abspath(path) if path.is_dir() else model

@@ -1,0 +1,1 @@
+"""Triton's calls. `service` answers them, and the other modules carry them over HTTP and gRPC."""
