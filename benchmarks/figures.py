@@ -67,6 +67,7 @@ ROWS = [
     Row("start-cold", "Start to ready, kernel cache empty", "server", "start"),
     Row("start-warm", "Start to ready, kernel cache warm", "server", "start"),
     Row("http-256", "256 users over HTTP", "server", "throughput", counts=USERS, concurrency=256),
+    Row("grpc-256", "256 users over gRPC", "server", "throughput", counts=USERS, concurrency=256),
     Row("http-64", "64 users over HTTP", "server", "throughput", counts=(1280, 512),
         concurrency=64),
     Row("http-64-schema", "64 users with a JSON schema", "server", "throughput",
@@ -110,6 +111,7 @@ ROWS = [
 
 RATIOS = [
     Ratio("http-over-in-process", "http-256", "fp8-256-users"),
+    Ratio("grpc-over-http", "grpc-256", "http-256"),
     Ratio("schema-over-plain", "http-64-schema", "http-64"),
     Ratio("sampled-over-greedy", "fp8-sampled", "fp8-128-128"),
     Ratio("one-user-over-transformers", "bf16-one-user", "transformers-one-user"),

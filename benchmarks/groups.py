@@ -146,11 +146,12 @@ def run_server_rows(run: Run, rows: list[Row]) -> None:
     waiting = {row.name: row for row in rows}
     kernel_cache = Path(os.environ.get("TRITON_CACHE_DIR") or "~/.triton/cache").expanduser()
     context = _context(run)
+    grpc_flags = {"grpc_port": _free_port()} if "grpc-256" in waiting else {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_dummy_model(run.model, Path(scratch))
         for is_last_start in (False, True):
             kernels_before = _count_kernels(kernel_cache)
-            with _serve(folder, run.overrides) as (url, start_s):
+            with _serve(folder, run.overrides | grpc_flags) as (url, start_s):
                 num_compiled = _count_kernels(kernel_cache) - kernels_before
                 note = f"{num_compiled} kernels compiled"
                 if "start-cold" in waiting:
@@ -160,11 +161,13 @@ def run_server_rows(run: Run, rows: list[Row]) -> None:
                 if "start-warm" in waiting:
                     continue  # That start filled the cache; the next finds it warm.
                 for row in waiting.values():
-                    _run_http_row(run, row, url, context)
+                    is_grpc = row.name == "grpc-256"
+                    target = f"grpc://127.0.0.1:{grpc_flags['grpc_port']}" if is_grpc else url
+                    _run_served_row(run, row, target, context)
                 return
 
 
-def _run_http_row(run: Run, row: Row, url: str, context: dict[str, Any]) -> None:
+def _run_served_row(run: Run, row: Row, url: str, context: dict[str, Any]) -> None:
     extra_body = {"structured_outputs": {"json": RECORDS}} if row.has_schema else {}
     endpoint = Endpoint(url=url, extra_body=extra_body, timeout_s=60).with_model()
     input_len, output_len = run.lengths(row)
@@ -185,8 +188,7 @@ def _run_http_row(run: Run, row: Row, url: str, context: dict[str, Any]) -> None
 @contextlib.contextmanager
 def _serve(folder: Path, overrides: dict[str, Any]) -> Iterator[tuple[str, float]]:
     """Yields the URL of an FP8 server, and the seconds from its launch until it was ready."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = _free_port()
     flags = {
         "port": port,
         "load_format": "dummy",
@@ -210,6 +212,11 @@ def _serve(folder: Path, overrides: dict[str, Any]) -> Iterator[tuple[str, float
                 server.wait(30)
             except subprocess.TimeoutExpired:
                 server.kill()
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def _is_healthy(url: str) -> bool:

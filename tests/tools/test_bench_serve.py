@@ -12,9 +12,10 @@ from typer.testing import CliRunner
 
 from stoker import StokerError
 from stoker.cli.main import app
-from stoker.tools.bench.client import JobResult, StreamError, StreamTimer, Trace
+from stoker.tools.bench.client import StreamTimer
 from stoker.tools.bench.endpoint import Endpoint
 from stoker.tools.bench.load import Objectives, poisson_arrivals, run_load, summarize
+from stoker.tools.bench.traces import JobResult, StreamError, Trace
 from stoker.tools.bench.workload import random_text_requests
 
 MODEL = "<b>[red]model</b>"

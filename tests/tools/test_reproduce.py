@@ -21,7 +21,7 @@ def run(script, *arguments):
 def test_rows_are_measured_appended_and_drawn(tmp_path):
     results, chart = tmp_path / "results.json", tmp_path / "chart.svg"
     results.write_text('[{"row": "fp8-one-user", "run": "earlier", "value": 1}]')
-    rows = ["start-warm", "http-256", "fp8", "--count", "3", "--shrink", "64", "--checked"]
+    rows = ["start-warm", "*-256", "fp8", "--count", "3", "--shrink", "64", "--checked"]
     done = run("reproduce.py", *rows, "--model", TINY, "--output", results)
     assert done.returncode == 0, done.stdout + done.stderr
 
@@ -31,7 +31,9 @@ def test_rows_are_measured_appended_and_drawn(tmp_path):
     assert earlier["run"] == "earlier"
     for count in ("input_tokens", "output_tokens"):  # The made-up tokenizer keeps lengths exact.
         assert served["result"][count] == in_process["result"][count] == 6
+        assert by_row["grpc-256"]["result"][count] == 6
     assert by_row["http-over-in-process"]["value"] == served["value"] / in_process["value"]
+    assert by_row["grpc-over-http"]["value"] == by_row["grpc-256"]["value"] / served["value"]
     assert by_row["fp8-sampled"]["result"]["top_p"] == 0.95
     assert in_process["setup"]["engine"]["kv_cache_dtype"] == "fp8"
 

@@ -1,4 +1,4 @@
-"""`stoker bench`: measure an engine in this process, or a server over HTTP."""
+"""`stoker bench`: measure an engine in this process, or a server over HTTP or gRPC."""
 
 import math
 from pathlib import Path
@@ -102,10 +102,12 @@ _add_in_process_command("latency", "Send one request at a time, and time its tok
 @app.command()
 def serve(
     url: Annotated[
-        str, typer.Argument(metavar="[URL]", help="An OpenAI-compatible server.")
+        str,
+        typer.Argument(metavar="[URL]", help="An OpenAI-compatible server, or grpc://host:port."),
     ] = "http://127.0.0.1:8000",
     model: Annotated[
-        str | None, typer.Option(help="The model to ask for.", show_default="the server's first")
+        str | None,
+        typer.Option(help="The model to ask for.", show_default="the server's first, or ensemble"),
     ] = None,
     concurrency: Annotated[
         str | None,

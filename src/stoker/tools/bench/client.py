@@ -1,4 +1,4 @@
-"""One process of the HTTP load generator: it sends its share of requests and times the streams.
+"""One process of the load generator: it sends its share of requests and times the streams.
 
 Run as a module, it reads a `Job` from stdin, writes one byte when ready, reads the moment to start,
 and writes a `JobResult`. Times are `time.monotonic()`, which the processes of a host share.
@@ -10,42 +10,17 @@ import struct
 import sys
 import time
 from array import array
+from collections.abc import AsyncIterator, Callable
 from typing import IO, Any
 
 import aiohttp
 import msgspec
 from msgspec import Struct
 
+from stoker.tools.bench.traces import Job, JobResult, Sender, StreamError, Trace, printable
+
 READY = b"!"
 _CONNECT_TIMEOUT_S = 30
-
-
-class Job(Struct, kw_only=True):
-    url: str
-    headers: dict[str, str]
-    bodies: list[bytes]
-    timeout_s: float  # The longest silence in a response.
-    num_users: int = 0  # Each sends its next request when its last one ends; or else
-    send_at_s: list[float] = []  # each request leaves this long after the start.
-
-
-class Trace(Struct, array_like=True):
-    """The life of one request."""
-
-    sent: float
-    first_token: float = 0.0
-    last_token: float = 0.0
-    finished: float = 0.0
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cached_tokens: int = 0
-    gaps_s: bytes = b""  # float32: the time between one chunk of output and the next.
-    error: str | None = None
-
-
-class JobResult(Struct):
-    traces: list[Trace]
-    cpu_share: float  # Near 1, this process and not the server set the pace.
 
 
 class _Delta(Struct):
@@ -77,10 +52,6 @@ class _Chunk(Struct):
 
 
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
-
-
-class StreamError(Exception):
-    """A response that cannot be measured."""
 
 
 class StreamTimer:
@@ -145,46 +116,61 @@ def error_message(body: bytes) -> str:
     message = body.decode(errors="replace")
     with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, KeyError, TypeError):
         message = str(msgspec.json.decode(body)["error"]["message"])
-    return "".join(char if char.isprintable() else " " for char in message[:300]).strip()
+    return printable(message)
 
 
-async def _send(session: aiohttp.ClientSession, url: str, body: bytes, sent: float) -> Trace:
-    trace = Trace(sent)
-    timer = StreamTimer(trace)
-    try:
-        async with session.post(url, data=body, allow_redirects=False) as response:
+@contextlib.asynccontextmanager
+async def _open_http_sender(job: Job) -> AsyncIterator[Sender]:
+    async def send(body: bytes, trace: Trace) -> None:
+        timer = StreamTimer(trace)
+        async with session.post(job.url, data=body, allow_redirects=False) as response:
             if response.status != 200:
                 raise StreamError(f"HTTP {response.status}: {error_message(await response.read())}")
             while data := await response.content.readany():
                 timer.feed(data, time.monotonic())
         timer.finish(time.monotonic())
-    except TimeoutError:
-        trace.error = "The server stayed silent for longer than the timeout."
-    except (StreamError, aiohttp.ClientError, OSError) as error:
-        trace.error = str(error) or type(error).__name__
-    trace.finished = time.monotonic()
-    return trace
-
-
-async def run_job(job: Job, start: float) -> JobResult:
-    traces = []
-    waiting = iter(job.bodies)
-
-    async def user() -> None:
-        for body in waiting:
-            traces.append(await _send(session, job.url, body, time.monotonic()))
-
-    async def arrival(body: bytes, due: float) -> None:
-        # Timed from when it was due, so that a late client cannot hide a queue.
-        traces.append(await _send(session, job.url, body, min(due, time.monotonic())))
 
     timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S, sock_read=job.timeout_s)
     connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(
+        connector=connector, headers=job.headers, timeout=timeout
+    ) as session:
+        yield send
+
+
+def _transport_for(job: Job) -> Callable[[Job], contextlib.AbstractAsyncContextManager[Sender]]:
+    if not job.url.startswith("grpc://"):
+        return _open_http_sender
+    from stoker.tools.bench.grpc_client import open_sender  # It needs an extra.
+
+    return open_sender
+
+
+async def run_job(job: Job, start: float) -> JobResult:
+    traces: list[Trace] = []
+    waiting = iter(job.bodies)
+
+    async def measure(body: bytes, sent: float) -> None:
+        trace = Trace(sent)
+        try:
+            await send(body, trace)
+        except TimeoutError:
+            trace.error = "The server stayed silent for longer than the timeout."
+        except (StreamError, aiohttp.ClientError, OSError) as error:
+            trace.error = str(error) or type(error).__name__
+        trace.finished = time.monotonic()
+        traces.append(trace)
+
+    async def user() -> None:
+        for body in waiting:
+            await measure(body, time.monotonic())
+
+    async def arrival(body: bytes, due: float) -> None:
+        # Timed from when it was due, so that a late client cannot hide a queue.
+        await measure(body, min(due, time.monotonic()))
+
     cpu_start = time.process_time()
-    async with (
-        aiohttp.ClientSession(connector=connector, headers=job.headers, timeout=timeout) as session,
-        asyncio.TaskGroup() as tasks,
-    ):
+    async with _transport_for(job)(job) as send, asyncio.TaskGroup() as tasks:
         for _ in range(job.num_users):
             tasks.create_task(user())
         for offset_s in job.send_at_s:
@@ -217,6 +203,7 @@ def _main() -> None:
         with contextlib.suppress(ValueError, OSError):  # Each stream is a socket.
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     job = msgspec.msgpack.decode(_read_message(sys.stdin.buffer), type=Job)
+    _transport_for(job)  # Its imports must not be timed.
     sys.stdout.buffer.write(READY)
     sys.stdout.buffer.flush()
     start = msgspec.msgpack.decode(_read_message(sys.stdin.buffer), type=float)

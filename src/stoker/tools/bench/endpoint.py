@@ -10,8 +10,11 @@ import msgspec
 
 from stoker.core.checks import quoted
 from stoker.core.errors import ConfigError, StokerError
+from stoker.core.extras import require_triton_extra
 from stoker.tools.bench.client import error_message
 from stoker.tools.bench.workload import BenchRequest
+
+_SCHEMES = ("http", "https", "grpc")
 
 
 class ServerError(StokerError):
@@ -20,9 +23,9 @@ class ServerError(StokerError):
 
 @dataclass(frozen=True, kw_only=True)
 class Endpoint:
-    """An OpenAI-compatible server, and the settings of every request to it."""
+    """A server of OpenAI's API or Triton's gRPC service, and the settings of every request."""
 
-    url: str  # With or without /v1.
+    url: str  # With or without /v1, or grpc://host:port.
     model: str | None = None
     chat: bool = False
     api_key: str | None = field(default=None, repr=False)
@@ -35,7 +38,7 @@ class Endpoint:
     def __post_init__(self) -> None:
         try:
             parts = urlsplit(self.url)
-            is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+            is_valid = parts.scheme in _SCHEMES and parts.hostname and parts.port != 0
         except ValueError:
             is_valid = False
         if not is_valid or parts.query or parts.fragment:
@@ -44,6 +47,14 @@ class Endpoint:
             raise ConfigError("Reports show the URL, so it may hold no password. Use --api-key.")
         if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
             raise ConfigError("The API key must be printable ASCII, on one line.")
+        if self.is_grpc:
+            require_triton_extra("A grpc:// URL")
+            if self.chat or self.api_key or not parts.port or parts.path.strip("/"):
+                raise ConfigError("gRPC takes grpc://host:port, with no --chat and no API key.")
+
+    @property
+    def is_grpc(self) -> bool:
+        return self.url.startswith("grpc://")
 
     @property
     def base_url(self) -> str:
@@ -52,6 +63,8 @@ class Endpoint:
 
     @property
     def request_url(self) -> str:
+        if self.is_grpc:
+            return self.url.rstrip("/")
         is_chat = self.chat or self.url.rstrip("/").endswith("/chat/completions")
         return self.base_url + ("/chat/completions" if is_chat else "/completions")
 
@@ -62,6 +75,8 @@ class Endpoint:
         return headers | ({"Authorization": f"Bearer {self.api_key}"} if self.api_key else {})
 
     def bodies(self, requests: list[BenchRequest]) -> list[bytes]:
+        if self.is_grpc:
+            return self._grpc_bodies(requests)
         shared: dict[str, Any] = {
             "model": self.model,
             "temperature": self.temperature,
@@ -86,7 +101,25 @@ class Endpoint:
 
     def with_model(self) -> Self:
         """This endpoint, asking for the server's first model unless it names one."""
-        return self if self.model else replace(self, model=asyncio.run(self._first_model()))
+        if self.model:
+            return self
+        return replace(self, model="ensemble" if self.is_grpc else asyncio.run(self._first_model()))
+
+    def _grpc_bodies(self, requests: list[BenchRequest]) -> list[bytes]:
+        from stoker.tools.bench.grpc_client import request_body
+
+        assert not self.extra_body, "The ensemble's inputs are not OpenAI's fields."
+        if not all(isinstance(request.prompt, str) for request in requests):
+            raise ConfigError("The ensemble takes text, and the dataset holds token ids.")
+        shared: dict[str, object] = {"end_id": -1} if self.ignore_eos else {}
+        if self.temperature:
+            shared |= {"temperature": self.temperature, "top_p": self.top_p or 1.0}
+        return [
+            request_body(
+                str(self.model), shared | {"text_input": r.prompt, "max_tokens": r.output_len}
+            )
+            for r in requests
+        ]
 
     async def _first_model(self) -> str:
         url = f"{self.base_url}/models"

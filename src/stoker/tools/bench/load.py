@@ -14,9 +14,9 @@ from msgspec import Struct
 
 from stoker.core.errors import ConfigError
 from stoker.tools.bench import client
-from stoker.tools.bench.client import Job, JobResult, Trace
 from stoker.tools.bench.endpoint import Endpoint, ServerError
 from stoker.tools.bench.percentiles import Percentiles, percentiles_ms
+from stoker.tools.bench.traces import Job, JobResult, Trace
 from stoker.tools.bench.workload import BenchRequest
 
 _USERS_PER_PROCESS = 64
