@@ -6,6 +6,7 @@ throughput. It only appends ids; whoever reads a generation decodes the text.
 
 from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
+from typing import Protocol
 
 from stoker.core.errors import EngineError, OutputError
 from stoker.core.request import Deltas, FinishReason, Request
@@ -19,6 +20,15 @@ _RESULT_FIELDS = (
     *("prompt_scores", "scores", "token_ids", "finish_reason", "stop_reason", "num_cached_tokens"),
     *("first_token_time", "finish_time", "done"),
 )
+
+
+class Scanner(Protocol):
+    """Sees each token as it is delivered, and ends the output by finding a stop string."""
+
+    @property
+    def stop_string(self) -> str | None: ...
+
+    def push(self, token_ids: Sequence[int]) -> str: ...
 
 
 class Generation:
@@ -80,7 +90,7 @@ class Generation:
         # Called when it is done and, if streaming, for each token. Replaced, never mutated.
         self.listeners: tuple[Callable[[], object], ...] = ()
         self.watched = True  # Whether a new token needs more than appending.
-        self.scanner = (
+        self.scanner: Scanner | None = (
             CompletionText(tokenizer, request, params, markup)
             if params.stop_strings and tokenizer
             else None

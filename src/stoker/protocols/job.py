@@ -10,7 +10,6 @@ import msgspec
 
 from stoker.api.client import EngineClient, TextStream
 from stoker.api.generation import Generation
-from stoker.core.checks import quoted
 from stoker.core.errors import RequestError
 from stoker.core.sampling import SamplingParams
 from stoker.core.status import EngineInfo
@@ -36,12 +35,6 @@ class ServedModel:
     @classmethod
     def of(cls, name: str, text: ModelText, info: EngineInfo) -> "ServedModel":
         return cls(name, text, info.capacity.max_seq_len, info.vocab_size)
-
-    def check_name(self, name: str | None) -> None:
-        if name and name != self.name:
-            raise UnknownModelError(
-                f"The model {quoted(name)} is not served here. Ask for {self.name!r}.", "model"
-            )
 
     def encode(self, text: str, params: SamplingParams, *, add_special_tokens: bool) -> list[int]:
         """However long the text is, little more than a context of it is encoded."""
