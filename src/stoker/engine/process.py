@@ -87,7 +87,8 @@ class _Host:
         if deltas.finishes or not engine.has_work or now >= self._stats_due:
             status = engine.stats(), _shape_of(plan if engine.has_work else None)
             self._stats_due = now + _STATS_INTERVAL_SECONDS
-        started = [request.id for _, request in plan.admitted] if plan else []
+        admitted = plan.admitted if plan else ()
+        started = [request.fork.family if request.fork else request.id for _, request in admitted]
         for outbox, share in zip(self._outboxes, _split(deltas, len(self._outboxes)), strict=True):
             if status or started or share.token_ids or share.scores:
                 outbox.send(self._encode(wire.Update(share, started, began, now, status)))

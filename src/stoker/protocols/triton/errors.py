@@ -1,6 +1,13 @@
 """The failures that only this protocol tells apart, and the status of every failure."""
 
-from stoker.core.errors import ConfigError, EngineError, ModelError, RequestError, StokerError
+from stoker.core.errors import (
+    ConfigError,
+    EngineError,
+    ModelError,
+    OutputError,
+    RequestError,
+    StokerError,
+)
 from stoker.protocols.job import UnknownModelError
 
 
@@ -22,6 +29,7 @@ _STATUSES: tuple[tuple[type[Exception], int, str], ...] = (
     (UnsupportedError, 501, "UNIMPLEMENTED"),
     (RestrictedError, 403, "UNAVAILABLE"),
     (RequestError, 400, "INVALID_ARGUMENT"),
+    (OutputError, 400, "INVALID_ARGUMENT"),
     (ModelError, 400, "INVALID_ARGUMENT"),
     (ConfigError, 400, "INVALID_ARGUMENT"),
     (EngineError, 503, "UNAVAILABLE"),

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from time import perf_counter
 
 from stoker.api.client import EngineClient, TextStream
+from stoker.core.errors import RequestError
 from stoker.protocols.triton.pipeline import Pipeline
 from stoker.protocols.triton.prompts import Prompt
 from stoker.protocols.triton.responses import Facts, Grid, Responder
@@ -46,10 +47,8 @@ class Inference:
     async def respond(
         self, wanted: Sequence[Declared], facts: Facts, send: Send, *, is_whole: bool
     ) -> None:
-        """With `is_whole` there is one response. Otherwise each sequence has its own."""
-        grids: list[Grid] = [self._grid]
-        if not is_whole:
-            grids = [[[sequence]] for beams in self._grid for sequence in beams]
+        """With `is_whole` there is one response."""
+        grids = self._split(wanted, is_whole)
         self._num_unfinished = len(grids)
         if len(grids) == 1:
             return await self._relay(grids[0], wanted, facts, send)
@@ -59,6 +58,19 @@ class Inference:
                     group.create_task(self._relay(grid, wanted, facts, send))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
+
+    def _split(self, wanted: Sequence[Declared], is_whole: bool) -> list[Grid]:
+        """Beams share a response. Other sequences have their own, if a client can tell whose."""
+        rows = self._grid
+        is_labelled = any(tensor.role in ("batch_index", "sequence_index") for tensor in wanted)
+        if is_whole or not (is_labelled or any(row[0].prompt.is_streaming for row in rows)):
+            if len(set(map(len, rows))) > 1:
+                raise RequestError("Each item of a batch must ask for as many sequences.")
+            return [rows]
+        grids: list[Grid] = []
+        for row in rows:
+            grids += [[row]] if row[0].prompt.params.use_beam_search else [[[one]] for one in row]
+        return grids
 
     async def _relay(
         self, grid: Grid, wanted: Sequence[Declared], facts: Facts, send: Send

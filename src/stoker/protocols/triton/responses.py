@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from stoker.core.scores import Score
 from stoker.protocols.triton.sequences import OutputSequence
 from stoker.protocols.triton.signature import Declared, Row
 from stoker.protocols.triton.steps import padded
@@ -17,6 +20,7 @@ class Facts(NamedTuple):
     """What is known of a request besides its tokens."""
 
     page_size: int
+    vocab_size: int
     start_time: Callable[[], float]  # When the engine first scheduled it.
 
 
@@ -52,6 +56,41 @@ def _output_ids(grid: Grid, facts: Facts) -> Values:
     filler = next(i for i in (params.pad_id, *stop_ids, 0) if i is not None and i >= 0)
     lines = padded([each.ids for each in chain(*grid)], filler)
     return (len(grid), len(grid[0]), lines.shape[1]), lines.ravel()
+
+
+def _logprob(sequence: OutputSequence) -> float:
+    """Of the whole output so far. At the end, that takes in the end id."""
+    generation = sequence.generation
+    scores = generation.scores[: sequence.end]
+    return generation.logprob if sequence.has_ended else sum(score.logprob for score in scores)
+
+
+def _new_scores(sequence: OutputSequence) -> list[Score]:
+    return sequence.generation.scores[sequence.start : sequence.end]
+
+
+def _output_log_probs(grid: Grid, facts: Facts) -> Values:
+    lines = padded([[score.logprob for score in _new_scores(each)] for each in chain(*grid)], 0.0)
+    return (len(grid), len(grid[0]), lines.shape[1]), lines.ravel()
+
+
+def _logits(lines: list[list[Score]], leading: tuple[int, ...], facts: Facts) -> Values:
+    logits = np.zeros((len(lines), max(map(len, lines)), facts.vocab_size), np.float32)
+    for line, scores in zip(logits, lines, strict=True):
+        for position, score in enumerate(scores):
+            line[position] = np.frombuffer(score.logits, np.float32)
+    return (*leading, *logits.shape[1:]), logits.ravel()
+
+
+def _context_logits(grid: Grid, facts: Facts) -> Values:
+    """A stream has them in its first response, and an empty tensor after that."""
+    firsts = (beams[0] for beams in grid)
+    lines = [[] if each.start else each.generation.running[0].prompt_scores for each in firsts]
+    return _logits(lines, (len(grid),), facts)
+
+
+def _generation_logits(grid: Grid, facts: Facts) -> Values:
+    return _logits(list(map(_new_scores, chain(*grid))), (len(grid), len(grid[0])), facts)
 
 
 def _prompt_ids(grid: Grid, facts: Facts) -> Values:
@@ -104,6 +143,11 @@ KINDS: dict[str, _Kind] = {
     "text_output": _Kind(_flat(lambda each: each.text)),
     "output_ids": _Kind(_output_ids),
     "sequence_length": _Kind(_per_beam(lambda each: len(each.ids))),
+    "cum_log_probs": _Kind(_per_beam(_logprob), "return_log_probs"),
+    "cumulative_logprob": _Kind(_flat(_logprob), "return_cumulative_logprob"),
+    "output_log_probs": _Kind(_output_log_probs, "return_log_probs"),
+    "context_logits": _Kind(_context_logits, "return_context_logits"),
+    "generation_logits": _Kind(_generation_logits, "return_generation_logits"),
     "batch_index": _Kind(_per_row(lambda each, _: each.batch_index), is_constant=True),
     "sequence_index": _Kind(_per_row(lambda each, _: each.index), is_constant=True),
     "finish_reason": _Kind(_flat(lambda s: _reason(s, "finish_reason")), "return_finish_reason"),

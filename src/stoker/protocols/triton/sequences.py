@@ -13,7 +13,7 @@ _MAX_BACKLOG = 8
 
 
 class StopSequences:
-    """Takes the place of a generation's scanner of stop strings, for words given as ids."""
+    """A generation's scanner, for stop words that are given as ids."""
 
     def __init__(self, words: Sequence[Sequence[int]]) -> None:
         self.stop_string: str | None = None
@@ -49,8 +49,8 @@ class OutputSequence:
         if step:
             self._decoder = CompletionText(step.tokenizer, generation.request, generation.params)
             self._hook_inputs = prompt.row.by_name() if step.hook else {}
-        if prompt.stop_sequences:
-            generation.scanner = StopSequences(prompt.stop_sequences)
+        for each in generation.running if prompt.stop_sequences else ():
+            each.scanner = StopSequences(prompt.stop_sequences)
 
     async def wait(self) -> None:
         """Until there is something to advance by."""

@@ -19,7 +19,12 @@ _RATE_WINDOW_SECONDS = 5.0
 class Follower(Protocol):
     def on_start(self, time: float) -> None: ...
 
-    def on_end(self, generation: Generation) -> None: ...
+    def on_end(self) -> None: ...
+
+
+def key_of(generation: Generation) -> int:
+    """The same for all the sequences of a prompt, which start and end as one."""
+    return generation.running[0].request.id
 
 
 class Replica:
@@ -28,7 +33,7 @@ class Replica:
     ) -> None:
         self.id = wiring.engine_id
         self.client = EngineClient(wiring, index, config, text, self._on_end, self._on_update)
-        self.followers: dict[int, Follower] = {}  # By request id.
+        self.followers: dict[int, Follower] = {}  # By `key_of` their generations.
         self.stats = EngineStats()
         self.shape = StepShape()
         self.num_recent_pauses = 0
@@ -53,14 +58,14 @@ class Replica:
                 gap_ms = (update.end_time - self._tokens_time) * 1e3
                 self._counters.observe(columns.BETWEEN_TOKENS_MS, gap_ms, num_gaps)
             self._tokens_time, self._num_continuing = update.end_time, num_tokens
+        self._num_continuing = max(self._num_continuing - len(update.deltas.finishes), 0)
         if update.status:
             self._note_status(*update.status, update.end_time)
 
     def _on_end(self, generation: Generation) -> None:
-        self._num_continuing = max(self._num_continuing - bool(generation.token_ids), 0)
         _count_generation(self._counters, generation)
-        if follower := self.followers.pop(generation.request.id, None):
-            follower.on_end(generation)
+        if follower := self.followers.pop(key_of(generation), None):
+            follower.on_end()
 
     def _note_status(self, stats: EngineStats, shape: StepShape, time: float) -> None:
         num_pauses = stats.total_pauses - self.stats.total_pauses

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from itertools import chain
 from time import perf_counter
 from types import TracebackType
 from typing import Self
@@ -13,6 +14,7 @@ from stoker.core.errors import EngineError
 from stoker.core.status import EngineInfo
 from stoker.server.metrics import counters as columns
 from stoker.server.models.loaded import LoadedModel, Route
+from stoker.server.models.replica import key_of
 
 TIMEOUT_MESSAGE = "Request timeout expired before the request left the queue."
 
@@ -71,6 +73,7 @@ class Ticket:
         self._admission = self._submission = perf_counter()
         self._start: float | None = None
         self._streams: Sequence[TextStream] = ()
+        self._prompts: dict[int, Sequence[Generation]] = {}
         self._num_open = 0
         self._timer: asyncio.TimerHandle | None = None
         self._has_timed_out = False
@@ -95,9 +98,13 @@ class Ticket:
 
     def follow(self, streams: Sequence[TextStream]) -> None:
         """Takes over streams that have just been started, and closes them in the end."""
-        self._streams, self._num_open, self._submission = streams, len(streams), perf_counter()
-        for stream in streams:
-            self._replica.followers[stream.generation.request.id] = self
+        self._prompts = {key_of(each.generation): each.generation.running for each in streams}
+        self._streams, self._num_open, self._submission = (
+            streams,
+            len(self._prompts),
+            perf_counter(),
+        )
+        self._replica.followers.update(dict.fromkeys(self._prompts, self))
         self._set_pending(True)
         if self._deadline is not None:
             delay = self._deadline - self._submission
@@ -112,11 +119,11 @@ class Ticket:
             self._start = max(time, self._submission)
             self._set_pending(False)
 
-    def on_end(self, generation: Generation) -> None:
+    def on_end(self) -> None:
         self._num_open -= 1
         if not self._num_open:
             self._set_pending(False)
-            self._count_generations([stream.generation for stream in self._streams])
+            self._count_generations(list(chain(*self._prompts.values())))
             self._release()
 
     def __enter__(self) -> Self:
@@ -149,8 +156,8 @@ class Ticket:
 
     def _time_out(self) -> None:
         self._has_timed_out = True
-        for stream in self._streams:
-            stream.generation.error = QueueError(TIMEOUT_MESSAGE)
+        for generation in chain(*self._prompts.values()):
+            generation.error = QueueError(TIMEOUT_MESSAGE)
         self.cancel()
 
     def _release(self) -> None:
@@ -195,9 +202,8 @@ class Ticket:
                     self._count_tokens(model, generations)
 
     def _count_tokens(self, model: LoadedModel, generations: Sequence[Generation]) -> None:
-        # The sequences of one prompt share its list of ids.
-        prompts = {id(each.request.prompt_ids): each.request.prompt_ids for each in generations}
-        model.counters.observe(columns.INPUT_TOKENS, sum(map(len, prompts.values())))
+        prompts = (each[0].request.prompt_ids for each in self._prompts.values())
+        model.counters.observe(columns.INPUT_TOKENS, sum(map(len, prompts)))
         model.counters.observe(columns.OUTPUT_TOKENS, sum(len(g.token_ids) for g in generations))
 
     def _add_success(self, model: LoadedModel, *, queue: float = 0.0, **stages: float) -> None:

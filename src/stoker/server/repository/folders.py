@@ -4,6 +4,7 @@ A name is only ever looked up among the folders' entries, so none can reach outs
 """
 
 import contextlib
+import logging
 import os
 import shlex
 from functools import partial
@@ -129,7 +130,7 @@ class Repository:
         signatures.check_required_inputs(signature, has_hook=bool(hook) or kind == "ensemble")
         if kind not in ("preprocessing", "postprocessing"):
             signatures.note_unknown_outputs(signature, notes)
-        behaviour = _read_behaviour(config, kind, parameters)
+        behaviour = _read_behaviour(config, kind, parameters, notes)
         parameters.finish(notes)
         return ModelSpec(
             name=config["name"],
@@ -208,13 +209,17 @@ def _with_triton_config(config: Json, overrides: Json, notes: Notes) -> Json:
     return config
 
 
-def _read_behaviour(config: Json, kind: Kind, parameters: Parameters) -> Behaviour:
+def _read_behaviour(config: Json, kind: Kind, parameters: Parameters, notes: Notes) -> Behaviour:
     is_decoupled = config.get("model_transaction_policy", {}).get("decoupled", False)
     fields: dict[str, Any] = {}
     if kind == "engine":
         # The `llmapi` template leaves the prompt out, and repeats the text so far in a stream.
         is_llmapi = any(tensor["name"].startswith("sampling_param_") for tensor in config["input"])
         excludes_input = parameters.flag("exclude_input_in_output")
+        if parameters.flag("normalize_log_probs") is not None:
+            notes.append(
+                (logging.INFO, "Logprobs are the model's own, whatever normalize_log_probs.")
+            )
         fields = {
             "excludes_input": is_llmapi if excludes_input is None else excludes_input,
             "accumulates_text": is_llmapi,

@@ -43,7 +43,7 @@ def complete_config(config: Json, folder: Path) -> None:
         stock = stock_configs()["tensorrt_llm"]
         config |= {"input": stock["input"], "output": stock["output"]}
     for name in _UNSUPPORTED_FIELDS:
-        if config.get(name):
+        if config.get(name, []) != []:
             raise ModelError(f"{name} is not supported. Remove it.")
     for name in config["metric_tags"]:
         if not re.fullmatch(r"\w+", name, re.ASCII):

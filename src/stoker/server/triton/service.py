@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
+from functools import partial
 from time import perf_counter
 
 import stoker
@@ -12,7 +13,7 @@ from stoker.core.errors import RequestError, StokerError
 from stoker.protocols.job import Json, UnknownModelError
 from stoker.protocols.triton.errors import UnsupportedError
 from stoker.protocols.triton.inference import Inference, Send, run_step
-from stoker.protocols.triton.prompts import read_prompt
+from stoker.protocols.triton.prompts import GUIDE, read_prompts
 from stoker.protocols.triton.responses import Facts
 from stoker.protocols.triton.signature import Declared, Row
 from stoker.protocols.triton.tensors import InferRequest
@@ -136,7 +137,7 @@ class Service:
         arrival, name = perf_counter(), route.model.spec.name
         try:
             rows, wanted = _read(route, request, mode)
-            timeout_seconds, headers = self._read_parameters(request)
+            timeout_seconds, headers = self._read_parameters(request, rows)
         except RequestError as error:
             count_failure(route, error, arrival)
             raise
@@ -165,19 +166,23 @@ class Service:
             inference = await _submit(ticket, rows, arrival, size_bytes)
             stopped.add_done_callback(lambda _: ticket.cancel())
             is_whole = mode is not Mode.STREAM or not pipeline.behaviour.is_decoupled
-            facts = Facts(ticket.info.capacity.page_size, ticket.start_time)
+            facts = Facts(ticket.info.capacity.page_size, ticket.info.vocab_size, ticket.start_time)
             try:
                 await inference.respond(wanted, facts, send, is_whole=is_whole)
             finally:
                 ticket.output_seconds = inference.output_seconds
 
-    def _read_parameters(self, request: InferRequest) -> tuple[float, dict[str, str]]:
+    def _read_parameters(
+        self, request: InferRequest, rows: list[Row]
+    ) -> tuple[float, dict[str, str]]:
         timeout_us = _check.integer("timeout", request.parameters.get("timeout", 0), 0, 2**64)
         unused = [
             name
             for name, value in request.parameters.items()
             if name not in ("timeout", *_MET_PARAMETERS) and (value or name not in _IDLE_PARAMETERS)
         ]
+        if any(row.scalar(f"{GUIDE}_type") and row.words("stop_words") for row in rows):
+            unused.append("stop")  # It could only cut a grammar's output short.
         return timeout_us / 1e6, self._unused_fields.report(unused)
 
     @contextlib.contextmanager
@@ -216,8 +221,9 @@ def _read(route: Route, request: InferRequest, mode: Mode) -> tuple[list[Row], l
 
 
 async def _submit(ticket: Ticket, rows: list[Row], arrival: float, size_bytes: int) -> Inference:
-    pipeline, context = ticket.route.pipeline, ticket.info.capacity.max_seq_len
-    prompts = await compute(lambda: [read_prompt(r, pipeline, context) for r in rows], size_bytes)
+    pipeline, has_grammar = ticket.route.pipeline, any(row.scalar(GUIDE) for row in rows)
+    read = partial(read_prompts, rows, pipeline, ticket.info)
+    prompts = await compute(read, size_bytes, is_slow=has_grammar)
     inference = Inference(pipeline, prompts, ticket.client, arrival)
     ticket.follow(inference.streams)
     return inference

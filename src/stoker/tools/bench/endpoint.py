@@ -49,8 +49,12 @@ class Endpoint:
             raise ConfigError("The API key must be printable ASCII, on one line.")
         if self.is_grpc:
             require_triton_extra("A grpc:// URL")
-            if self.chat or self.api_key or not parts.port or parts.path.strip("/"):
-                raise ConfigError("gRPC takes grpc://host:port, with no --chat and no API key.")
+            if self.chat or self.api_key or self.extra_body:
+                raise ConfigError("--chat, --api-key and --extra-body are for HTTP, not gRPC.")
+            if not parts.port or parts.path.strip("/"):
+                raise ConfigError(
+                    f"The URL must look like grpc://host:8001, not {quoted(self.url)}."
+                )
 
     @property
     def is_grpc(self) -> bool:
@@ -108,7 +112,6 @@ class Endpoint:
     def _grpc_bodies(self, requests: list[BenchRequest]) -> list[bytes]:
         from stoker.tools.bench.grpc_client import request_body
 
-        assert not self.extra_body, "The ensemble's inputs are not OpenAI's fields."
         if not all(isinstance(request.prompt, str) for request in requests):
             raise ConfigError("The ensemble takes text, and the dataset holds token ids.")
         shared: dict[str, object] = {"end_id": -1} if self.ignore_eos else {}
