@@ -30,7 +30,9 @@ def test_help_imports_no_torch():
 @pytest.mark.parametrize("separator", ["-", "_"])
 def test_flags_take_either_separator(separator, monkeypatch):
     calls = []
-    monkeypatch.setattr("stoker.server.supervisor.run_server", lambda c, **k: calls.append((c, k)))
+    monkeypatch.setattr(
+        "stoker.server.supervisor.serve_model", lambda *a, **k: calls.append((*a, k))
+    )
 
     def flag(words):
         return "--" + separator.join(words.split())
@@ -40,13 +42,13 @@ def test_flags_take_either_separator(separator, monkeypatch):
         *(flag("kv cache free gpu memory fraction"), 0.5, flag("kv cache dtype"), "fp8"),
         *(flag("scheduler policy"), "guaranteed_no_evict", flag("disable block reuse")),
     )
-    ((config, options),) = calls
+    ((config, server, options),) = calls
     cache, policy = config.kv_cache_config, config.scheduler_config.capacity_scheduler_policy
     assert (config.model, config.max_batch_size) == ("my_model", 3)
     assert (cache.free_gpu_memory_fraction, cache.dtype) == (0.5, "fp8")
     assert not cache.enable_block_reuse
     assert policy is CapacitySchedulerPolicy.GUARANTEED_NO_EVICT
-    assert (options["served_model_name"], options["host"]) == ("a_b", "127.0.0.1")
+    assert (options["served_model_name"], server.http.host) == ("a_b", "127.0.0.1")
 
 
 def test_generate_uses_the_chat_template_unless_raw(smollm):

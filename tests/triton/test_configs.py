@@ -1,0 +1,197 @@
+"""Reading and writing repositories, with no server."""
+
+import pytest
+from typer.testing import CliRunner
+
+from stoker import ConfigError, ModelError
+from stoker.cli.main import app
+from stoker.server.repository.pbtxt import read_config
+from tests.support.triton import (
+    TEMPLATE,
+    append,
+    fill,
+    make_repository,
+    parameter,
+    read_models,
+    save_counting_model,
+)
+
+
+@pytest.fixture
+def root(tmp_path):
+    return make_repository(tmp_path)
+
+
+@pytest.fixture
+def config(root):
+    return root / "tensorrt_llm" / "config.pbtxt"
+
+
+def stoker(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def notes(spec):
+    return "\n".join(note for _, note in spec.notes)
+
+
+def test_unfilled_placeholders_are_unset(root):
+    (spec,) = read_models(root)
+    assert spec.signature.max_batch_size > 0 and spec.behaviour.max_beam_width is None
+    assert spec.signature.outputs["context_logits"].datatype == "FP32"
+    assert spec.text.tokenizer_folder == str(root.parent / "tokenizer")
+    assert len(spec.replicas) == 1 and "count makes no difference" in notes(spec)
+    assert "no difference here: batching_type" in notes(spec)
+
+
+def test_parameters_reach_the_engine_in_the_guides_spellings_too(root, config):
+    for key, value in {
+        "max_tokens_in_paged_kv_cache": 4096,
+        "kv_cache_free_gpu_mem_fraction": 0.85,
+        "enable_kv_cache_reuse": "False",
+        "batch_scheduler_policy": "GUARANTEED_NO_EVICT",
+        "max_queue_size": 256,
+        "max_queue_delay_microseconds": 100000,
+        "default_timeout_microseconds": 5000000,
+        "max_attention_window_size": 2560,
+        "gpu_memory_budget": "1.5 GiB",
+        "enable_kv_cache_resue": "true",
+    }.items():
+        append(config, parameter(key, value))
+    (spec,) = read_models(root)
+    (engine,), cache = spec.replicas, spec.replicas[0].kv_cache_config
+    assert (cache.max_tokens, cache.free_gpu_memory_fraction) == (4096, 0.85)
+    assert not cache.enable_block_reuse
+    assert engine.scheduler_config.capacity_scheduler_policy == "guaranteed_no_evict"
+    assert (engine.max_seq_len, engine.max_memory_bytes) == (2560, 3 * 2**29)
+    assert (spec.queue.max_size, spec.queue.timeout_seconds) == (256, 5)
+    assert spec.batching.delay_seconds == 0.1
+    assert "Did you mean enable_kv_cache_reuse?" in notes(spec)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("  ", "\u00a0\u00a0").encode(),
+        lambda text: text.replace("parameters {", "parameters: {").replace('"', "'").encode(),
+    ],
+    ids=["windows", "utf-16", "from a web page", "another style"],
+)
+def test_a_config_reads_the_same_however_it_was_saved(config, save):
+    expected = read_config(config)
+    config.write_bytes(save(config.read_text()))
+    assert read_config(config) == expected
+
+
+@pytest.mark.parametrize(
+    ("addition", "message"),
+    [
+        ("max_bach_size: 3", r"config\.pbtxt, line \d+, 'max_bach_size: 3'.*no field named"),
+        ("platform: \u201cx\u201d", "curly quotes"),
+        ("batch_input { }", "batch_input is not supported"),
+        (parameter("decoding_mode", "medusa"), "decoding_mode .* needs speculation"),
+        (parameter("gpu_device_ids", "0,1"), "several GPUs"),
+        (parameter("max_queue_size", "many"), "max_queue_size must be a whole number, not 'many'"),
+        (parameter("gpu_memory_budget", "24"), "a size such as 24GiB"),
+        ("version_policy { specific { versions: [3] } }", r"asks for \[3\]"),
+        ('input { name: "image" data_type: TYPE_UINT8 dims: [-1] }', "required input 'image'"),
+        ('input { name: "end_id" data_type: TYPE_STRING dims: [1] }', "'end_id' cannot be"),
+    ],
+)
+def test_a_config_that_cannot_be_served_says_why(root, config, addition, message):
+    append(config, addition)
+    with pytest.raises(ModelError, match=message):
+        read_models(root)
+
+
+def test_other_kinds_of_model_are_refused(root):
+    fill(root, "tensorrt_llm_bls", "draft_model_name:small")
+    append(root / "llmapi" / "1" / "model.yaml", "pipeline_parallel_size: 2\n")
+    append(root / "ensemble" / "config.pbtxt", 'input { name: "x" data_type: TYPE_BOOL dims: 1 }')
+    (root / "postprocessing" / "1").mkdir()
+    (root / "postprocessing" / "1" / "hooks.py").write_text("")
+    (root / "resnet").mkdir()
+    (root / "resnet" / "config.pbtxt").write_text('backend: "onnxruntime"')
+    for name, message in {
+        "tensorrt_llm_bls": "needs a draft model",
+        "llmapi": "'pipeline_parallel_size': 2 is not supported",
+        "ensemble": "'x' is mapped to no step",
+        "postprocessing": "--allow-hooks",
+        "resnet": "'onnxruntime'",
+    }.items():
+        with pytest.raises(ModelError, match=message):
+            read_models(root, name)
+
+
+@pytest.mark.parametrize(
+    ("policy", "versions"),
+    [
+        ("", [10]),
+        ("version_policy { latest { num_versions: 2 } }", [2, 10]),
+        ("version_policy { all { } }", [1, 2, 10]),
+        ("version_policy { specific { versions: [2, 1] } }", [1, 2]),
+    ],
+)
+def test_version_policies(root, config, policy, versions):
+    for name in ("1", "2", "10", "011", "old"):
+        (config.parent / name).mkdir()
+    append(config, policy)
+    assert [spec.version for spec in read_models(root)] == versions
+
+
+def test_nvidias_engines_get_the_command_to_run_unless_another_model_is_named(root, config):
+    version = config.parent / "1"
+    version.mkdir()
+    (version / "config.json").write_text("{}")
+    (version / "rank0.engine").write_bytes(b"\0")
+    assert read_models(root)[0].replicas[0].model == str(root.parent / "engine")
+    config.write_text((TEMPLATE / "tensorrt_llm" / "config.pbtxt").read_text())
+    for _ in range(2):
+        with pytest.raises(ModelError, match=r"rank0\.engine .* stoker build --checkpoint_dir"):
+            read_models(root)
+        config.write_text(config.read_text().replace("${engine_dir}", str(version)))
+
+
+def test_fill_takes_fill_templates_arguments(tmp_path):
+    path = tmp_path / "config.pbtxt"
+    path.write_text('a: ${max_queue_size} b: "${dir}" c: ${left} d: $size\n')
+    done = stoker("repository", "fill", path, r'dir:C:\\my "x"\,y,size:8')
+    assert done.stdout == 'a: 0 b: "C:\\\\my \\"x\\",y" c: ${left} d: 8\n'
+    assert stoker("repository", "fill", "--in_place", path, "left:1").stdout == ""
+    assert "c: 1" in path.read_text()
+    for substitutions, message in (("left:2", "no placeholder 'left'"), ("dir", "not NAME:VALUE")):
+        with pytest.raises(ConfigError, match=message):
+            stoker("repository", "fill", path, substitutions)
+
+
+def test_init_writes_a_repository_that_keeps_the_engines_flags(tmp_path):
+    model, root = save_counting_model(tmp_path / 'a "model" é'), tmp_path / "new"
+    flags = ("--max_batch_size", 3, "--scheduler-policy", "guaranteed_no_evict", "--no-decoupled")
+    stoker("repository", "init", model, root, *flags)
+    specs = {folder.name: read_models(root, folder.name)[0] for folder in root.iterdir()}
+    (engine,) = specs["tensorrt_llm"].replicas
+    assert (engine.model, engine.max_batch_size) == (str(model), 3)
+    assert engine.scheduler_config.capacity_scheduler_policy == "guaranteed_no_evict"
+    assert specs["tensorrt_llm"].behaviour.allows_infer and len(specs) == 5
+    assert not any(spec.notes for spec in specs.values())
+    with pytest.raises(ConfigError, match="exists already"):
+        stoker("repository", "init", model, root)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ((), "either a MODEL or --model-repository"),
+        (("m", "--load-model", "x"), "--load-model needs --model-repository"),
+        (("--model-repository=r", "--load-model=x"), "needs --model-control-mode explicit"),
+        (("m", "--trace-config=triton,file=t"), "--trace-config is not supported"),
+        (("m", "--allow-grpc=maybe"), "--allow-grpc must be true or false"),
+        (("m", "--grpc-port=0", "--grpc-use-ssl=1"), "needs --grpc-server-cert"),
+        (("m", "--http-restricted-api=infer:key=secret"), "^(?!.*secret).*inference"),
+    ],
+)
+def test_flags_that_cannot_be_honoured_are_refused(flags, message):
+    with pytest.raises(ConfigError, match=message):
+        stoker("serve", *flags)
