@@ -180,8 +180,10 @@ def _run_served_row(run: Run, row: Row, url: str, context: dict[str, Any]) -> No
         return
     note = (
         f"{result.num_requests:,} requests in {number(result.duration_s)} s, "
-        f"{result.cached_tokens} cache hits, client at {result.client_cpu_share:.0%} of a core"
+        f"client at {result.client_cpu_share:.0%} of a core"
     )
+    if result.cached_tokens is not None:
+        note += f", {result.cached_tokens} cache hits"
     run.record(row, result.output_tokens_per_s, note=note, result=result, **context)
 
 

@@ -106,6 +106,14 @@ def test_a_config_that_cannot_be_served_says_why(root, config, addition, message
         read_models(root)
 
 
+def test_model_yaml_reads_the_same_with_tabs_and_quoted_numbers(root):
+    path, expected = root / "llmapi" / "1" / "model.yaml", read_models(root, "llmapi")
+    text = path.read_text().replace("16384", '"16384"').replace("True", "'true'")
+    path.write_text(text.replace("  ", "\t").replace(": ", ":\u00a0"), encoding="utf-8-sig")
+    assert read_models(root, "llmapi") == expected
+    assert expected[0].replicas[0].kv_cache_config.max_tokens == 16384
+
+
 def test_other_kinds_of_model_are_refused(root):
     fill(root, "tensorrt_llm_bls", "draft_model_name:small")
     append(root / "llmapi" / "1" / "model.yaml", "pipeline_parallel_size: 2\n")

@@ -23,6 +23,7 @@ _REPOSITORY_ONLY = (
 _NO_EFFECT = (
     *("backend_config", "backend_directory", "disable_auto_complete_config", "strict_model_config"),
     *("pinned_memory_pool_byte_size", "cuda_memory_pool_byte_size", "http_thread_count"),
+    "log_verbose",
 )
 
 
@@ -97,6 +98,8 @@ class TritonFlags:
     log_file: Annotated[Path | None, _flag("Append the log here.", metavar="FILE")] = None
     log_verbose: _Idle = None
     trace_config: _Idle = None
+    draft_model: _Idle = None
+    target_model: _Idle = None
     backend_config: _Idle = None
     backend_directory: _Idle = None
     strict_model_config: _Idle = None
@@ -108,9 +111,10 @@ class TritonFlags:
     def server_options(self, host: str, port: int, num_frontends: int | None) -> ServerOptions:
         from stoker.server.restrictions import read_restrictions
 
-        if self.trace_config:
-            raise ConfigError("--trace-config is not supported. Leave it out.")
-        if idle := [_spelt(name) for name in (*_NO_EFFECT, "log_verbose") if getattr(self, name)]:
+        for name in ("trace_config", "draft_model", "target_model"):
+            if getattr(self, name):
+                raise ConfigError(f"{_spelt(name)} is not supported. Leave it out.")
+        if idle := [_spelt(name) for name in _NO_EFFECT if getattr(self, name)]:
             logger.info("These flags make no difference here: %s.", ", ".join(idle))
         http = Address(self.http_address or host, port) if self._is_on("allow_http", True) else None
         grpc = self._address("grpc", host, 8001)

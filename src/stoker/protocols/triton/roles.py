@@ -6,7 +6,15 @@ A tensor's role is its name in the stock ensemble, or in `tensorrt_llm` if only 
 # A tensor that a preprocessing model declares and that only its hook can read.
 HOOK_ROLE = "hook"
 
+# Older templates pass these through their postprocessing, which renames each to OUT_*.
+PASSED_THROUGH = (
+    *("CUM_LOG_PROBS", "OUTPUT_LOG_PROBS", "CONTEXT_LOGITS", "GENERATION_LOGITS"),
+    *("BATCH_INDEX", "SEQUENCE_INDEX"),
+)
+
 _SPELLINGS = {
+    **{f"OUT_{name}": name.lower() for name in PASSED_THROUGH},
+    "return_kv_cache_reuse_stats": "return_perf_metrics",
     "request_output_len": "max_tokens",
     "runtime_top_k": "top_k",
     "runtime_top_p": "top_p",

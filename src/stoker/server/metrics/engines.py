@@ -18,7 +18,9 @@ class EngineTotals:
         self.num_pages = sum(info.capacity.num_pages for info in self.infos)
         self.page_size = max((info.capacity.page_size for info in self.infos), default=0)
         self.num_running = self.stat("num_running")
-        self.num_waiting = self.stat("num_waiting") + model.counters.total(columns.HELD)
+        # An engine reports between steps, and has yet to see what arrived during this one.
+        pending, held = map(model.counters.total, (columns.PENDING, columns.HELD))
+        self.num_waiting = max(self.stat("num_waiting"), pending) + held
         self.used_share = self.stat("num_used_pages") / max(self.num_pages, 1)
 
     def stat(self, name: str) -> int:

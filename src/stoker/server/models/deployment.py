@@ -8,12 +8,14 @@ import itertools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import msgspec
 
+from stoker.checkpoint.hub import resolve_model
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ModelError, StokerError
 from stoker.core.status import EngineInfo
@@ -85,6 +87,9 @@ class Deployment:
     async def _replace_in_turn(
         self, name: str, staying: list[Entry], leaving: list[Entry], coming: list[ModelSpec]
     ) -> None:
+        for config in (each for spec in coming for each in spec.replicas):  # Before requests wait.
+            fetch = partial(resolve_model, weights=config.load_format != "dummy")
+            await asyncio.to_thread(fetch, config.model, config.revision)
         logger.info("%s: two versions do not fit, so requests wait while they swap.", name)
         for entry in leaving:
             entry.is_held = True

@@ -45,19 +45,19 @@ def read_engines(
     engine = apply_arguments(
         _apply_cache(defaults, parameters), arguments | {"model": model}, notes
     )
-    # Fetched now, since requests may be waiting by the time that the engine starts.
-    folder = resolve_model(model, engine.revision, weights=engine.load_format != "dummy")
+    folder = resolve_model(model, engine.revision, weights=False)
     engine = _apply_window(engine, parameters, folder, notes)
 
     tokenizer = arguments.get("tokenizer") or parameters.text("tokenizer_dir")
     has_own = any((folder / name).exists() for name in _TOKENIZER_FILES)
     tokenizer = locate(tokenizer) if tokenizer else None if has_own else paired_tokenizer()
-    takes_text = any(tensor["name"] == "text_input" for tensor in config["input"])
+    tensors = (*config["input"], *config["output"])
+    has_text = any(tensor["name"] in ("text_input", "text_output") for tensor in tensors)
     text = TextSource.resolve(
         model,
         engine.revision,
         tokenizer=tokenizer,
-        skip_tokenizer=not (tokenizer or has_own or takes_text),
+        skip_tokenizer=not (tokenizer or has_own or has_text),
     )
     budget = parameters.text("gpu_memory_budget")
     devices = choose_devices(config, parameters, engine.device, notes)

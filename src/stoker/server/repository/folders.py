@@ -128,8 +128,7 @@ class Repository:
         signature = signatures.read_signature(config, kind, mapped_roles)
         # An ensemble's preprocessing makes the same check, and knows whether it has a hook.
         signatures.check_required_inputs(signature, has_hook=bool(hook) or kind == "ensemble")
-        if kind not in ("preprocessing", "postprocessing"):
-            signatures.note_unknown_outputs(signature, notes)
+        signatures.check_outputs(signature, kind, notes)
         behaviour = _read_behaviour(config, kind, parameters, notes)
         parameters.finish(notes)
         return ModelSpec(

@@ -1,6 +1,7 @@
 """A version folder's model.yaml, which holds `LLM`'s arguments as in the `llmapi` template."""
 
 import dataclasses
+import re
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +18,10 @@ FILE_NAME = "model.yaml"
 
 _Config = TypeVar("_Config", EngineConfig, KvCacheConfig, SchedulerConfig)
 
+# Tabs as indentation, and the spaces that come with text from a web page.
+_ODD_SPACES = re.compile(r"^[\t\u00a0]+|(?<=:)\u00a0+", re.MULTILINE)
+_NUMBER_OR_SWITCH = re.compile(r"[0-9]+(\.[0-9]+)?|[Tt]rue|[Ff]alse")
+_NAMES = ("model", "tokenizer", "revision")
 _OWN_KEYS = ("tokenizer", "triton_config")
 _NO_EFFECT = (
     *("backend", "trust_remote_code", "attn_backend", "guided_decoding_backend", "gpus_per_node"),
@@ -31,7 +36,7 @@ def read_model_yaml(folder: Path) -> Json:
     if not (path := folder / FILE_NAME).exists():
         return {}
     try:
-        arguments = yaml.safe_load(read_text(path))
+        arguments = yaml.safe_load(_ODD_SPACES.sub(lambda run: "  " * len(run[0]), read_text(path)))
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}," if mark else path
@@ -82,7 +87,16 @@ def _apply(config: _Config, arguments: Json, idle: list[str]) -> _Config:
 
 def _set_only(arguments: Json, depth: int = 2) -> Json:
     return {
-        name: _set_only(value, depth - 1) if isinstance(value, dict) and depth else value
+        name: _set_only(value, depth - 1)
+        if isinstance(value, dict) and depth
+        else _typed(name, value)
         for name, value in arguments.items()
         if value is not None and not (isinstance(value, str) and "${" in value)
     }
+
+
+def _typed(name: str, value: object) -> object:
+    """Templating tools put quotes around numbers and switches."""
+    if isinstance(value, str) and name not in _NAMES and _NUMBER_OR_SWITCH.fullmatch(value):
+        return yaml.safe_load(value)
+    return value

@@ -9,6 +9,7 @@ from stoker.protocols.job import Json
 from stoker.protocols.triton import roles
 from stoker.protocols.triton.responses import KINDS
 from stoker.protocols.triton.signature import Declared, Signature
+from stoker.protocols.triton.stock import stock_configs
 from stoker.protocols.triton.tensors import DTYPES
 from stoker.server.models.specs import Kind, Step
 from stoker.server.repository.parameters import Notes
@@ -36,7 +37,8 @@ def read_signature(
         if kind == "preprocessing":
             role = _preprocessing_role(tensor["name"])
         datatype = roles.INPUTS[role][0] if role in roles.INPUTS else None
-        inputs[tensor["name"]] = _declare(tensor, role, datatype, tensor.get("optional", False))
+        is_optional = tensor.get("optional", False) or role in roles.PASSED_THROUGH
+        inputs[tensor["name"]] = _declare(tensor, role, datatype, is_optional)
     asked_for = {each.role.removeprefix("return_") for each in inputs.values()}
     for tensor in config["output"]:
         role = role_of(tensor["name"])
@@ -56,11 +58,17 @@ def check_required_inputs(signature: Signature, *, has_hook: bool) -> None:
             )
 
 
-def note_unknown_outputs(signature: Signature, notes: Notes) -> None:
-    unknown = [name for name, tensor in signature.outputs.items() if tensor.role not in KINDS]
+def check_outputs(signature: Signature, kind: Kind, notes: Notes) -> None:
+    if kind in ("preprocessing", "postprocessing"):
+        stock = [tensor["name"] for tensor in stock_configs()[kind]["output"]]
+        if stock[0] not in signature.outputs:
+            raise ModelError(f"A {kind} model must declare the output {stock[0]}.")
+        unknown = [name for name in signature.outputs if name not in stock]
+    else:
+        unknown = [name for name, tensor in signature.outputs.items() if tensor.role not in KINDS]
     if unknown:
         listed = ", ".join(map(quoted, unknown))
-        notes.append((logging.INFO, f"These outputs are never sent: {listed}."))
+        notes.append((logging.INFO, f"Its own replies never hold the outputs {listed}."))
 
 
 def read_ensemble(

@@ -40,7 +40,7 @@ class LoadResult(Struct, frozen=True, kw_only=True):
     duration_s: float
     input_tokens: int
     output_tokens: int
-    cached_tokens: int
+    cached_tokens: int | None
     requests_per_s: float
     output_tokens_per_s: float
     goodput_requests_per_s: float
@@ -170,6 +170,7 @@ def summarize(
     ]
     duration_s = max(trace.finished for trace in traces) - min(trace.sent for trace in traces)
     output_tokens = sum(trace.output_tokens for trace in served)
+    cached = [trace.cached_tokens for trace in served if trace.cached_tokens is not None]
     gaps_s = np.frombuffer(b"".join(trace.gaps_s for trace in served), np.float32)
     return LoadResult(
         concurrency=concurrency,
@@ -179,7 +180,7 @@ def summarize(
         duration_s=duration_s,
         input_tokens=sum(trace.input_tokens for trace in served),
         output_tokens=output_tokens,
-        cached_tokens=sum(trace.cached_tokens for trace in served),
+        cached_tokens=sum(cached) if cached else None,
         requests_per_s=len(served) / duration_s,
         output_tokens_per_s=output_tokens / duration_s,
         goodput_requests_per_s=len(good) / duration_s,

@@ -50,7 +50,11 @@ _COLUMNS: dict[str, Callable[[LoadResult], str]] = {
     "Goodput, requests/s": lambda level: number(level.goodput_requests_per_s),
     "First token, ms<br>p50 / p90 / p99": lambda level: _triple(level.first_token_ms),
     "Between tokens, ms<br>p50 / p90 / p99": lambda level: _triple(level.between_tokens_ms),
-    "Cache hits": lambda level: f"{level.cached_tokens / max(level.input_tokens, 1):.0%}",
+    "Cache hits": lambda level: (
+        "unknown"
+        if level.cached_tokens is None
+        else f"{level.cached_tokens / max(level.input_tokens, 1):.0%}"
+    ),
 }
 
 

@@ -75,10 +75,9 @@ def format_load(result: "LoadResult") -> str:
         "Per token": result.per_token_ms,
         "Request": result.request_ms,
     }
-    heading = (
-        f"{result.label}: {_describe_requests(num_served, result)}; "
-        f"{result.cached_tokens:,} prompt tokens were cache hits"
-    )
+    heading = f"{result.label}: {_describe_requests(num_served, result)}"
+    if result.cached_tokens is not None:
+        heading += f"; {result.cached_tokens:,} prompt tokens were cache hits"
     return "\n\n".join([heading, _table(rates), _latency_table(latencies), *load_warnings(result)])
 
 

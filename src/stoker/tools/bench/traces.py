@@ -23,7 +23,7 @@ class Trace(Struct, array_like=True):
     finished: float = 0.0
     input_tokens: int = 0
     output_tokens: int = 0
-    cached_tokens: int = 0
+    cached_tokens: int | None = None  # Triton's protocol does not count them.
     gaps_s: bytes = b""  # float32: the time between one chunk of output and the next.
     error: str | None = None
 
