@@ -29,6 +29,8 @@ from stoker.core.config import (
 if TYPE_CHECKING:
     from stoker.api.llm import LLM
 
+NO_MODEL = "\0"  # Stands for a MODEL that was left out. No argument can hold it.
+
 TokenizerFlag = Annotated[
     str | None, typer.Option(help="Take the tokenizer from this Hugging Face name or folder.")
 ]
@@ -134,7 +136,8 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
         from stoker.checkpoint.manifest import open_engine
 
         config = engine_config(**{name: values.pop(name) for name in shared})
-        open_engine(config.model, config.verify_key)  # Before any process reads its templates.
+        if config.model != NO_MODEL:
+            open_engine(config.model, config.verify_key)  # Before any process reads its templates.
         command(config, **values)
 
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
