@@ -5,7 +5,10 @@ from typer.testing import CliRunner
 
 from stoker import ConfigError, ModelError
 from stoker.cli.main import app
+from stoker.core.config import EngineConfig
+from stoker.server.repository.folders import Repository
 from stoker.server.repository.pbtxt import read_config
+from stoker.server.settings import RepositoryOptions
 from tests.support.triton import (
     TEMPLATE,
     append,
@@ -160,6 +163,15 @@ def test_nvidias_engines_get_the_command_to_run_unless_another_model_is_named(ro
         with pytest.raises(ModelError, match=r"rank0\.engine .* stoker build --checkpoint_dir"):
             read_models(root)
         config.write_text(config.read_text().replace("${engine_dir}", str(version)))
+
+
+def test_only_the_operator_decides_what_is_trusted(root):
+    signed_only = EngineConfig(model="unused", verify_key="key.pub")
+    with pytest.raises(ModelError, match="no signature to verify"):
+        Repository(RepositoryOptions(folders=[str(root)]), signed_only).read("tensorrt_llm")
+    append(root / "llmapi" / "1" / "model.yaml", "trust_engine: true\n")
+    with pytest.raises(ModelError, match="only the server's flag"):
+        read_models(root, "llmapi")
 
 
 def test_fill_takes_fill_templates_arguments(tmp_path):

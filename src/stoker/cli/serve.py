@@ -9,12 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from stoker.cli.options import ChatTemplateFlag, TokenizerFlag, with_engine_flags
+from stoker.cli.options import NO_MODEL, ChatTemplateFlag, TokenizerFlag, with_engine_flags
 from stoker.cli.triton_flags import TritonFlags
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError
-
-_NO_MODEL = "\0"  # No argument can hold this.
 
 
 def _with_triton_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -25,7 +23,7 @@ def _with_triton_flags(command: Callable[..., None]) -> Callable[..., None]:
     argument = typer.Argument(
         metavar="[MODEL]", help="A Hugging Face name, or a folder.", show_default=False
     )
-    own["model"] = own["model"].replace(default=_NO_MODEL, annotation=Annotated[str, argument])
+    own["model"] = own["model"].replace(default=NO_MODEL, annotation=Annotated[str, argument])
     parameters = [*own.values(), *flags.values()]
 
     @functools.wraps(command)
@@ -67,7 +65,7 @@ def serve(
     """Serve a model, or a Triton repository, over OpenAI's, Anthropic's and Triton's APIs."""
     from stoker.server.supervisor import serve_model, serve_repository
 
-    if (config.model == _NO_MODEL) != bool(triton.model_repository):
+    if (config.model == NO_MODEL) != bool(triton.model_repository):
         raise ConfigError("Give either a MODEL or --model-repository DIR.")
     if triton.log_file:
         _send_log_to(triton.log_file)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.checkpoint.hub import resolve_model
+from stoker.checkpoint.manifest import open_engine
 from stoker.core.config import EngineConfig, SchedulerConfig
 from stoker.core.errors import ModelError
 from stoker.engine.wire import Batching
@@ -45,6 +46,7 @@ def read_engines(
     engine = apply_arguments(
         _apply_cache(defaults, parameters), arguments | {"model": model}, notes
     )
+    open_engine(model, engine.verify_key)  # Before any process reads its templates.
     folder = resolve_model(model, engine.revision, weights=False)
     engine = _apply_window(engine, parameters, folder, notes)
 

@@ -22,6 +22,7 @@ _Config = TypeVar("_Config", EngineConfig, KvCacheConfig, SchedulerConfig)
 _ODD_SPACES = re.compile(r"^[\t\u00a0]+|(?<=:)\u00a0+", re.MULTILINE)
 _NUMBER_OR_SWITCH = re.compile(r"[0-9]+(\.[0-9]+)?|[Tt]rue|[Ff]alse")
 _NAMES = ("model", "tokenizer", "revision")
+_OPERATORS_OWN = ("verify_key", "trust_engine")
 _OWN_KEYS = ("tokenizer", "triton_config")
 _NO_EFFECT = (
     *("backend", "trust_remote_code", "attn_backend", "guided_decoding_backend", "gpus_per_node"),
@@ -75,6 +76,8 @@ def arguments_for(config: Any, defaults: Any) -> Json:
 def _apply(config: _Config, arguments: Json, idle: list[str]) -> _Config:
     changes = {}
     for name, value in arguments.items():
+        if name in _OPERATORS_OWN:
+            raise ConfigError(f"{name} decides what is trusted, so only the server's flag sets it.")
         if name in vars(config):
             is_nested = dataclasses.is_dataclass(getattr(config, name)) and isinstance(value, dict)
             changes[name] = _apply(getattr(config, name), value, idle) if is_nested else value

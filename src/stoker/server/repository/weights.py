@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stoker.checkpoint.files import read_json
+from stoker.checkpoint.manifest import WEIGHTS
 from stoker.core.errors import ModelError
 from stoker.server.repository.parameters import Notes
 
+_WEIGHT_FILES = ("*.safetensors", "*.bin", f"{WEIGHTS}*.safetensors")
 _MAX_DEPTH = 3  # Also ends any loop of links.
 
 
@@ -56,7 +58,7 @@ def context_of(folder: Path) -> int | None:
 
 
 def weight_bytes(folder: Path) -> int:
-    sizes = (sum(map(_size, folder.glob(pattern))) for pattern in ("*.safetensors", "*.bin"))
+    sizes = (sum(map(_size, folder.glob(pattern))) for pattern in _WEIGHT_FILES)
     return next(filter(None, sizes), 0)
 
 

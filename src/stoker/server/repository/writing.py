@@ -29,6 +29,10 @@ def write_repository(
     require_triton_extra("stoker repository init")
     from stoker.server.repository.pbtxt import format_config
 
+    if engine.verify_key or engine.trust_engine:
+        raise ConfigError(
+            "A repository cannot hold --verify-key or --trust-engine. Give it to serve."
+        )
     configs = stock_configs(is_decoupled=is_decoupled)
     for name in configs:
         if os.path.lexists(root / name):
