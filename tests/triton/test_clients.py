@@ -16,7 +16,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support.servers import wait_for
 from tests.support.texts import COMMA, FOX
-from tests.support.triton import Stream, TritonServer, is_final, tensors, text_of
+from tests.support.tritonserver import Stream, TritonServer, is_final, tensors, text_of
 
 ASK = {"text_input": FOX, "max_tokens": 3, "exclude_input_in_output": True}
 ANSWER = " blue whale,"

@@ -9,7 +9,7 @@ from stoker.core.config import EngineConfig
 from stoker.server.repository.folders import Repository
 from stoker.server.repository.pbtxt import read_config
 from stoker.server.settings import RepositoryOptions
-from tests.support.triton import (
+from tests.support.tritonserver import (
     TEMPLATE,
     append,
     fill,

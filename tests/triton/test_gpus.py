@@ -10,7 +10,7 @@ from stoker.server import gpus
 from stoker.server.metrics.devices import DeviceMetrics
 from stoker.server.models.budgets import Budgets
 from stoker.server.settings import MetricsOptions
-from tests.support.triton import append, make_repository, parameter, read_models
+from tests.support.tritonserver import append, make_repository, parameter, read_models
 
 GIB = 2**30
 

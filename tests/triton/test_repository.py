@@ -12,7 +12,7 @@ import tritonclient.http as httpclient
 from tritonclient.utils import InferenceServerException
 
 from tests.support.servers import wait_for
-from tests.support.triton import (
+from tests.support.tritonserver import (
     Stream,
     TritonServer,
     append,

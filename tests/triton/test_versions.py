@@ -8,7 +8,7 @@ import tritonclient.grpc as grpcclient
 from tritonclient.utils import InferenceServerException
 
 from tests.support.servers import wait_for
-from tests.support.triton import (
+from tests.support.tritonserver import (
     Stream,
     TritonServer,
     append,

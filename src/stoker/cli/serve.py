@@ -21,7 +21,7 @@ def _with_triton_flags(command: Callable[..., None]) -> Callable[..., None]:
     own = dict(inspect.signature(command).parameters)
     del own["triton"]
     argument = typer.Argument(
-        metavar="[MODEL]", help="A Hugging Face name, or a folder.", show_default=False
+        metavar="MODEL", help="A Hugging Face name, a folder or an engine.", show_default=False
     )
     own["model"] = own["model"].replace(default=NO_MODEL, annotation=Annotated[str, argument])
     parameters = [*own.values(), *flags.values()]

@@ -155,6 +155,8 @@ class Deployment:
                 raise ModelError(death.result())
         infos = msgspec.convert(replies.result()[0], list[EngineInfo])
         for engine, info in zip(entry.engines, infos, strict=True):
+            if engine.info is None:
+                _report_smaller_cache(entry.spec.name, engine.config, info)
             engine.info = info
         entry.load_seconds = perf_counter() - began
 
@@ -162,6 +164,13 @@ class Deployment:
         calls = (link.call(Release(entry.id)) for link in self.links)
         await asyncio.gather(*calls, return_exceptions=True)  # A front end may have left already.
         await asyncio.gather(*map(self._pool.release, entry.engines))
+
+
+def _report_smaller_cache(name: str, config: EngineConfig, info: EngineInfo) -> None:
+    num_tokens = info.capacity.num_pages * info.capacity.page_size
+    if (wanted := config.kv_cache_config.max_tokens or 0) > num_tokens:
+        sizes = f"{num_tokens:,} tokens, not the {wanted:,} that were asked for"
+        logger.warning("%s: the KV cache holds %s.", name, sizes)
 
 
 def _key(spec: ModelSpec, config: EngineConfig) -> object:
