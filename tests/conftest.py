@@ -67,3 +67,16 @@ def tiny_llama(tmp_path_factory):
                 weight.uniform_(0.5, 1.5)
     model.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def free_drafts(monkeypatch):
+    """Drafts cost next to nothing, as they would beside a large target."""
+    from msgspec import structs
+
+    from stoker.worker import startup
+
+    describe, free = startup.describe_drafting, {"cost": 0.0, "rows_per_step_time": 200}
+    monkeypatch.setattr(
+        startup, "describe_drafting", lambda *a: structs.replace(describe(*a), **free)
+    )

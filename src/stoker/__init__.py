@@ -21,7 +21,17 @@ if TYPE_CHECKING:
         RequestError,
         StokerError,
     )
+    from stoker.core.lora import LoraConfig, LoRARequest
     from stoker.core.sampling import SamplingParams
+    from stoker.core.speculative import (
+        DraftTargetDecodingConfig,
+        EagleDecodingConfig,
+        LookaheadDecodingConfig,
+        MedusaDecodingConfig,
+        MTPDecodingConfig,
+        NGramDecodingConfig,
+        SpeculativeConfig,
+    )
 
 __version__ = "0.1.0"
 
@@ -30,17 +40,26 @@ __all__ = [
     "CapacitySchedulerPolicy",
     "CompletionOutput",
     "ConfigError",
+    "DraftTargetDecodingConfig",
+    "EagleDecodingConfig",
     "EngineError",
     "GuidedDecodingParams",
     "KvCacheConfig",
+    "LoRARequest",
     "Logprob",
+    "LookaheadDecodingConfig",
+    "LoraConfig",
+    "MTPDecodingConfig",
+    "MedusaDecodingConfig",
     "ModelError",
     "ModelRunner",
+    "NGramDecodingConfig",
     "OutputError",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
     "SchedulerConfig",
+    "SpeculativeConfig",
     "StokerError",
     "ThinkingParams",
     "__version__",
@@ -51,6 +70,7 @@ _HOMES = (
     "core.errors",
     "core.config",
     "core.sampling",
+    "core.speculative",
     "api.outputs",
     "api.llm",
     "api.model_runner",

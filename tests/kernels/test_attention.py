@@ -54,6 +54,17 @@ def test_a_mixed_step_matches_the_reference(ops, heads, rotated, page_size, fp8)
     assert difference < TOLERANCE[torch.float16]
 
 
+def test_a_trees_nodes_see_only_their_ancestors():
+    ops, random = make_ops(torch.float16), np.random.default_rng(0)
+    attention = random_attention(ops, Heads(4, 1, 16), 16, 16, False)
+    trees = {1: [-1, *random.integers(np.arange(1, 64)).tolist()], 2: [-1, -1, 0, 1]}
+    rows = [(3, 70), (20, 64), (0, 4)]
+    trial = AttentionTrial(ops, attention, rows, StepSize(140, 3, True), trees)
+    wanted, cache = trial.reference()
+    assert relative_error(trial.run(), wanted) < 4e-3
+    assert torch.allclose(attention.cache, cache, atol=1e-2)
+
+
 def test_more_tiles_and_merges_than_programs():
     ops = make_ops(torch.float16)
     attention = random_attention(ops, Heads(2, 1, 16), 16, 16, False, tokens=4096)

@@ -1,6 +1,8 @@
 """The kernels inside the engine, with the padding and fixed addresses that graphs bring."""
 
+import json
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ import torch
 from tests.support.kernels import DEVICE, ReplayedCalls, make_ops
 
 # isort: split
+from stoker import LoraConfig, LoRARequest, SpeculativeConfig
+from stoker.api.adapters import resolve_adapter
 from stoker.core.config import EngineConfig, KvCacheConfig
 from stoker.core.request import Beams, Request, Sampler
 from stoker.core.rules import Rules
@@ -20,6 +24,9 @@ from stoker.ops.reference import ReferenceOps
 from stoker.tools import tune
 from stoker.worker import runner
 from stoker.worker.startup import load_worker
+from tests.support.adapters import save_adapter
+from tests.support.fake_worker import Transcript
+from tests.support.folders import edit_json
 
 
 @pytest.fixture
@@ -81,6 +88,31 @@ def test_steered_steps_give_the_references_tokens_and_scores(config):
     assert (len(tokens), len(logprobs)) == (8, 19)
     assert sorted(tokens) == sorted(wanted[0])
     assert logprobs == pytest.approx(wanted[1], abs=2e-2)
+
+
+@pytest.mark.parametrize("is_eagle", [True, False])
+def test_padded_steps_with_drafts_and_adapters(config, tiny_llama, tmp_path, free_drafts, is_eagle):
+    """The draft model is the target itself. EAGLE's weights, and its target's, are random."""
+    save_adapter(tiny_llama, tmp_path / "lora", seed=0, target_modules=["v_proj", "up_proj"])
+    speculation = SpeculativeConfig(draft_model=tiny_llama, max_draft_len=2)
+    if is_eagle:
+        sizes = json.loads((tiny_llama / "config.json").read_text()) | {"num_hidden_layers": 1}
+        edit_json(tmp_path / "config.json", **sizes)
+        speculation = SpeculativeConfig(
+            mode="eagle", draft_model=tmp_path, max_draft_len=2, tree_width=2
+        )
+    lora = LoraConfig(max_loras=1, max_lora_rank=4, lora_target_modules=["v_proj", "up_proj"])
+    config = replace(config, lora_config=lora, load_format="dummy" if is_eagle else "auto")
+    adapter = resolve_adapter(LoRARequest("a", 1, tmp_path / "lora"), lora)
+
+    def run(config, ops):
+        engine = Engine(load_worker(config, ops), config)
+        requests = [Request(0, [4, 5], 4, adapter=adapter), Request(1, [4, 5], 2)]
+        return Transcript(engine).run(requests).tokens, engine.stats()
+
+    tokens, stats = run(replace(config, speculative_config=speculation), kernel_ops)
+    assert tokens == run(config, ReferenceOps)[0] and tokens[0][:2] != tokens[1]
+    assert stats.total_drafted_tokens >= 2
 
 
 def test_the_tuner_keeps_the_fastest_tactic_that_is_right(config, monkeypatch, caplog):

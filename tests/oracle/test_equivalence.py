@@ -8,13 +8,22 @@ from itertools import chain
 
 import pytest
 
-from stoker import GuidedDecodingParams, SamplingParams
+from stoker import (
+    DraftTargetDecodingConfig,
+    GuidedDecodingParams,
+    LookaheadDecodingConfig,
+    LoraConfig,
+    LoRARequest,
+    NGramDecodingConfig,
+    SamplingParams,
+)
+from tests.support.adapters import save_adapter
 from tests.support.oracle import start_llm
 
 VOCAB_SIZE, MAX_SEQ_LEN = 256, 96
 
 
-def draw_engine(rng):
+def draw_engine(rng, draft):
     return {
         "max_seq_len": MAX_SEQ_LEN,
         "max_num_tokens": rng.choice([5, 16, 37, 256]),
@@ -25,10 +34,14 @@ def draw_engine(rng):
         "reuse": rng.random() < 0.7,
         "disable_overlap_scheduler": rng.random() < 0.3,
         "policy": rng.choice(["max_utilization", "max_utilization", "guaranteed_no_evict"]),
+        "speculative_config": rng.choice(
+            [None, NGramDecodingConfig(max_matching_ngram_size=1), LookaheadDecodingConfig(), draft]
+        ),
+        "lora_config": LoraConfig(max_lora_rank=16, max_loras=rng.choice([1, 2])),
     }
 
 
-def draw_params(rng):
+def draw_params(rng, adapters):
     options = {
         "temperature": rng.choice([0.0, 0.7, 1.5]),
         "top_k": rng.choice([3, 40]),
@@ -52,6 +65,7 @@ def draw_params(rng):
         "guided_decoding": GuidedDecodingParams(regex=r"([a-z]+=[0-9]{2,};? ?){2,4}"),
         "stop": list("xyz"),
     }
+    options["lora_request"] = rng.choice(adapters)
     chosen = {name: value for name, value in options.items() if rng.random() < 0.4}
     chosen |= {name: value for name, value in rarer.items() if rng.random() < 0.2}
     return SamplingParams(
@@ -84,17 +98,21 @@ def run(llm, prompts, params, *, streaming):
 
 
 @pytest.fixture(scope="module")
-def plain(tiny_llama, scripted):
+def plain(tiny_llama, scripted, tmp_path_factory):
     """Prompts, their params, and their outputs when run one at a time with no feature on."""
     rng = random.Random(0)
     stem = rng.choices(range(VOCAB_SIZE), k=32)
     prompts = [draw_prompt(rng, stem) for _ in range(40)]
-    params = [draw_params(rng) for _ in prompts]
+    adapters = [LoRARequest("a", seed, tmp_path_factory.mktemp("adapter")) for seed in range(2)]
+    for seed, adapter in enumerate(adapters):
+        save_adapter(tiny_llama, adapter.lora_path, seed=seed, target_modules="all-linear")
+    params = [draw_params(rng, adapters) for _ in prompts]
     with start_llm(
         tiny_llama,
         tokenizer=scripted,
         max_seq_len=MAX_SEQ_LEN,
         max_batch_size=1,
+        enable_lora=True,
         page_size=128,
         reuse=False,
         enable_chunked_prefill=False,
@@ -103,11 +121,12 @@ def plain(tiny_llama, scripted):
         return list(zip(prompts, params, run(llm, prompts, params, streaming=False), strict=True))
 
 
-def test_every_combination_gives_the_plain_tokens(tiny_llama, scripted, plain):
-    num_pauses = num_cached_tokens = 0
+def test_every_combination_gives_the_plain_tokens(tiny_llama, scripted, plain, free_drafts):
+    draft = DraftTargetDecodingConfig(speculative_model_dir=tiny_llama)
+    num_pauses = num_cached_tokens = num_accepted = num_drafted = 0
     for seed in range(24):
         rng = random.Random(seed)
-        settings = draw_engine(rng)
+        settings = draw_engine(rng, draft)
         prompts, params, expected = map(list, zip(*rng.sample(plain, 8), strict=True))
         with start_llm(tiny_llama, tokenizer=scripted, **settings) as llm:
             results = run(llm, prompts, params, streaming=seed % 2 == 0)
@@ -116,5 +135,8 @@ def test_every_combination_gives_the_plain_tokens(tiny_llama, scripted, plain):
                 assert got[1] == pytest.approx(wanted[1], abs=1e-3)
             num_pauses += llm.stats().total_pauses
             num_cached_tokens += llm.stats().total_cached_tokens
+            num_accepted += llm.stats().total_accepted_tokens
+            num_drafted += llm.stats().total_drafted_tokens
+    assert 300 < num_accepted < num_drafted - 300
     assert num_pauses > 10
     assert num_cached_tokens > 200

@@ -56,6 +56,7 @@ class CountingWorker:
             workspace_bytes=0,
             kv_cache_bytes=0,
         )
+        self.adapters = None
         self.step_sizes = []
         self.closed = False
         self._outputs = deque()

@@ -43,7 +43,9 @@ class Generation:
         "first_token_time",
         "listeners",
         "markup",
+        "num_accepted_tokens",
         "num_cached_tokens",
+        "num_drafted_tokens",
         "params",
         "prompt_scores",
         "request",
@@ -83,7 +85,7 @@ class Generation:
         self.error: EngineError | None = None
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
-        self.num_cached_tokens = 0
+        self.num_cached_tokens = self.num_drafted_tokens = self.num_accepted_tokens = 0
         self.arrival_time = arrival_time
         self.first_token_time: float | None = None
         self.finish_time: float | None = None
@@ -209,6 +211,8 @@ class Dispatcher:
                     generation.stop_reason = last_id
             generation.finish_reason = reason
             generation.num_cached_tokens = finish.num_cached_tokens
+            generation.num_drafted_tokens = finish.num_drafted_tokens
+            generation.num_accepted_tokens = finish.num_accepted_tokens
             self._end(generation, now)
 
     def fail(self, error: EngineError) -> None:

@@ -19,7 +19,9 @@ from stoker.checkpoint.manifest import open_engine
 from stoker.core.config import EngineConfig, KvCacheConfig, SchedulerConfig
 from stoker.core.errors import ConfigError, EngineError
 from stoker.core.logs import show_logs
+from stoker.core.lora import LoraConfig, LoRARequest
 from stoker.core.sampling import SamplingParams
+from stoker.core.speculative import SpeculativeConfig
 from stoker.core.status import EngineInfo, EngineStats
 from stoker.engine.loop import Engine
 from stoker.engine.thread import EngineThread
@@ -30,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -60,6 +63,9 @@ class LLM:
         disable_overlap_scheduler: bool = False,
         kv_cache_config: KvCacheConfig | None = None,
         scheduler_config: SchedulerConfig | None = None,
+        speculative_config: SpeculativeConfig | None = None,
+        enable_lora: bool = False,
+        lora_config: LoraConfig | None = None,
         verify_key: str | Path | None = None,
         trust_engine: bool = False,
     ) -> None:
@@ -80,6 +86,8 @@ class LLM:
             disable_overlap_scheduler=disable_overlap_scheduler,
             kv_cache_config=KvCacheConfig() if kv_cache_config is None else kv_cache_config,
             scheduler_config=SchedulerConfig() if scheduler_config is None else scheduler_config,
+            speculative_config=speculative_config,
+            lora_config=LoraConfig() if enable_lora and lora_config is None else lora_config,
             verify_key=verify_key,  # type: ignore[arg-type]
             trust_engine=trust_engine,
         )
@@ -120,16 +128,28 @@ class LLM:
 
     @overload
     def generate(  # type: ignore[overload-overlap]
-        self, inputs: Prompt, sampling_params: Params = None, use_tqdm: bool = True
+        self,
+        inputs: Prompt,
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
     ) -> RequestOutput: ...
 
     @overload
     def generate(
-        self, inputs: Sequence[Prompt], sampling_params: Params = None, use_tqdm: bool = True
+        self,
+        inputs: Sequence[Prompt],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]: ...
 
     def generate(
-        self, inputs: Any, sampling_params: Params = None, use_tqdm: bool = True
+        self,
+        inputs: Any,
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
     ) -> RequestOutput | list[RequestOutput]:
         """Continues one prompt or a list of them, and returns one result or a list in order.
 
@@ -137,7 +157,7 @@ class LLM:
         """
         arrival_time = perf_counter()
         prompts, is_single = list_prompts(inputs)
-        params = list_params(sampling_params, len(prompts))
+        params = list_params(sampling_params, len(prompts), lora_request)
         prompt_ids = encode_prompts(self._text, prompts, params)
         results = self._run(prompts, prompt_ids, params, arrival_time, use_tqdm)
         return results[0] if is_single else results
@@ -148,11 +168,12 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         streaming: bool = False,
+        lora_request: LoRARequest | None = None,
     ) -> RequestOutput:
         """Starts one prompt and returns at once. Wait with `result` or `aresult`, or iterate."""
         arrival_time = perf_counter()
         prompt = plain_prompt(inputs)
-        params = list_params(sampling_params, 1)
+        params = list_params(sampling_params, 1, lora_request)
         (prompt_ids,) = encode_prompts(self._text, [prompt], params)
         return self._start(prompt, prompt_ids, params[0], arrival_time, streaming)
 
@@ -162,6 +183,7 @@ class LLM:
         sampling_params: Params = None,
         use_tqdm: bool = True,
         *,
+        lora_request: Adapters = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
@@ -182,7 +204,7 @@ class LLM:
             for conversation in ([messages] if is_single else messages)
         ]
         prompts, prompt_ids = zip(*encoded, strict=True)
-        params = list_params(sampling_params, len(prompts))
+        params = list_params(sampling_params, len(prompts), lora_request)
         results = self._run(prompts, prompt_ids, params, arrival_time, use_tqdm)
         return results[0] if is_single else results
 
@@ -192,6 +214,7 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         streaming: bool = False,
+        lora_request: LoRARequest | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
@@ -199,7 +222,7 @@ class LLM:
     ) -> RequestOutput:
         """Like `generate_async`, for one conversation."""
         arrival_time = perf_counter()
-        (params,) = list_params(sampling_params, 1)
+        (params,) = list_params(sampling_params, 1, lora_request)
         prompt, prompt_ids = self._text.encode_chat(
             messages,
             tools=tools,

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from stoker.api.llm import LLM
 from stoker.api.outputs import CompletionOutput, RequestOutput
+from stoker.api.prompts import list_params
 from stoker.core.config import KvCacheConfig
 from stoker.core.errors import ConfigError, RequestError
+from stoker.core.lora import LoRARequest
 from stoker.core.sampling import SamplingParams
 
 if TYPE_CHECKING:
@@ -42,16 +44,25 @@ _FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
 class ModelRunner:
     """Runs an engine, or any model that `LLM` does. `docs/engines.md` describes every argument."""
 
-    def __init__(self, llm: LLM) -> None:
+    def __init__(self, llm: LLM, adapter_folders: Sequence[str | Path] = ()) -> None:
+        self._adapters: dict[str | None, LoRARequest | None] = {None: None, "-1": None}
+        for uid, folder in enumerate(adapter_folders):
+            self._adapters[str(uid)] = LoRARequest(str(uid), uid, str(folder))
         self._llm = llm
 
     @classmethod
     def from_dir(
-        cls, engine_dir: str | Path, *, lora_dir: object = None, rank: int = 0, **options: Any
+        cls,
+        engine_dir: str | Path,
+        *,
+        lora_dir: str | Path | Sequence[str | Path] | None = None,
+        rank: int = 0,
+        **options: Any,
     ) -> Self:
         """`options` are `LLM`'s, and TensorRT-LLM's for the KV cache."""
-        if lora_dir:
-            raise ConfigError("ModelRunner cannot load adapters. Leave out lora_dir.")
+        folders = [lora_dir] if isinstance(lora_dir, str | Path) else lora_dir or ()
+        if folders:
+            options["enable_lora"] = True
         if rank != 0:
             raise ConfigError(f"rank must be 0, not {rank!r}: Stoker runs a model on one GPU.")
         options = {name: value for name, value in options.items() if value is not None}
@@ -60,7 +71,10 @@ class ModelRunner:
         cache = {ours: options.pop(key) for key, ours in _CACHE_OPTIONS.items() if key in options}
         base = options.pop("kv_cache_config", KvCacheConfig())
         options["kv_cache_config"] = dataclasses.replace(base, **cache)
-        return cls(LLM(engine_dir, **{"skip_tokenizer_init": "tokenizer" not in options} | options))
+        return cls(
+            LLM(engine_dir, **{"skip_tokenizer_init": "tokenizer" not in options} | options),
+            folders,
+        )
 
     @property
     def vocab_size(self) -> int:
@@ -83,8 +97,8 @@ class ModelRunner:
 
         With `return_dict`, a dictionary. With `streaming`, an iterator of either as they grow.
         """
-        if any(uid not in (None, "-1") for uid in lora_uids or ()):
-            raise RequestError("ModelRunner cannot use adapters. Leave out lora_uids.", "lora_uids")
+        if not set(lora_uids or ()) <= self._adapters.keys():
+            raise RequestError('lora_uids are "-1", or places in lora_dir from "0".', "lora_uids")
         options = _options_of(sampling_config) | overrides
         options = {_RENAMED.get(name, name): x for name, x in options.items() if x is not None}
         shape = {name: options.pop(name, None) for name in _OUTPUT_OPTIONS}
@@ -92,6 +106,9 @@ class ModelRunner:
         if not prompts:
             raise RequestError("batch_input_ids is empty.", "batch_input_ids")
         params = [_params(options, shape, index, len(prompts)) for index in range(len(prompts))]
+        params = list_params(
+            params, len(params), lora_uids and [self._adapters[x] for x in lora_uids]
+        )
 
         def present(results: list[RequestOutput]) -> Any:
             outputs = _as_tensors(results, params[0], self._llm.info.vocab_size)

@@ -193,6 +193,15 @@ class RequestOutput:
         return min(each.num_cached_tokens for each in self._choices[0].running)
 
     @property
+    def drafted_tokens(self) -> int:
+        """Tokens that speculation tried. Known once the request has finished, as is the next."""
+        return sum(each.num_drafted_tokens for each in self._choices[0].running)
+
+    @property
+    def accepted_tokens(self) -> int:
+        return sum(each.num_accepted_tokens for each in self._choices[0].running)
+
+    @property
     def context_logits(self) -> "Tensor | None":
         """[prompt tokens, vocabulary]: the model's logits after each of the prompt's tokens."""
         first = self._choices[0]

@@ -1,6 +1,7 @@
 """The forms in which Python callers give prompts: text, ids, arrays and dicts, alone or listed."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Number
 from typing import Any
 
@@ -38,8 +39,23 @@ def plain_prompt(prompt: Any) -> str | Sequence[int]:
     return prompt
 
 
-def list_params(params: object, num_prompts: int) -> list[SamplingParams]:
-    """One `SamplingParams` for each prompt."""
+def list_params(params: object, num_prompts: int, adapters: Any = None) -> list[SamplingParams]:
+    """One `SamplingParams` for each prompt. `adapters` is one for all, or one for each."""
+    listed = _list_params(params, num_prompts)
+    if adapters is None:
+        return listed
+    if not isinstance(adapters, list | tuple):
+        adapters = [adapters] * num_prompts
+    if len(adapters) != num_prompts:
+        message = f"There are {num_prompts} prompts but {len(adapters)} lora_requests."
+        raise RequestError(message, "lora_request")
+    pairs = list(zip(listed, adapters, strict=True))
+    distinct = {(id(each), id(adapter)): (each, adapter) for each, adapter in pairs}
+    made = {key: replace(each, lora_request=adapter) for key, (each, adapter) in distinct.items()}
+    return [made[id(each), id(adapter)] for each, adapter in pairs]
+
+
+def _list_params(params: object, num_prompts: int) -> list[SamplingParams]:
     if params is None or isinstance(params, SamplingParams):
         return [params or SamplingParams()] * num_prompts
     if not isinstance(params, list | tuple) or not all(

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec.structs import replace
 
+from stoker.api.adapters import resolve_adapter
 from stoker.api.rules import rules_for
 from stoker.core.checks import quoted
 from stoker.core.config import EngineConfig
@@ -41,6 +42,7 @@ class Translator:
         self._text = text
         self._vocab_size = info.vocab_size
         self._capacity = info.capacity
+        self._lora_config = config.lora_config
         self._is_chunked = config.enable_chunked_prefill
         self._eos_ids = [i for i in text.eos_ids if 0 <= i < info.vocab_size]
         self._request_ids = request_ids or itertools.count()
@@ -77,6 +79,17 @@ class Translator:
         request.rules = rules_for(params, self._text, self._vocab_size, self._token_id)
         request.prompt_detail = self._detail(params.prompt_logprobs, params.return_context_logits)
         request.output_detail = self._detail(params.logprobs, params.return_generation_logits)
+        if params.lora_request is not None:
+            request.adapter = resolve_adapter(params.lora_request, self._lora_config)
+        if params.draft_token_ids and self._capacity.drafting is None:
+            raise RequestError(
+                "Drafts need an engine that speculates. Start it with "
+                "--speculative_decoding_mode draft_tokens_external.",
+                "draft_token_ids",
+            )
+        request.draft_ids = [
+            self._token_id(i, "draft_token_ids") for i in params.draft_token_ids or ()
+        ]
         if _num_sequences(params) > params.n:  # The best are known by their logprobs.
             request.output_detail = request.output_detail or Detail()
         return request

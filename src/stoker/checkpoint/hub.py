@@ -6,6 +6,7 @@ A model that is already cached is used as it is, with no request to the Hub.
 import contextlib
 import glob
 import json
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -42,7 +43,31 @@ def resolve_model(model: str, revision: str | None = None, *, weights: bool = Tr
 
     With `weights=False`, only the configs, the tokenizer and the chat templates are fetched.
     """
-    model = str(model)
+    if folder := _local_folder(model := str(model)):
+        return folder
+    repo = f"{_OWNERS[model]}/{model}" if model in _OWNERS else model
+    return _resolve_repo(repo, revision, weights)
+
+
+def resolve_files(name: str, choices: Sequence[str], others: Sequence[str] = ()) -> Path:
+    """An adapter's or a draft's folder, with the first of `choices` that it has, and `others`."""
+    if folder := _local_folder(name):
+        return folder
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = _cached_snapshot(name, None)
+        for choice in choices:
+            if not folder or not any((folder / each).exists() for each in choices):
+                folder = Path(snapshot_download(name, allow_patterns=[choice, *others]))
+    except Exception as error:  # As in `_resolve_repo`.
+        raise ModelError(_explain(error, name, None)) from None
+    assert folder is not None
+    return folder
+
+
+def _local_folder(model: str) -> Path | None:
+    """None if it can only be a Hub name."""
     if not model.strip():
         raise ModelError("The model's name is empty. Give a Hub name or a folder.")
     path = Path(model).expanduser()
@@ -56,8 +81,7 @@ def resolve_model(model: str, revision: str | None = None, *, weights: bool = Tr
         raise ModelError(f"{model} is a file. Give the folder that holds config.json.")
     if model.startswith(("/", ".", "~")) or "\\" in model:
         raise ModelError(f"The folder {model} does not exist.")
-    repo = f"{_OWNERS[model]}/{model}" if model in _OWNERS else model
-    return _resolve_repo(repo, revision, weights)
+    return None
 
 
 def _resolve_repo(repo: str, revision: str | None, weights: bool) -> Path:

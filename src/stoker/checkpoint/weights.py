@@ -54,6 +54,10 @@ def open_weights(folder: Path) -> Weights:
     return Weights(source, _open_shards(source) if is_index(entry) else _open_file(source))
 
 
+def open_weight_file(path: Path) -> Weights:
+    return Weights(path, _open_file(path))
+
+
 def open_weight_files(folder: Path, names: list[str]) -> Weights:
     """The tensors of every safetensors file among `names`."""
     paths = [folder / name for name in names if name.endswith(".safetensors")]

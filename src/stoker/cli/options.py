@@ -25,6 +25,8 @@ from stoker.core.config import (
     KvCacheConfig,
     SchedulerConfig,
 )
+from stoker.core.lora import LoraConfig
+from stoker.core.speculative import MODES, SpeculativeConfig
 
 if TYPE_CHECKING:
     from stoker.api.llm import LLM
@@ -52,6 +54,10 @@ def _flag(text: str, *names: str) -> Any:
 
 def _switch(text: str, name: str) -> Any:
     return _flag(text, f"--enable-{name}/--disable-{name}")
+
+
+def _given(**values: object) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def engine_config(
@@ -91,11 +97,34 @@ def engine_config(
     overlap_scheduler: Annotated[
         bool, _switch("Plan the next step while one runs.", "overlap-scheduler")
     ] = True,
+    speculative_decoding_mode: Annotated[
+        str | None, _flag(f"Speculate by one of {', '.join(MODES)}. A draft model's kind is known.")
+    ] = None,
+    draft_model: Annotated[str | None, _flag("A Hugging Face name or folder that drafts.")] = None,
+    max_draft_len: Annotated[int | None, _flag("Most tokens in a row to draft.")] = None,
+    draft_tree_width: Annotated[int | None, _flag("Tokens to try at each place.")] = None,
+    enable_lora: Annotated[bool, _flag("Keep room for LoRA adapters.", "--enable-lora")] = False,
+    max_lora_rank: Annotated[int | None, _flag("The highest rank of an adapter.")] = None,
+    max_loras: Annotated[int | None, _flag("Adapters of that rank that can run at once.")] = None,
+    lora_target_modules: Annotated[
+        str | None, _flag("The layers that adapters may change, such as q_proj,v_proj.")
+    ] = None,
     verify_key: VerifyKeyFlag = None,
     trust_engine: Annotated[
         bool, _flag("Use an engine's compiled kernels without a signature.", "--trust-engine")
     ] = False,
 ) -> EngineConfig:
+    drafting = _given(
+        mode=None if speculative_decoding_mode == "none" else speculative_decoding_mode,
+        draft_model=draft_model,
+        max_draft_len=max_draft_len or None,
+        tree_width=draft_tree_width,
+    )
+    lora = _given(
+        max_lora_rank=max_lora_rank,
+        max_loras=max_loras,
+        lora_target_modules=lora_target_modules and lora_target_modules.replace(",", " ").split(),
+    )
     return EngineConfig(
         model=model,
         revision=revision,
@@ -119,6 +148,8 @@ def engine_config(
         scheduler_config=SchedulerConfig(
             capacity_scheduler_policy=scheduler_policy  # type: ignore[arg-type]
         ),
+        speculative_config=SpeculativeConfig(**drafting) if drafting else None,
+        lora_config=LoraConfig(**lora) if lora or enable_lora else None,
         verify_key=verify_key,
         trust_engine=trust_engine,
     )

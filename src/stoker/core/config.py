@@ -7,7 +7,9 @@ from enum import StrEnum
 
 from stoker.core.checks import Checks
 from stoker.core.errors import ConfigError
+from stoker.core.lora import LoraConfig
 from stoker.core.schemes import KV_CACHE_RANGES, SCHEMES, SEARCHED_FORMATS
+from stoker.core.speculative import SpeculativeConfig
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 QUANTIZATIONS = tuple(name for name in SCHEMES if name not in SEARCHED_FORMATS)
@@ -84,6 +86,8 @@ class EngineConfig:
     disable_overlap_scheduler: bool = False
     kv_cache_config: KvCacheConfig = field(default_factory=KvCacheConfig)
     scheduler_config: SchedulerConfig = field(default_factory=SchedulerConfig)
+    speculative_config: SpeculativeConfig | None = None
+    lora_config: LoraConfig | None = None
     verify_key: str | None = None  # The file of a public key that must have signed the engine.
     trust_engine: bool = False  # Use an engine's compiled kernels without a signature.
 
@@ -114,6 +118,11 @@ class EngineConfig:
             raise _check.refuse("kv_cache_config", "a KvCacheConfig", self.kv_cache_config)
         if not isinstance(self.scheduler_config, SchedulerConfig):
             raise _check.refuse("scheduler_config", "a SchedulerConfig", self.scheduler_config)
+        if not isinstance(self.speculative_config, SpeculativeConfig | None):
+            expected = "a config such as NGramDecodingConfig"
+            raise _check.refuse("speculative_config", expected, self.speculative_config)
+        if not isinstance(self.lora_config, LoraConfig | None):
+            raise _check.refuse("lora_config", "a LoraConfig", self.lora_config)
 
     def _check_quantization(self) -> None:
         if self.quantization not in SEARCHED_FORMATS:

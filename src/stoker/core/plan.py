@@ -1,6 +1,8 @@
 """The two messages between scheduler and worker: a plan goes down, its output comes back."""
 
+from array import array
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +14,21 @@ Ints = NDArray[np.int32]
 
 # In place of a token id: whatever the worker last sampled for this slot.
 LAST_SAMPLED = -1
+
+
+class Wish(NamedTuple):
+    """Asks for a draft after a decode row's token. The sequence has pages for it."""
+
+    slot: int
+    tokens: "array[int]"  # All of the sequence's.
+    depth: int
+    size: int  # In tokens. Above `depth`, the draft may be a tree.
+
+
+class Verdict(NamedTuple):
+    token_ids: list[int]  # What accepted drafts add to the row's own token.
+    num_drafted: int
+    has_miss: bool  # Whether it ended at a wrong guess, rather than at the draft's end.
 
 
 @dataclass(slots=True)
@@ -27,13 +44,44 @@ class Plan:
     lengths: Ints  # [rows]
     samples: NDArray[np.bool_]  # [rows]: whether to sample from the row's last position
     token_ids: Ints  # [sum(lengths)], row after row
-    page_updates: Ints  # [updates, 3]: slot, index in its page table, page
-    admitted: list[tuple[int, Request]]  # Slots' new owners, each with its output so far.
+    # [updates, 3]: slot, index in its page table, page
+    page_updates: Ints = field(default_factory=lambda: np.zeros((0, 3), np.int32))
+    # Slots' new owners, each with its output so far.
+    admitted: list[tuple[int, Request]] = field(default_factory=list)
     # Source and target. All are read before any is written, and before the step runs.
     page_copies: list[tuple[int, int]] = field(default_factory=list)
+    adapter_units: dict[int, tuple[int, ...]] = field(default_factory=dict)  # For admitted slots.
+    adapter_loads: list[tuple[tuple[int, ...], Any]] = field(
+        default_factory=list
+    )  # Units, weights.
+    wishes: dict[int, Wish] = field(default_factory=dict)  # By row. No other step is in flight.
+    ended_outputs: "list[array[int]]" = field(default_factory=list)  # For drafters to learn from.
+    # By row, once the worker has added drafts: each token's parent in the row, or -1. Such a row
+    # samples at every token.
+    trees: dict[int, list[int]] = field(default_factory=dict)
+
+    def sampled(self) -> NDArray[np.integer]:
+        """The indexes of the tokens that are sampled from."""
+        ends = np.cumsum(self.lengths)
+        inner = [np.arange(ends[row] - self.lengths[row], ends[row] - 1) for row in self.trees]
+        lasts = ends[self.samples] - 1
+        return np.sort(np.concatenate([lasts, *inner])) if inner else lasts
+
+    def tree_layout(self) -> tuple[Ints, NDArray[np.int64]]:
+        """Each token's position on its own path, and a bit for each of its row's that it sees."""
+        positions, ends = self.positions(), np.cumsum(self.lengths)
+        ancestors = np.full(len(positions), -1, np.int64)
+        for row, parents in self.trees.items():
+            seen: list[int] = []
+            for node, parent in enumerate(parents):
+                seen.append(1 << node | (seen[parent] if parent >= 0 else 0))
+            tokens = slice(ends[row] - len(parents), ends[row])
+            ancestors.view(np.uint64)[tokens] = seen
+            positions[tokens] = [self.starts[row] + bits.bit_count() - 1 for bits in seen]
+        return positions, ancestors
 
     def positions(self) -> Ints:
-        """The position of each of the step's tokens."""
+        """Where in its sequence's pages each of the step's tokens goes."""
         firsts = np.cumsum(self.lengths, dtype=np.int32) - self.lengths
         offsets = np.repeat(self.starts - firsts, self.lengths)
         return offsets + np.arange(len(offsets), dtype=np.int32)
@@ -44,3 +92,4 @@ class StepOutput:
     token_ids: Ints  # One for each row that samples, in row order.
     scores: list[Scores] = field(default_factory=list)
     errors: dict[int, str] = field(default_factory=dict)  # By request id. Their tokens are void.
+    verdicts: dict[int, Verdict] = field(default_factory=dict)  # By slot, for each wish.

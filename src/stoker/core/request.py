@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from stoker.core.lora import Adapter
 from stoker.core.rules import Rules
 from stoker.core.scores import Detail, Scores
 
@@ -59,6 +60,8 @@ class Request(Struct, array_like=True):
     output_detail: Detail | None = None
     beams: Beams | None = None
     fork: Fork | None = None
+    adapter: Adapter | None = None
+    draft_ids: list[int] = []  # A guess at the output.
 
 
 class Finish(Struct, array_like=True):
@@ -68,6 +71,8 @@ class Finish(Struct, array_like=True):
     reason: FinishReason
     num_cached_tokens: int = 0  # Prompt tokens that the prefix index supplied.
     error: str | None = None
+    num_drafted_tokens: int = 0
+    num_accepted_tokens: int = 0
 
 
 class Deltas(Struct, array_like=True):

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from stoker.core.checks import Checks
 from stoker.core.constraints import Grammar, GuidedDecodingParams, ThinkingParams
 from stoker.core.errors import RequestError
+from stoker.core.lora import LoRARequest
 
 MAX_STOP_STRINGS = 64
 MAX_STRING_LENGTH = 1024
@@ -101,6 +102,9 @@ class SamplingParams:
     thinking: ThinkingParams | None = None
     logits_processor: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None
 
+    draft_token_ids: Sequence[int] | None = None  # A guess at the output, for speculation.
+    lora_request: LoRARequest | None = None
+
     def __post_init__(self) -> None:
         store = object.__setattr__
         if isinstance(self.logprobs, bool):  # TensorRT-LLM's older spelling.
@@ -124,6 +128,8 @@ class SamplingParams:
             raise _check.refuse("guided_decoding", "a GuidedDecodingParams", self.guided_decoding)
         if not isinstance(self.thinking, ThinkingParams | None):
             raise _check.refuse("thinking", "a ThinkingParams", self.thinking)
+        if not isinstance(self.lora_request, LoRARequest | None):
+            raise _check.refuse("lora_request", "a LoRARequest", self.lora_request)
         if self.best_of is not None and self.best_of < self.n:
             raise _check.refuse("best_of", f"at least n ({self.n})", self.best_of)
         scores_prompt = self.prompt_logprobs is not None or self.return_context_logits
@@ -212,6 +218,7 @@ _COLLECTIONS: dict[str, Callable[[str, Any], object]] = {
     "stop": _checked_strings,
     "bad": _checked_strings,
     "stop_token_ids": _checked_ids,
+    "draft_token_ids": _checked_ids,
     "bad_token_ids": _checked_runs,
     "logit_bias": _checked_logit_bias,
     "embedding_bias": _checked_embedding_bias,

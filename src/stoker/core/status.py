@@ -3,6 +3,17 @@
 from msgspec import Struct
 
 
+class Drafting(Struct, frozen=True, kw_only=True):
+    """What a drafter can do, and what it costs. Times are shares of a step of very few rows."""
+
+    max_depth: int
+    max_size: int  # A draft's tokens.
+    max_step_tokens: int  # Of all the drafts in a step.
+    cost: float  # The time to draft one level.
+    waiting_cost: float  # The time lost when a step cannot overlap its neighbours.
+    rows_per_step_time: int  # So many more rows double a step's time.
+
+
 class Capacity(Struct, frozen=True, kw_only=True):
     """The limits that a worker was built for, and that every plan must respect."""
 
@@ -11,6 +22,16 @@ class Capacity(Struct, frozen=True, kw_only=True):
     max_batch_size: int  # Slots are numbered from 0.
     max_num_tokens: int  # New positions in one step.
     max_seq_len: int  # Prompt plus output.
+    drafting: Drafting | None = None
+    num_adapter_units: int = 0
+
+    @property
+    def max_samples(self) -> int:
+        return self.max_batch_size + (self.drafting.max_step_tokens if self.drafting else 0)
+
+    @property
+    def has_trees(self) -> bool:
+        return self.drafting is not None and self.drafting.max_size > self.drafting.max_depth
 
 
 class ModelCost(Struct, frozen=True, kw_only=True):
@@ -52,3 +73,5 @@ class EngineStats(Struct, kw_only=True):
     total_prompt_tokens: int = 0
     total_cached_tokens: int = 0
     total_output_tokens: int = 0
+    total_drafted_tokens: int = 0
+    total_accepted_tokens: int = 0

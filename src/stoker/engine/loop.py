@@ -3,11 +3,13 @@
 An `Engine` belongs to one thread at a time. It imports no tensor library.
 """
 
+import time
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 from stoker.core.config import EngineConfig
+from stoker.core.lora import Adapter
 from stoker.core.plan import Plan, StepOutput
 from stoker.core.request import Deltas, Finish, Request
 from stoker.core.status import EngineInfo, EngineStats
@@ -15,7 +17,13 @@ from stoker.guides.compiler import Compiler
 from stoker.scheduler.beams import BeamSearches
 from stoker.scheduler.scheduler import Scheduler
 
-_COMPILER_POLL_SECONDS = 0.002
+_POLL_SECONDS = 0.002
+
+
+class AdapterSource(Protocol):
+    def fetch(self, adapter: Adapter) -> Any | None: ...
+
+    def end_turn(self) -> None: ...
 
 
 class Worker(Protocol):
@@ -23,6 +31,9 @@ class Worker(Protocol):
 
     @property
     def info(self) -> EngineInfo: ...
+
+    @property
+    def adapters(self) -> AdapterSource | None: ...
 
     def launch(self, plan: Plan) -> None:
         """Queue a step. At most two are in flight."""
@@ -49,6 +60,7 @@ class Engine:
             reuse_pages=config.kv_cache_config.enable_block_reuse,
             chunk_prompts=config.enable_chunked_prefill,
             steps_are_padded=self.info.device != "cpu" and config.enable_cuda_graphs,
+            fetch_adapter=worker.adapters.fetch if worker.adapters else lambda _: None,
         )
         self._beams = BeamSearches(self._scheduler, self.info.capacity.max_seq_len)
         self._compiler = Compiler(self.info.vocab_size)
@@ -76,11 +88,15 @@ class Engine:
         scheduler, worker = self._scheduler, self._worker
         unstarted: list[Finish] = []
         if self._compiler.has_work:
-            patience = 0 if scheduler.has_work else _COMPILER_POLL_SECONDS
+            patience = 0 if scheduler.has_work else _POLL_SECONDS
             compiled, unstarted = self._compiler.release(patience)
             self._beams.submit(compiled)
         with self.trace("plan"):
             plan = self.plan = scheduler.plan()
+        if adapters := worker.adapters:
+            adapters.end_turn()
+            if plan is None and not scheduler.num_steps_in_flight:
+                time.sleep(_POLL_SECONDS)  # Nothing can run until an adapter has been read.
         if plan is not None:
             with self.trace("launch"):
                 worker.launch(plan)

@@ -7,6 +7,7 @@ whenever they would leave no token.
 
 from array import array
 from collections import deque
+from copy import copy
 from enum import Enum, auto
 
 import numpy as np
@@ -74,6 +75,14 @@ class Guide:
         else:
             (self._open if phase is _Phase.OPENING else self._think)(token)
             self._enforce_budget()
+
+    def after(self, token: int) -> "Guide":
+        """A copy that has taken one more token."""
+        twin = copy(self)
+        twin.tokens, twin._forced = self.tokens[:], self._forced.copy()
+        twin._matcher = self._matcher and self._matcher.deep_copy()
+        twin.push(token)
+        return twin
 
     def fail(self, message: str) -> None:
         self.error, self._phase = self.error or message, _Phase.OVER

@@ -1,7 +1,8 @@
 """A decoder-only language model, and the interface through which a family describes one."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +34,11 @@ class Embedding:
 
     def __call__(self, batch: Batch) -> Tensor:
         x = self.tokens.index_select(0, batch.token_ids)
-        return x if self.positions is None else x + self.positions.index_select(0, batch.positions)
+        return (
+            x
+            if self.positions is None
+            else x + self.positions.index_select(0, batch.path_positions)
+        )
 
 
 @dataclass(eq=False)
@@ -42,6 +47,8 @@ class Decoder:
     blocks: list[Block]
     norm: Norm
     head: Linear
+    # For drafters: where every token's input to a block, or the last norm's result, is copied to.
+    taps: dict[Block | Norm, list[Tensor]] = field(default_factory=dict)
 
     @property
     def size_bytes(self) -> int:
@@ -52,10 +59,22 @@ class Decoder:
 
     def attend(self, batch: Batch) -> tuple[Activations, Tensor]:
         """Everything up to the last attention, which every token of a step needs."""
-        delta, residual = None, self.embedding(batch)
-        for block in self.blocks[:-1]:
-            delta, residual = block.finish(*block.attend(delta, residual, batch), batch.ops)
-        return self.blocks[-1].attend(delta, residual, batch)
+        ops, last = batch.ops, self.blocks[-1]
+        delta, residual = None, ops.embed(self.embedding, batch)
+        for block in self.blocks:
+            mixed, residual = block.attend(delta, residual, batch)
+            self._tap(block, residual)
+            if block is not last:
+                delta, residual = block.finish(mixed, residual, ops)
+        if self.norm in self.taps:
+            self._tap(
+                self.norm, ops.add_norm(*last.finish(mixed, residual.clone(), ops), self.norm)[0]
+            )
+        return mixed, residual
+
+    def _tap(self, source: Block | Norm, x: Any) -> None:
+        for target in self.taps.get(source, ()):
+            target[: len(x)] = x
 
     def predict(
         self, mixed: Activations, residual: Tensor, ops: ReferenceOps, logits: Tensor

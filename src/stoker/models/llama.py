@@ -36,14 +36,18 @@ class Llama(Family):
         return Embedding.load(source, self.hidden_size, rows)
 
     def block(self, source: Source, index: int) -> Block:
-        layer, hidden = f"model.layers.{index}", self.hidden_size
-        attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+        layer = f"model.layers.{index}"
+        norm = source.norm(f"{layer}.input_layernorm", self.hidden_size, self.eps)
+        return self.layer(source, layer, norm, qkv_inputs=self.hidden_size)
+
+    def layer(self, source: Source, layer: str, attention_norm: Norm, qkv_inputs: int) -> Block:
+        attn, mlp, hidden = f"{layer}.self_attn", f"{layer}.mlp", self.hidden_size
         q, k, v = self.heads.widths
         return Block(
-            attention_norm=source.norm(f"{layer}.input_layernorm", hidden, self.eps),
+            attention_norm=attention_norm,
             qkv=source.linear(
                 {f"{attn}.q_proj": q, f"{attn}.k_proj": k, f"{attn}.v_proj": v},
-                hidden,
+                qkv_inputs,
                 bias=self.attention_bias,
             ),
             attention=source.attention(attn, self.heads, self.heads.dim**-0.5),

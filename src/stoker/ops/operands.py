@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -121,6 +122,26 @@ class Attention:
         return self.kv_scales if self.kv_scales and self.has_narrow_cache else (1.0, 1.0)
 
 
+class Bank(NamedTuple):
+    """Every adapter unit's matrices for one layer. A unit adds `x @ down.T @ up`."""
+
+    down: Tensor  # [units, rank, inputs]
+    up: Tensor  # [units, rank, outputs]
+    ranks: Tensor  # [units]: how many rows of each are in use
+
+
+class AdapterRows(NamedTuple):
+    units: tuple[int, ...]
+    rows: np.ndarray
+
+
+class Tree(NamedTuple):
+    """For steps whose rows may branch. A token's place in the cache is then not its position."""
+
+    positions: Tensor  # [tokens]
+    ancestors: Tensor  # [tokens]: bit `i` is set if it may see its row's token `min(i, 63)`
+
+
 @dataclass(eq=False)
 class SlotTables:
     """What the device remembers about each sequence between steps."""
@@ -141,3 +162,17 @@ class Batch:
     positions: Tensor  # [tokens]
     tables: SlotTables
     attention_work: Any  # From `ops.plan_attention`, and read only by `ops.attention`.
+    tree: Tree | None = None
+
+    @property
+    def path_positions(self) -> Tensor:
+        return self.positions if self.tree is None else self.tree.positions
+
+    def visible(self, tokens: slice, start: int) -> Tensor:
+        """[a row's tokens, its sequence's positions], where the row begins at `start`."""
+        places = self.positions[tokens, None]
+        columns = torch.arange(start + len(places), device=places.device)
+        if self.tree is None:
+            return columns <= places
+        bits = self.tree.ancestors[tokens, None] >> (columns - start).clamp(0, 63) & 1
+        return (columns <= places) & ((columns < start) | (bits != 0))

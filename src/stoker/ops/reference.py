@@ -11,15 +11,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stoker.core.lora import LoraConfig
 from stoker.core.plan import LAST_SAMPLED, Plan
 from stoker.ops import sampling
-from stoker.ops.fp8 import quantize, widen
+from stoker.ops.fp8 import quantize, real_values, widen
 from stoker.ops.kv_cache import from_cache, to_cache
 from stoker.ops.operands import (
     FP8,
     Activation,
     Activations,
+    AdapterRows,
     Attention,
+    Bank,
     Batch,
     Fp8Input,
     Linear,
@@ -35,6 +38,9 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
 }
+
+
+Places = tuple[Tensor, Tensor]  # Pages, and offsets in them.
 
 
 class StepSize(NamedTuple):
@@ -82,6 +88,9 @@ class ReferenceOps:
         pages = tables.pages[batch.slots, batch.positions // page_size]
         tables.history[pages, batch.positions % page_size] = batch.token_ids
 
+    def embed(self, embedding: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
+        return embedding(batch)
+
     def gather_rows(self, pairs: list[tuple[Tensor, Tensor]], indexes: Tensor) -> None:
         """Copy the same rows of two tensors, each to the start of its partner. -1 is none."""
         indexes = indexes[indexes >= 0]
@@ -106,6 +115,10 @@ class ReferenceOps:
 
     def linear(self, x: Activations, linear: Linear) -> Any:
         """A `Quantized` when the layer has an output format, and otherwise a tensor."""
+        return self.activate(self.product(x, linear), linear)
+
+    def product(self, x: Activations, linear: Linear) -> Tensor:
+        """`linear` up to its activation."""
         if linear.input_format is not None and not isinstance(x, Quantized):
             x = quantize(x, linear.input_format)
         if isinstance(x, Quantized):
@@ -118,8 +131,12 @@ class ReferenceOps:
             y = y * linear.weight_scale
         if linear.bias is not None:
             y = y + linear.bias
+        return y
+
+    def activate(self, y: Tensor, linear: Linear) -> Any:
+        """The rest of `linear`, after `product`."""
         if linear.activation is not None:
-            act = ACTIVATIONS[linear.activation]
+            act, y = ACTIVATIONS[linear.activation], y.float()
             y = act(y[:, 0::2]) * y[:, 1::2] if linear.gated else act(y)
         return y if linear.reader == "sampler" else self.emit(y, linear.output_format)
 
@@ -129,6 +146,27 @@ class ReferenceOps:
 
     def logits(self, x: Activations, head: Linear, out: Tensor) -> None:
         out.copy_(self.linear(x, head))
+
+    def plan_adapters(
+        self, groups: list[AdapterRows], max_rows: int, config: LoraConfig, staging: Staging
+    ) -> Any:
+        """Host work that all adapted layers share."""
+        return [(units, torch.from_numpy(rows).to(self.device)) for units, rows in groups]
+
+    def add_low_rank(self, y: Tensor, x: Activations, bank: Bank, work: Any) -> None:
+        """Add each row's adapter to `y`. `x` is the layer's input, or an embedding's ids."""
+        x = real_values(x) if isinstance(x, Quantized) else x
+        ranks = bank.ranks.tolist()
+        for units, rows in work:
+            if used := [(unit, slice(ranks[unit])) for unit in units if ranks[unit]]:
+                down, up = (torch.cat([each[at] for at in used]).float() for each in bank[:2])
+                narrow = down.T[x[rows]] if x.ndim == 1 else x[rows].float() @ down.T
+                y[rows] = (y[rows] + narrow @ up).to(y.dtype)
+
+    def move_tokens(self, attention: Attention, source: Places, target: Places) -> None:
+        """Copy keys and values within a cache."""
+        cache = attention.cache.view(torch.uint8)
+        cache[:, target[0], :, target[1]] = cache[:, source[0], :, source[1]]
 
     def plan_attention(
         self, plan: Plan, size: StepSize, attention: Attention, staging: Staging
@@ -143,7 +181,7 @@ class ReferenceOps:
         heads, cache = attention.heads, attention.cache
         q, k, v = (x.unflatten(1, (-1, heads.dim)) for x in qkv.float().split(heads.widths, 1))
         if attention.rotary is not None:
-            angles = attention.rotary[batch.positions]
+            angles = attention.rotary[batch.path_positions]
             q, k = rotate(q, angles), rotate(k, angles)
 
         page_size = cache.shape[3]
@@ -159,12 +197,11 @@ class ReferenceOps:
             pages = batch.tables.pages[slot, : -(-end // page_size)]
             held = from_cache(_indexable(cache)[:, pages].view(cache.dtype))
             keys, values = held.transpose(1, 2).flatten(2, 3)[:, None, :, :end]
-            visible = torch.arange(end, device=q.device) <= batch.positions[row, None]
             mixed[row] = F.scaled_dot_product_attention(
                 q[None, row].transpose(1, 2),
                 keys,
                 values,
-                visible,
+                batch.visible(row, start),
                 scale=attention.score_scale * scales[0],
                 enable_gqa=True,
             )[0].transpose(0, 1)

@@ -5,6 +5,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stoker.core.plan import Ints
+from stoker.ops.operands import Tree
+
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Queue a copy without waiting. PyTorch reuses the pinned buffer only once it has been read."""
@@ -41,8 +44,8 @@ class Staging:
 
     @classmethod
     def for_steps(cls, max_tokens: int, max_rows: int, device: torch.device) -> "Staging":
-        # Tokens and rows take a few integers each, and so do the items of attention's work lists.
-        return cls(16 * (max_tokens + max_rows) + 2**17, device)
+        # Tokens and rows take a few integers each, and so do the items of work lists.
+        return cls(64 * (max_tokens + max_rows) + 2**17, device)
 
     def put(self, array: NDArray[np.integer], room: int, fill: int = -1) -> Tensor:
         """The device's view of `array`, padded to `room` rows. It is valid after `send`."""
@@ -61,3 +64,8 @@ class Staging:
             host = host.pin_memory()
         self._device_ints[: self._used].copy_(host, non_blocking=True)
         self._used = 0
+
+
+def stage_tree(positions: Ints, ancestors: NDArray[np.int64], room: int, staging: Staging) -> Tree:
+    halves = staging.put(ancestors.view(np.int32).reshape(-1, 2), room)
+    return Tree(staging.put(positions, room, fill=0), halves.view(torch.int64)[:, 0])

@@ -7,6 +7,7 @@ starves. The work for a step does not depend on the queue's length.
 
 A request whose next page another sequence is about to compute steps aside until it can share that
 page. So the `n` sequences of one request, or a burst with one system prompt, compute it once.
+One whose adapter is still being read steps aside too.
 """
 
 from collections import OrderedDict
@@ -15,6 +16,7 @@ from itertools import count, islice
 
 import numpy as np
 
+from stoker.core.errors import StokerError
 from stoker.core.request import Request
 from stoker.core.status import Capacity
 from stoker.scheduler.forecast import Forecast, OutputHistory
@@ -42,6 +44,7 @@ class Admission:
     def __init__(self, table: SlotTable, capacity: Capacity, never_pause: bool) -> None:
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.history = OutputHistory()
+        self.failures: dict[int, str] = {}  # By request id: those whose adapter cannot be read.
         self._table = table
         self._capacity = capacity
         self._never_pause = never_pause
@@ -74,7 +77,8 @@ class Admission:
         while waiting and self._is_open(budget) and len(aside) < MAX_ASIDE:
             head = next(iter(waiting.values()))
             cached = self._match(head)
-            if (key := table.index.wanted_key(head, len(cached))) and key in promised:
+            key = table.index.wanted_key(head, len(cached))
+            if (key and key in promised) or not self._has_adapter(head):
                 aside.append(waiting.pop(head.request.id))
             elif self._try_seat(head, cached, budget):
                 admitted.append(head)
@@ -89,6 +93,18 @@ class Admission:
     def put_first(self, sequence: Sequence) -> None:
         self.waiting[sequence.request.id] = sequence
         self.waiting.move_to_end(sequence.request.id, last=False)
+
+    def _has_adapter(self, sequence: Sequence) -> bool:
+        adapter = sequence.request.adapter
+        try:
+            return adapter is None or self._table.adapters.is_at_hand(adapter)
+        except StokerError as error:
+            self.failures[sequence.request.id] = str(error)
+            return False
+
+    def _lacks_units(self, sequence: Sequence) -> bool:
+        adapter = sequence.request.adapter
+        return adapter is not None and not self._table.adapters.has_room(adapter)
 
     def _match(self, sequence: Sequence) -> list[int]:
         sequence.load_tokens()
@@ -112,7 +128,9 @@ class Admission:
             permitted = permitted or self._is_held_up_by_elders(head, budget)
             if not permitted or not self._is_open(budget):
                 break
-            if self._try_seat(sequence, self._match(sequence), budget):
+            if self._has_adapter(sequence) and self._try_seat(
+                sequence, self._match(sequence), budget
+            ):
                 admitted.append(sequence)
             else:
                 max_length = min(max_length, sequence.length // 2)
@@ -137,7 +155,7 @@ class Admission:
         if num_pending > budget.num_tokens and not budget.may_split:
             return False
         num_new_pages = table.pages_for(sequence.length) - table.pool.count_in_use(cached)
-        if num_new_pages > table.pool.num_free:
+        if num_new_pages > table.pool.num_free or self._lacks_units(sequence):
             return False
 
         num_borrowed = self._count_borrowed(cached)

@@ -62,13 +62,13 @@ class Forecast:
         num_borrowed: Counts,
     ) -> None:
         self._page_size = page_size
-        final_pages = -(-(lengths + remaining - 1) // page_size)
+        final_pages = np.maximum(-(-(lengths + remaining - 1) // page_size), num_held)
         ends = delays + remaining + 1
         num_steps = (int(ends.max(initial=0)) // page_size + 2) * page_size
 
         # A sequence takes a page every `page_size` steps. Mark where each such series starts and
         # stops, and a running sum with that stride gives the pages taken at every step.
-        first = delays + num_held * page_size - (lengths - 1)
+        first = (delays + num_held * page_size - (lengths - 1)) * (final_pages > num_held)
         stop = first + (final_pages - num_held) * page_size
         marks = np.bincount(first, minlength=num_steps) - np.bincount(stop, minlength=num_steps)
         taken = marks.reshape(-1, page_size).cumsum(axis=0).ravel()

@@ -83,6 +83,7 @@ class PrefixIndex:
         return keys[index]
 
     def _root(self, sequence: Sequence) -> bytes:
-        fork = sequence.request.fork
+        """Whatever shapes a page besides its tokens."""
+        fork, adapter = sequence.request.fork, sequence.request.adapter
         family = 0 if self._enabled or fork is None else fork.family
-        return family.to_bytes(32, signed=True)
+        return family.to_bytes(32, signed=True) + (adapter.key if adapter else bytes(32))

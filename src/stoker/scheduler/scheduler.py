@@ -16,6 +16,7 @@ from collections import deque
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
@@ -23,11 +24,13 @@ from stoker.core.config import CapacitySchedulerPolicy
 from stoker.core.plan import LAST_SAMPLED, Plan, StepOutput
 from stoker.core.request import Deltas, Finish, FinishReason, Request
 from stoker.core.status import Capacity, EngineStats
+from stoker.scheduler.adapters import AdapterUnits, Fetch
 from stoker.scheduler.admission import Admission, Budget
 from stoker.scheduler.pacing import Pacer
 from stoker.scheduler.safety import safe_growers
 from stoker.scheduler.sequence import Sequence
 from stoker.scheduler.slots import Indexes, SlotTable
+from stoker.scheduler.speculation import Speculation
 
 Chunk = tuple[Sequence, int]  # So many of a sequence's known tokens, from its first uncomputed one.
 
@@ -36,6 +39,7 @@ Chunk = tuple[Sequence, int]  # So many of a sequence's known tokens, from its f
 class _StepInFlight:
     slots: Indexes
     sampling_slots: list[int]
+    has_drafts: bool
     slots_to_release: list[int] = field(default_factory=list)
 
 
@@ -48,11 +52,15 @@ class Scheduler:
         reuse_pages: bool = True,
         chunk_prompts: bool = True,
         steps_are_padded: bool = False,
+        fetch_adapter: Fetch = lambda _: None,
     ) -> None:
         self._capacity = capacity
         self._never_pause = policy == CapacitySchedulerPolicy.GUARANTEED_NO_EVICT
         self._chunk_prompts = chunk_prompts
-        self._table = SlotTable(capacity, reuse_pages)
+        self._table = SlotTable(
+            capacity, reuse_pages, AdapterUnits(capacity.num_adapter_units, fetch_adapter)
+        )
+        self._speculation = Speculation(self._table, capacity) if capacity.drafting else None
         self._admission = Admission(self._table, capacity, self._never_pause)
         self._pacer = Pacer(capacity, steps_are_padded)
         self._sequences: dict[int, Sequence] = {}  # Every unfinished one, by request id.
@@ -77,6 +85,9 @@ class Scheduler:
         stats = copy(self._totals)
         stats.num_waiting = len(self._admission.waiting)
         stats.num_running = len(self._table.sequences)
+        if self._speculation:
+            stats.total_drafted_tokens = self._speculation.total_drafted
+            stats.total_accepted_tokens = self._speculation.total_accepted
         stats.num_used_pages = self._table.pool.num_used
         return stats
 
@@ -109,6 +120,12 @@ class Scheduler:
         """The next step, or None if nothing can run until a step in flight is committed."""
         table = self._table
         decodes = table.decoding.nonzero()[0]
+        if (
+            self._speculation
+            and self._in_flight
+            and (self._in_flight[-1].has_drafts or self._speculation.wants_turn(decodes))
+        ):
+            return None
         needs_page = table.num_computed[decodes] == table.num_pages[decodes] * table.page_size
         may_admit = True
         if np.count_nonzero(needs_page):
@@ -121,20 +138,21 @@ class Scheduler:
         chunks = []
         if self._unfinished_prompt or self._admission.waiting:
             chunks = self._choose_chunks(len(decodes), may_admit)
+            self._fail(self._admission.failures)
         return self._build_plan(decodes, chunks) if chunks or decodes.size else None
 
     def commit(self, output: StepOutput) -> None:
         """Take in the output of the oldest step in flight."""
         step = self._in_flight.popleft()
         running = self._table.sequences
-        for request_id, error in output.errors.items():
-            if failed := self._sequences.get(request_id):
-                self._finish(failed, "error", error)
+        self._fail(output.errors)
         if output.scores:
             heard = {running[slot].request.id for slot in step.slots.tolist() if slot in running}
             self._deltas.scores += [each for each in output.scores if each.request_id in heard]
         request_ids, token_ids = self._deltas.request_ids, self._deltas.token_ids
-        for slot, token in zip(step.sampling_slots, output.token_ids.tolist(), strict=True):
+        pairs = zip(step.sampling_slots, output.token_ids.tolist(), strict=True)
+        accepted = self._speculation.take_verdicts(output.verdicts) if self._speculation else ()
+        for slot, token in chain(pairs, accepted):
             if (sequence := running.get(slot)) is None:
                 continue  # It stopped, or was cancelled or paused, after this step was planned.
             request = sequence.request
@@ -222,6 +240,8 @@ class Scheduler:
         return chunks
 
     def _count_admission(self, sequence: Sequence) -> None:
+        if self._speculation:
+            self._speculation.admit(sequence)
         if sequence.num_cached_tokens is None:
             prompt_length = len(sequence.request.prompt_ids)
             num_cached = min(int(self._table.num_computed[sequence.slot]), prompt_length)
@@ -245,19 +265,21 @@ class Scheduler:
 
         row_lengths = np.frombuffer(lengths, np.int32)
         samples = table.advance(slots, starts + row_lengths)
-        self._in_flight.append(_StepInFlight(slots, slots[samples].tolist()))
+        all_ids = np.frombuffer(token_ids, np.int32)
+        plan = Plan(slots.astype(np.int32), starts, row_lengths, samples, all_ids)
+        if self._speculation:
+            may_grow = not self._never_pause or table.total_max_pages <= self._capacity.num_pages
+            self._speculation.add_wishes(plan, decodes, not self._in_flight, may_grow)
+        table.add_changes(plan)
+        self._in_flight.append(_StepInFlight(slots, slots[samples].tolist(), bool(plan.wishes)))
         self._totals.total_steps += 1
-        page_updates, admitted, page_copies = table.take_changes()
-        return Plan(
-            slots=slots.astype(np.int32),
-            starts=starts,
-            lengths=row_lengths,
-            samples=samples,
-            token_ids=np.frombuffer(token_ids, np.int32),
-            page_updates=page_updates,
-            admitted=admitted,
-            page_copies=page_copies,
-        )
+        return plan
+
+    def _fail(self, errors: dict[int, str]) -> None:
+        while errors:
+            request_id, error = errors.popitem()
+            if failed := self._sequences.get(request_id):
+                self._finish(failed, "error", error)
 
     def _finish(self, sequence: Sequence, reason: FinishReason, error: str | None = None) -> None:
         request_id = sequence.request.id
@@ -267,8 +289,11 @@ class Scheduler:
             self._unseat(sequence)
         if sequence.output_length and not (sequence.stated_output or sequence.request.fork):
             self._admission.history.record(sequence.output_length)
-        num_cached = sequence.num_cached_tokens or 0
-        self._deltas.finishes.append(Finish(request_id, reason, num_cached, error))
+        drafts = sequence.num_drafted_tokens, sequence.num_accepted_tokens
+        finish = Finish(request_id, reason, sequence.num_cached_tokens or 0, error, *drafts)
+        self._deltas.finishes.append(finish)
+        if self._speculation:
+            self._speculation.retire(sequence)
 
     def _unseat(self, sequence: Sequence) -> None:
         slot = sequence.slot

@@ -17,6 +17,8 @@ class Sequence:
     stated_output: int  # The output's length where that can be relied on, else 0.
     slot: int = -1  # While it runs.
     num_cached_tokens: int | None = None  # Set by its first admission.
+    num_drafted_tokens: int = 0
+    num_accepted_tokens: int = 0
     # Both stay empty until it nears the head of the queue, so a long queue costs little.
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
     page_keys: list[bytes] = field(default_factory=list)
@@ -28,6 +30,19 @@ class Sequence:
     @property
     def is_forked(self) -> bool:
         return self.request.fork is not None and self.request.fork.parent_id is not None
+
+    @property
+    def may_draft(self) -> bool:
+        """A processor may keep state, so it must see only tokens that are really drawn."""
+        return self.request.rules is None or not self.request.rules.processors
+
+    @property
+    def may_branch(self) -> bool:
+        """Penalties read all earlier places in the cache, which in a tree hold other paths."""
+        sampler = self.request.sampler
+        return sampler.repetition_penalty == 1 and not (
+            sampler.presence_penalty or sampler.frequency_penalty
+        )
 
     def resumed_request(self) -> Request:
         """The request with all its output so far."""

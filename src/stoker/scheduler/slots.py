@@ -10,9 +10,11 @@ import heapq
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.core.plan import Ints
+from stoker.core.lora import Adapter
+from stoker.core.plan import Ints, Plan
 from stoker.core.request import Request
 from stoker.core.status import Capacity
+from stoker.scheduler.adapters import AdapterUnits
 from stoker.scheduler.pages import PagePool
 from stoker.scheduler.prefix import PrefixIndex
 from stoker.scheduler.sequence import Sequence
@@ -21,7 +23,8 @@ Indexes = NDArray[np.intp]
 
 
 class SlotTable:
-    def __init__(self, capacity: Capacity, reuse_pages: bool) -> None:
+    def __init__(self, capacity: Capacity, reuse_pages: bool, adapters: AdapterUnits) -> None:
+        self.adapters = adapters
         num_slots = capacity.max_batch_size
         self.page_size = capacity.page_size
         self.index = PrefixIndex(capacity.page_size, reuse_pages)
@@ -46,6 +49,8 @@ class SlotTable:
         self._page_updates: list[int] = []
         self._admitted: list[tuple[int, Request]] = []
         self._page_copies: list[tuple[int, int]] = []
+        self._held_adapters: dict[int, Adapter] = {}
+        self._adapter_units: dict[int, tuple[int, ...]] = {}
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
@@ -75,6 +80,9 @@ class SlotTable:
         self._admitted.append((slot, sequence.resumed_request()))
         if source is not None:
             self._page_copies.append((source, pages[-1]))
+        if (adapter := sequence.request.adapter) is not None:
+            self._held_adapters[slot] = adapter
+            self._adapter_units[slot] = self.adapters.hold(adapter)
 
         self.sequences[slot] = sequence
         self.pages[slot] = pages
@@ -97,6 +105,19 @@ class SlotTable:
             pages.append(self.pool.allocate())
             self._page_updates += (slot, len(pages) - 1, pages[-1])
         self.num_pages[slots] += 1
+
+    def make_room(self, slot: int, num_tokens: int, may_grow: bool) -> int:
+        """For how many of so many more tokens it has pages, after taking any that can be spared."""
+        num_computed = int(self.num_computed[slot])
+        missing = self.pages_for(num_computed + num_tokens) - len(self.pages[slot])
+        if may_grow and self.pool.num_free >= missing + len(self.sequences):
+            for _ in range(missing):
+                self.grow(np.array([slot]))
+        return min(num_tokens, len(self.pages[slot]) * self.page_size - num_computed)
+
+    def accept(self, slot: int, num_tokens: int) -> None:
+        self.num_computed[slot] += num_tokens
+        self.length[slot] += num_tokens
 
     def advance(self, slots: Indexes, ends: Ints) -> NDArray[np.bool_]:
         """Count a planned step's rows as computed. Returns which of them sample."""
@@ -122,14 +143,16 @@ class SlotTable:
     def release(self, slot: int) -> None:
         self.pool.release(self.pages[slot])
         self.pages[slot] = []
+        if adapter := self._held_adapters.pop(slot, None):
+            self.adapters.release(adapter)
         heapq.heappush(self.free_slots, slot)
 
-    def take_changes(self) -> tuple[Ints, list[tuple[int, Request]], list[tuple[int, int]]]:
-        """The page updates, admissions and page copies that the worker has not heard of."""
-        updates = np.array(self._page_updates, np.int32).reshape(-1, 3)
-        changes = updates, self._admitted, self._page_copies
-        self._page_updates, self._admitted, self._page_copies = [], [], []
-        return changes
+    def add_changes(self, plan: Plan) -> None:
+        """Tell `plan` all that the worker has not heard of."""
+        plan.page_updates = np.array(self._page_updates, np.int32).reshape(-1, 3)
+        plan.admitted, plan.page_copies = self._admitted, self._page_copies
+        plan.adapter_units, plan.adapter_loads = self._adapter_units, self.adapters.take_loads()
+        self._page_updates, self._admitted, self._page_copies, self._adapter_units = [], [], [], {}
 
     def _page_to_copy(self, sequence: Sequence, cached: list[int]) -> int | None:
         fork = sequence.request.fork

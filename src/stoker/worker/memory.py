@@ -64,6 +64,15 @@ def check_weights_fit(
         )
 
 
+def check_adapters_fit(size_bytes: int, device: torch.device) -> None:
+    if size_bytes > (free := free_bytes(device)):
+        raise ConfigError(
+            f"Room for adapters takes {describe_bytes(size_bytes)}, but {device} has "
+            f"{describe_bytes(free)} free. Lower --max_loras or --max_lora_rank, or name fewer "
+            "--lora_target_modules."
+        )
+
+
 def workspace_bytes(model: Decoder, max_num_tokens: int, max_batch_size: int) -> int:
     """An upper estimate of the largest step's activations and logits."""
     tokens = model.embedding.tokens

@@ -17,6 +17,7 @@ class Run(NamedTuple):
     """Positions of one prompt, few enough to meet the head together."""
 
     request: Request
+    slot: int
     start: int
     indexes: Ints  # Among the step's tokens.
 
@@ -41,7 +42,7 @@ class PromptScorer:
             request = self._requests.pop(slot) if plan.samples[row] else self._requests[slot]
             indexes = np.arange(firsts[row], firsts[row] + plan.lengths[row], dtype=np.int32)
             for offset in range(0, len(indexes), self._max_rows):
-                runs.append(Run(request, start + offset, indexes[offset:][: self._max_rows]))
+                runs.append(Run(request, slot, start + offset, indexes[offset:][: self._max_rows]))
         return runs
 
 

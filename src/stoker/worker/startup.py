@@ -6,17 +6,23 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
+from msgspec import structs
 
 from stoker.core.config import EngineConfig, KvCacheConfig
 from stoker.core.errors import ConfigError
 from stoker.core.status import Capacity, EngineInfo, ModelCost
+from stoker.layers.adapters import Banks
 from stoker.layers.decoder import Decoder, Family
 from stoker.ops.cpu.threads import dismiss_idle_threads
 from stoker.ops.kv_cache import CACHE_DTYPES, format_name, stored_width
+from stoker.ops.operands import Heads
 from stoker.ops.reference import ReferenceOps
 from stoker.worker import device as devices
 from stoker.worker import memory
+from stoker.worker.adapters import Adapters
 from stoker.worker.blueprint import Blueprint, read_blueprint
+from stoker.worker.drafters.costs import describe_drafting
+from stoker.worker.drafters.loading import load_drafter
 from stoker.worker.engine_kernels import adopt_tactics, install_kernels
 from stoker.worker.loading import estimate_weight_bytes, load_decoder
 from stoker.worker.runner import Runner
@@ -67,14 +73,35 @@ def _load(blueprint: Blueprint, device: torch.device, make_ops: MakeOps) -> Work
     adopt_tactics(blueprint, ops)
     model = load_decoder(blueprint, source, ops)
 
+    drafter, banks, weight_bytes = None, None, model.size_bytes
+    if config.speculative_config:
+        drafter = load_drafter(config.speculative_config, blueprint, model, ops)
+        weight_bytes += drafter.weight_bytes
+    if lora := config.lora_config:
+        banks = Banks(model, lora.lora_target_modules)
+        memory.check_adapters_fit(banks.unit_bytes * lora.num_units, device)
+        banks.allocate(lora.num_units)
+        weight_bytes += banks.unit_bytes * lora.num_units
+
     cache_dtype = CACHE_DTYPES.get(blueprint.kv_cache_dtype, dtype)
     cost = _cost_of(model, cache_dtype)
-    capacity, workspace = _fit(config, family, model, cost.kv_bytes_per_token)
-    num_kv, width = family.heads.num_kv, stored_width(family.heads.dim, cache_dtype)
-    for block in model.blocks:
-        shape = (2, capacity.num_pages, num_kv, capacity.page_size, width)
-        block.attention.cache = torch.empty(shape, dtype=cache_dtype, device=device)
-    runner = Runner(model, ops, capacity)
+    cache_dtypes = {block.attention: cache_dtype for block in model.blocks}
+    cache_dtypes |= dict.fromkeys(drafter.attention_layers if drafter else (), dtype)
+    token_bytes = sum(_kv_bytes(layer.heads, kind) for layer, kind in cache_dtypes.items())
+    capacity, workspace = _fit(config, family, model, weight_bytes, token_bytes)
+    capacity = structs.replace(
+        capacity,
+        drafting=drafter and describe_drafting(drafter, cost.layer_bytes + cost.head_bytes, device),
+        num_adapter_units=lora.num_units if lora else 0,
+    )
+    for layer, kind in cache_dtypes.items():
+        width = stored_width(layer.heads.dim, kind)
+        shape = (2, capacity.num_pages, layer.heads.num_kv, capacity.page_size, width)
+        layer.cache = torch.empty(shape, dtype=kind, device=device)
+    adapters = Adapters(banks, lora, capacity.max_batch_size) if banks and lora else None
+    runner = Runner(model, ops, capacity, adapters=adapters)
+    if drafter:
+        drafter.attach(runner, config.enable_cuda_graphs)
     if ops.is_capturable:
         runner.warm_up(capture_graphs=config.enable_cuda_graphs)
     info = EngineInfo(
@@ -87,15 +114,15 @@ def _load(blueprint: Blueprint, device: torch.device, make_ops: MakeOps) -> Work
         model_max_seq_len=family.max_seq_len,
         capacity=capacity,
         cost=cost,
-        weight_bytes=model.size_bytes,
+        weight_bytes=weight_bytes,
         workspace_bytes=workspace,
-        kv_cache_bytes=capacity.num_pages * capacity.page_size * cost.kv_bytes_per_token,
+        kv_cache_bytes=capacity.num_pages * capacity.page_size * token_bytes,
     )
-    return Worker(runner, info)
+    return Worker(runner, info, drafter)
 
 
 def _fit(
-    config: EngineConfig, family: Family, model: Decoder, kv_bytes_per_token: int
+    config: EngineConfig, family: Family, model: Decoder, weight_bytes: int, kv_bytes_per_token: int
 ) -> tuple[Capacity, int]:
     """The limits that the config and the free memory allow, and the workspace that they need."""
     device = model.embedding.tokens.device
@@ -109,6 +136,8 @@ def _fit(
         step_flags = "--max_seq_len, which is a step's size without chunked prefill"
     max_batch_size = min(config.max_batch_size or max_batch_size, max_num_tokens)
     workspace = memory.workspace_bytes(model, max_num_tokens, max_batch_size)
+    if config.speculative_config or config.lora_config:  # Their own graphs and unfused products.
+        workspace += workspace // 2
     num_pages = memory.count_pages(
         config.kv_cache_config,
         device,
@@ -120,7 +149,7 @@ def _fit(
         step_flags=step_flags,
     )
     if config.max_memory_bytes is not None:
-        room = memory.room_in_budget(config.max_memory_bytes, model.size_bytes, workspace)
+        room = memory.room_in_budget(config.max_memory_bytes, weight_bytes, workspace)
         num_pages = max(1, min(num_pages, room // (page_size * kv_bytes_per_token)))
     capacity = Capacity(
         num_pages=num_pages,
@@ -132,16 +161,20 @@ def _fit(
     return capacity, workspace
 
 
+def _kv_bytes(heads: Heads, dtype: torch.dtype) -> int:
+    """For one token in one layer."""
+    return 2 * heads.num_kv * stored_width(heads.dim, dtype) * dtype.itemsize
+
+
 def _cost_of(model: Decoder, cache_dtype: torch.dtype) -> ModelCost:
     linears = [linear for block in model.blocks for linear in block.linears]
     heads = [block.attention.heads for block in model.blocks]
-    kv_elements = sum(2 * h.num_kv * stored_width(h.dim, cache_dtype) for h in heads)
     return ModelCost(
         layer_params=sum(len(linear.weight) * linear.num_inputs for linear in linears),
         layer_bytes=sum(linear.size_bytes for linear in linears),
         head_params=len(model.head.weight) * model.head.num_inputs,
         head_bytes=model.head.size_bytes,
-        kv_bytes_per_token=kv_elements * cache_dtype.itemsize,
+        kv_bytes_per_token=sum(_kv_bytes(each, cache_dtype) for each in heads),
         attention_width=sum(h.widths[0] for h in heads),
     )
 

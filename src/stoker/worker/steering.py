@@ -8,19 +8,21 @@ Logits meet biases, processors and masks, in that order, and then the device's o
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.core.plan import Plan
 from stoker.core.request import Request
 from stoker.core.scores import Scores
 from stoker.guides.guide import Guide
 from stoker.guides.masks import build_masks
 from stoker.ops.reference import ReferenceOps
-from stoker.ops.staging import Download, upload
+from stoker.ops.staging import upload
 from stoker.worker.scoring import BLOCK_ROWS, Scoring
+from stoker.worker.verification import Samples
 
 Reader = Callable[[], list[Scores]]  # Waits for the device.
 
@@ -30,7 +32,19 @@ class Reports:
     """What a step has to say besides its tokens."""
 
     readers: list[Reader] = field(default_factory=list)
-    errors: dict[int, str] = field(default_factory=dict)  # By request id.
+    failures: dict[int, tuple[int, str]] = field(
+        default_factory=dict
+    )  # By sample: request id, cause.
+
+    def errors(self, samples: Samples) -> dict[int, str]:
+        """A failure at a draft's node counts only if the output got there."""
+        return dict(failure for index, failure in self.failures.items() if samples.is_kept(index))
+
+
+class _Row(NamedTuple):
+    sample: int  # Its index among the step's samples.
+    request: Request
+    guide: Guide | None
 
 
 class Steering:
@@ -38,7 +52,7 @@ class Steering:
         self._ops, self._vocab_size = ops, vocab_size
         self._requests: dict[int, Request] = {}  # By slot, as are the guides.
         self._guides: dict[int, Guide] = {}
-        self._unheard: tuple[Download, list[tuple[int, Guide]]] | None = None
+        self._unheard: tuple[Samples, dict[int, Guide]] | None = None
 
     def admit(self, slot: int, request: Request) -> None:
         self._requests.pop(slot, None)
@@ -49,62 +63,77 @@ class Steering:
         if rules is not None and (rules.has_masks or rules.processors):
             self._guides[slot] = Guide(request, self._vocab_size)
 
-    def steered_rows(self, plan: Plan) -> dict[int, int]:
-        """The slots of those sampled rows that need more than the device's sampler."""
-        if not self._requests:
-            return {}
-        slots = plan.slots[plan.samples].tolist()
-        return {row: slot for row, slot in enumerate(slots) if slot in self._requests}
+    def has_say(self, samples: Samples) -> bool:
+        return bool(self._requests) and not self._requests.keys().isdisjoint(samples.slots.tolist())
 
     def sample(
-        self,
-        logits: Tensor,
-        slots: dict[int, int],
-        draw: Callable[[slice], Tensor],
-        reports: Reports,
+        self, logits: Tensor, samples: Samples, draw: Callable[[slice], Tensor], reports: Reports
     ) -> None:
         """`draw` runs the device's sampler on some rows of `logits`, and returns their tokens."""
-        guides = [(row, self._guides[slot]) for row, slot in slots.items() if slot in self._guides]
-        if guides and self._unheard is not None:
-            tokens, listeners = self._unheard
-            token_ids = tokens.wait().tolist()
-            for row, guide in listeners:
-                guide.push(token_ids[row])
-        drawn = []
+        slots, guides = samples.slots.tolist(), self._guides_for(samples)
         for first in range(0, len(logits), BLOCK_ROWS):
             block = slice(first, min(first + BLOCK_ROWS, len(logits)))
-            rows = {row - first: slots[row] for row in range(first, block.stop) if row in slots}
-            drawn.append(self._sample_block(logits[block], rows, lambda: draw(block), reports))  # noqa: B023
-        if guides:
-            self._unheard = Download(torch.cat(drawn)), guides
-            reports.errors |= {g.request.id: g.error for _, g in guides if g.error is not None}
+            rows = {
+                index - first: _Row(index, request, guides.get(index))
+                for index in range(first, block.stop)
+                if (request := self._requests.get(slots[index]))
+            }
+            self._sample_block(logits[block], rows, partial(draw, block), samples, reports)
+        reports.failures = {i: (g.request.id, g.error) for i, g in guides.items() if g.error}
+
+    def _guides_for(self, samples: Samples) -> dict[int, Guide]:
+        """By sample, brought up to date. A draft's nodes get copies that have followed its path."""
+        roots = zip(samples.roots.tolist(), samples.slots[samples.roots].tolist(), strict=True)
+        own = {root: self._guides[slot] for root, slot in roots if slot in self._guides}
+        if not own:
+            return {}
+        if self._unheard is not None:
+            earlier, listeners = self._unheard
+            for root, guide in listeners.items():
+                for token in earlier.tokens_from(root):
+                    guide.push(token)
+        self._unheard, guides = (samples, own), dict(own)
+        for root, draft in samples.drafts.items():
+            nodes = zip(draft.token_ids, draft.parents, strict=True) if root in own else ()
+            for index, (token, parent) in enumerate(nodes, root + 1):
+                guides[index] = guides[root + parent].after(token)
+        return guides
 
     def _sample_block(
-        self, logits: Tensor, slots: dict[int, int], draw: Callable[[], Tensor], reports: Reports
-    ) -> Tensor:
-        requests = {row: self._requests[slot] for row, slot in slots.items()}
-        scored = {row: each for row, each in requests.items() if each.output_detail is not None}
-        if not scored:
-            self._adjust(logits, slots)
-            return draw()
+        self,
+        logits: Tensor,
+        rows: dict[int, _Row],
+        draw: Callable[[], Tensor],
+        samples: Samples,
+        reports: Reports,
+    ) -> None:
+        details = {
+            at: x for at, row in rows.items() if (x := row.request.output_detail) is not None
+        }
+        if not details:
+            self._adjust(logits, rows)
+            draw()
+            return
 
-        rows = self._upload(list(scored))
-        scoring = Scoring(logits[rows], [each.output_detail for each in scored.values()])  # type: ignore[misc]
+        scored, places = [rows[at] for at in details], self._upload(list(details))
+        scoring = Scoring(logits[places], list(details.values()))
         # A beam adds up logprobs, so rules and penalties act on those, as in transformers.
-        counts = [self._count_choices(request) for request in scored.values()]
+        counts = [self._count_choices(row.request) for row in scored]
         if beams := [place for place, count in enumerate(counts) if count]:
-            places = self._upload(beams)
-            logits[rows[places]] = scoring.logprobs[places]
-        self._adjust(logits, slots)
+            among_scored = self._upload(beams)
+            logits[places[among_scored]] = scoring.logprobs[among_scored]
+        self._adjust(logits, rows)
         tokens = draw()
         if beams:
-            scoring.offer_choices(logits[rows], counts)
-        scoring.take_tokens(tokens[rows])
-        ids = [request.id for request in scored.values()]
+            scoring.offer_choices(logits[places], counts)
+        scoring.take_tokens(tokens[places])
         reports.readers.append(
-            lambda: [Scores(i, [score]) for i, score in zip(ids, scoring.read(), strict=True)]
+            lambda: [
+                Scores(row.request.id, [score])
+                for row, score in zip(scored, scoring.read(), strict=True)
+                if samples.is_kept(row.sample)
+            ]
         )
-        return tokens
 
     def _count_choices(self, request: Request) -> int:
         """Enough that a beam can fill the next round alone, even if its best tokens all stop."""
@@ -112,22 +141,22 @@ class Steering:
             return 0
         return min(request.beams.width + len(request.stop_ids), self._vocab_size)
 
-    def _adjust(self, logits: Tensor, slots: dict[int, int]) -> None:
+    def _adjust(self, logits: Tensor, rows: dict[int, _Row]) -> None:
         places, biases, masked = [], [], {}
-        for row, slot in slots.items():
-            if (rules := self._requests[slot].rules) is None:
+        for at, (_, request, guide) in rows.items():
+            if (rules := request.rules) is None:
                 continue
             if rules.bias_ids:
-                places.append(np.frombuffer(rules.bias_ids, np.int32) + row * self._vocab_size)
+                places.append(np.frombuffer(rules.bias_ids, np.int32) + at * self._vocab_size)
                 biases.append(np.frombuffer(rules.bias_values, np.float32))
-            if rules.has_masks:
-                masked[row] = self._guides[slot]
+            if guide and rules.has_masks:
+                masked[at] = guide
         if places:
             added = (upload(np.concatenate(each), logits.device) for each in (places, biases))
             logits.view(-1).index_add_(0, *added)
-        for row, slot in slots.items():
-            if guide := self._guides.get(slot):
-                _run_processors(guide, logits[row])
+        for at, (_, request, guide) in rows.items():
+            if guide and request.rules and request.rules.processors and not guide.is_over:
+                _run_processors(guide, logits[at])
         if masked:
             masks = build_masks(list(masked.values()), self._vocab_size)
             self._ops.mask_logits(logits, self._upload(list(masked)), upload(masks, logits.device))
@@ -140,8 +169,6 @@ def _run_processors(guide: Guide, logits: Tensor) -> None:
     """With TensorRT-LLM's arguments: request id, logits, tokens so far, stream and client id."""
     request = guide.request
     assert request.rules is not None
-    if not request.rules.processors or guide.is_over:
-        return
     request_id = request.id if request.fork is None else request.fork.family
     stream = torch.cuda.current_stream().cuda_stream if logits.is_cuda else None
     view = logits[None, None]

@@ -8,14 +8,18 @@ import torch
 from stoker.core.plan import Plan, StepOutput
 from stoker.core.status import EngineInfo
 from stoker.ops.cpu.threads import thread_limit
+from stoker.worker.adapters import Adapters
+from stoker.worker.drafters.base import Drafter
 from stoker.worker.graphs import release_cached_memory
-from stoker.worker.runner import LaunchedStep, Runner
+from stoker.worker.runner import Runner
+from stoker.worker.stepper import LaunchedStep, Stepper
 
 
 class Worker:
-    def __init__(self, runner: Runner, info: EngineInfo) -> None:
+    def __init__(self, runner: Runner, info: EngineInfo, drafter: Drafter | None = None) -> None:
         self.runner = runner
         self.info = info
+        self._stepper = Stepper(runner, drafter)
         self._device = runner.ops.device
         self._on_gpu = self._device.type == "cuda"
         self._in_flight: deque[LaunchedStep] = deque()
@@ -23,11 +27,16 @@ class Worker:
     @torch.inference_mode()
     def launch(self, plan: Plan) -> None:
         with torch.cuda.device(self._device) if self._on_gpu else thread_limit.applied():
-            self._in_flight.append(self.runner.run(plan))
+            self._in_flight.append(self._stepper.launch(plan))
 
+    @torch.inference_mode()
     def collect(self) -> StepOutput:
         """Wait for the oldest step that was launched."""
-        return self._in_flight.popleft().wait()
+        return self._stepper.collect(self._in_flight.popleft())
+
+    @property
+    def adapters(self) -> Adapters | None:
+        return self.runner.adapters
 
     def trace(self, name: str) -> AbstractContextManager[object]:
         """An NVTX range, for Nsight."""
@@ -38,6 +47,9 @@ class Worker:
         if self._on_gpu:
             torch.cuda.current_stream(self._device).synchronize()
         self._in_flight.clear()
-        self.__dict__.pop("runner", None)
+        if "runner" in self.__dict__:
+            if self.adapters:
+                self.adapters.close()
+            del self.runner, self._stepper
         if self._on_gpu:
             release_cached_memory()

@@ -17,7 +17,7 @@ from stoker.ops.cpu.gathered_attention import GatheredAttention
 from stoker.ops.cpu.matmul import choose_matmul, has_half_weight_gemm
 from stoker.ops.cpu.threads import thread_limit
 from stoker.ops.operands import Activations, Attention, Batch, Linear, Norm, SlotTables
-from stoker.ops.reference import ACTIVATIONS, ReferenceOps
+from stoker.ops.reference import ACTIVATIONS, Places, ReferenceOps
 
 
 def default_dtype() -> torch.dtype:
@@ -73,6 +73,20 @@ class CpuOps(ReferenceOps):
                 y = activation(y)
         dtype = torch.float32 if linear.reader == "sampler" else self.dtype
         return y if y.dtype == dtype else y.to(dtype)
+
+    def product(self, x: Any, linear: Linear) -> Tensor:
+        if (multiply := self._products.get(linear)) is None:
+            return super().product(x, linear)
+        y = multiply(x)
+        return torch.stack(y.chunk(2, 1), 2).flatten(1) if linear.gated else y
+
+    def move_tokens(self, attention: Attention, source: Places, target: Places) -> None:
+        if attention.cache.dtype != torch.float32:
+            return super().move_tokens(attention, source, target)
+        keys, values = attention.cache
+        keys = keys.view(*keys.shape[:2], keys.shape[3], -1)  # As `DirectAttention` stores them.
+        keys[target[0], :, :, target[1]] = keys[source[0], :, :, source[1]]
+        values[target[0], :, target[1]] = values[source[0], :, source[1]]
 
     def attention(self, qkv: Tensor, attention: Attention, batch: Batch) -> Activations:
         if attention.has_narrow_cache:

@@ -32,7 +32,7 @@ class DirectAttention:
         self._new_pages = page_table[batch.slots.numpy(), indexes].astype(np.int64)
         self._rotation = None
         if attention.rotary is not None:
-            cos, sin = np.split(attention.rotary.numpy()[positions], 2, 1)
+            cos, sin = np.split(attention.rotary.numpy()[batch.path_positions.numpy()], 2, 1)
             self._rotation = cos[:, None, None], np.stack([-sin, sin], 1)[:, None]
 
         self._prompts, decodes, first = [], [], 0
@@ -42,8 +42,8 @@ class DirectAttention:
             if length == 1:
                 decodes.append((first, pages, end))
             else:
-                mask = torch.full((length, end), -torch.inf).triu_(start + 1) if start else None
-                self._prompts.append((slice(first, first + length), pages, mask))
+                tokens = slice(first, first + length)
+                self._prompts.append((tokens, pages, prompt_mask(batch, tokens, start)))
             first += length
         self._decodes = _Decodes(decodes, attention.heads, page_size) if decodes else None
 
@@ -80,6 +80,13 @@ class DirectAttention:
             )
             mixed[tokens] = result[0].transpose(0, 1).flatten(1).numpy()
         return torch.from_numpy(mixed)
+
+
+def prompt_mask(batch: Batch, tokens: slice, start: int) -> Tensor | None:
+    """None where attention is simply causal."""
+    if start == 0 and batch.tree is None:
+        return None
+    return torch.where(batch.visible(tokens, start), 0.0, -torch.inf)
 
 
 def _join_pages(pages: Floats, length: int) -> Tensor:

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stoker.ops.cpu.direct_attention import prompt_mask
 from stoker.ops.operands import Attention, Batch
 
 # Decode rows share a call while their keys and values fit the CPU's cache and need little padding.
@@ -53,7 +54,7 @@ class GatheredAttention:
         self._targets = torch.from_numpy((written[:, None, None] + self._head_offsets).ravel())
         self._rotation = None
         if attention.rotary is not None:
-            cos, sin = attention.rotary[batch.positions].chunk(2, -1)
+            cos, sin = attention.rotary[batch.path_positions].chunk(2, -1)
             self._rotation = cos[:, None, None], torch.stack([-sin, sin], 1)[:, None]
 
         self._groups, decodes, first_token = [], [], 0
@@ -62,7 +63,7 @@ class GatheredAttention:
             if length == 1:
                 decodes.append(row)
             else:
-                self._groups.append(self._prompt_group(row, start))
+                self._groups.append(self._prompt_group(row, start, batch))
             first_token += length
         self._groups += map(self._decode_group, _by_length(decodes, 2 * num_kv * dim * 4))
 
@@ -100,11 +101,9 @@ class GatheredAttention:
         located = self._locate(slots, np.minimum(np.arange(ends.max()), ends - 1))
         return torch.from_numpy((self._head_offsets[:, None, :, None] + located[:, None]).ravel())
 
-    def _prompt_group(self, row: Row, start: int) -> Group:
-        length = row.end - start
-        mask = torch.full((length, row.end), -torch.inf).triu_(start + 1) if start else None
-        tokens = slice(row.first_token, row.first_token + length)
-        return Group(tokens, 1, True, self._sources([row]), mask)
+    def _prompt_group(self, row: Row, start: int, batch: Batch) -> Group:
+        tokens = slice(row.first_token, row.first_token + row.end - start)
+        return Group(tokens, 1, True, self._sources([row]), prompt_mask(batch, tokens, start))
 
     def _decode_group(self, rows: list[Row]) -> Group:
         _, tokens, ends = np.array(rows).T

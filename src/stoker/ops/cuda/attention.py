@@ -17,7 +17,7 @@ from stoker.ops.cuda.gpu import Gpu
 from stoker.ops.cuda.kernels import decode_attention, prompt_attention
 from stoker.ops.cuda.tactics import Tactic
 from stoker.ops.kv_cache import format_name
-from stoker.ops.operands import FP8, Attention, Heads
+from stoker.ops.operands import FP8, Attention, Batch, Heads
 from stoker.ops.reference import StepSize
 from stoker.ops.staging import Staging
 
@@ -191,14 +191,18 @@ class AttentionLauncher:
         self._gpu.launch(decode_attention.merge, grid, *operands, *sizes)
 
     def prompts(
-        self, work: PromptWork, qkv: Tensor, attention: Attention, page_table: Tensor, out: Tensor
+        self, work: PromptWork, qkv: Tensor, attention: Attention, batch: Batch, out: Tensor
     ) -> None:
-        heads, tactic = attention.heads, work.tactic
+        heads, tactic, page_table = attention.heads, work.tactic, batch.tables.pages
+        path_positions, ancestors = batch.tree or (None, None)
         operand = FP8 if tactic.kernel == "prompt-fp8" else self._operand_dtype(attention)
         fresh_tokens = triton.next_power_of_2(len(qkv))
         fresh = self._fresh_buffer(fresh_tokens, heads, operand, qkv.device)
         gain, key_gain, value_gain = _gains(attention)
-        grid, lists = (work.programs * heads.num_kv,), (attention.rotary, page_table, work.tiles)
+        grid, lists = (
+            (work.programs * heads.num_kv,),
+            (attention.rotary, page_table, work.tiles, path_positions),
+        )
         sizes = (page_table.shape[1], fresh_tokens)
         block_tokens = triton.next_power_of_2(work.tile_tokens)
         self._gpu.launch(
@@ -225,6 +229,7 @@ class AttentionLauncher:
             if by_tma
             else fresh,
             *lists,
+            ancestors,
             out,
             attention.output_format.scale if attention.output_format else None,
             *sizes,

@@ -1,6 +1,7 @@
 """The ops that a GPU runs. Nothing here waits for the device, so all of it can be captured."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -8,11 +9,12 @@ import torch
 import triton
 from torch import Tensor
 
+from stoker.core.lora import LoraConfig
 from stoker.core.plan import Plan
 from stoker.core.schemes import FP4_GROUP_SIZES
 from stoker.ops.cuda import attention as attention_op
 from stoker.ops.cuda import linear as linear_op
-from stoker.ops.cuda import packed_linear
+from stoker.ops.cuda import low_rank, packed_linear
 from stoker.ops.cuda.attention import AttentionLauncher, DecodeWork, PromptWork
 from stoker.ops.cuda.gpu import Gpu
 from stoker.ops.cuda.kernels import rowwise, sampler
@@ -20,7 +22,9 @@ from stoker.ops.cuda.tactics import Tactic, Tactics
 from stoker.ops.operands import (
     FP8,
     Activations,
+    AdapterRows,
     Attention,
+    Bank,
     Batch,
     Fp8Input,
     Linear,
@@ -58,6 +62,7 @@ class CudaOps(ReferenceOps):
         self.multiplies_fp4 = self.gpu.capability[0] == 10
         self._attention = AttentionLauncher(self.gpu, dtype)
         self._token_counts: dict[int, Tensor] = {}
+        self._unfused: dict[Linear, Linear] = {}
 
     def prepare(self, linear: Linear) -> None:
         if linear.packed is not None and linear.packed.scheme.inputs in FP4_GROUP_SIZES:
@@ -116,6 +121,23 @@ class CudaOps(ReferenceOps):
     def logits(self, x: Activations, head: Linear, out: Tensor) -> None:
         self.linear(x, head, out)
 
+    def product(self, x: Activations, linear: Linear) -> Tensor:
+        if linear not in self._unfused:
+            plain = replace(linear, activation=None, gated=False, output_format=None, reader="any")
+            self._unfused[linear] = plain
+        return self.linear(x, self._unfused[linear])
+
+    def activate(self, y: Tensor, linear: Linear) -> Activations:
+        return _labelled(linear_op.activate(self.gpu, y, linear), linear.output_format)
+
+    def plan_adapters(
+        self, groups: list[AdapterRows], max_rows: int, config: LoraConfig, staging: Staging
+    ) -> tuple[Tensor, int]:
+        return low_rank.plan_tiles(groups, max_rows, config, staging)
+
+    def add_low_rank(self, y: Tensor, x: Activations, bank: Bank, work: Any) -> None:
+        low_rank.add_low_rank(self.gpu, y, x, bank, work)
+
     def plan_attention(
         self, plan: Plan, size: StepSize, attention: Attention, staging: Staging
     ) -> tuple[DecodeWork, PromptWork | None]:
@@ -135,7 +157,7 @@ class CudaOps(ReferenceOps):
         out = qkv.new_empty(len(qkv), attention.heads.widths[0], dtype=dtype)
         decodes, prompts = batch.attention_work
         if prompts is not None:
-            self._attention.prompts(prompts, qkv, attention, batch.tables.pages, out)
+            self._attention.prompts(prompts, qkv, attention, batch, out)
         self._attention.decode(decodes, qkv, attention, batch.tables.pages, out)
         return _labelled(out, attention.output_format)
 

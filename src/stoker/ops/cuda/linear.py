@@ -153,16 +153,9 @@ def run_linear(
     if tactic.kernel == "cublas":
         if out is not None and adds:
             return out.addmm_(values, linear.weight.T)
-        values = _cublas_product(gpu, x, linear, dtype, out)
-        if linear.activation is None and out_scale is None:
-            return values
+        return activate(gpu, _cublas_product(gpu, x, linear, dtype, out), linear)
     if out is None:
         out = new_output(values, linear, dtype, tactic.parts)
-    if tactic.kernel == "cublas":
-        settings = (outputs, 2048, linear.activation, linear.gated)
-        blocks = (rows, triton.cdiv(outputs, 2048))
-        gpu.launch(rowwise.activation, blocks, values, out, out_scale, *settings)
-        return out
 
     factors = (x_scale, linear.weight_scale, linear.bias, out_scale)
     options: dict[str, Any] = {
@@ -197,6 +190,18 @@ def run_linear(
     else:
         options.update(BLOCK_M=tactic.block_m, PARTS=tactic.parts)
         gpu.launch(gemm.skinny_gemm, (down, across, tactic.parts), *operands, rows, **options)
+    return out
+
+
+def activate(gpu: Gpu, product: Tensor, linear: Linear) -> Tensor:
+    """The activation and the output format, after a product that has neither."""
+    out_scale = linear.output_format.scale if linear.output_format else None
+    if linear.activation is None and out_scale is None:
+        return product
+    (rows, outputs), out = product.shape, new_output(product, linear, product.dtype, 1)
+    settings = (outputs, 2048, linear.activation, linear.gated)
+    blocks = (rows, triton.cdiv(outputs, 2048))
+    gpu.launch(rowwise.activation, blocks, product, out, out_scale, *settings)
     return out
 
 

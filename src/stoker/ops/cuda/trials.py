@@ -17,7 +17,7 @@ from stoker.ops.operands import (
     SlotTables,
 )
 from stoker.ops.reference import ReferenceOps, StepSize
-from stoker.ops.staging import Staging
+from stoker.ops.staging import Staging, stage_tree
 
 
 def relative_error(got: Activations, wanted: Activations) -> float:
@@ -37,13 +37,18 @@ class AttentionTrial:
     """Rows of `(start, length)` over scattered pages of a layer's cache, as it stands."""
 
     def __init__(
-        self, ops: ReferenceOps, attention: Attention, rows: list[tuple[int, int]], size: StepSize
+        self,
+        ops: ReferenceOps,
+        attention: Attention,
+        rows: list[tuple[int, int]],
+        size: StepSize,
+        trees: dict[int, list[int]] | None = None,
     ) -> None:
         self._ops, self._attention, self._size = ops, attention, size
         _, num_pages, _, page_size, _ = attention.cache.shape
         starts, lengths = np.array(rows, np.int32).T
         slots, none = np.arange(len(rows), dtype=np.int32), np.zeros(0, np.int32)
-        self._plan = Plan(slots, starts, lengths, lengths > 0, none, none, [])
+        self._plan = Plan(slots, starts, lengths, lengths > 0, none, trees=trees or {})
         counts = -(-(starts + lengths) // page_size)
         table = np.zeros((len(rows), counts.max()), np.int32)
         pages = np.random.default_rng(0).permutation(num_pages)[: counts.sum()]
@@ -60,8 +65,9 @@ class AttentionTrial:
         slots = staging.put(np.repeat(plan.slots, plan.lengths), self.num_tokens)
         positions = staging.put(plan.positions(), self.num_tokens)
         work = ops.plan_attention(plan, self._size, self._attention, staging)
+        tree = stage_tree(*plan.tree_layout(), self.num_tokens, staging) if plan.trees else None
         staging.send()
-        return Batch(ops, slots, slots, positions, self._tables, work)
+        return Batch(ops, slots, slots, positions, self._tables, work, tree)
 
     def run(self) -> Tensor:
         result = self._ops.attention(self.qkv, self._attention, self.batch())

@@ -181,7 +181,9 @@ class ChatReply(ChoicesReply):
     def _usage(self) -> Json:
         parsers = (answer.parser for answer in self._answers)
         num_thinking = sum(map(count_thinking_tokens, parsers, self.generations))
-        return super()._usage() | {"completion_tokens_details": {"reasoning_tokens": num_thinking}}
+        usage = super()._usage()
+        usage["completion_tokens_details"]["reasoning_tokens"] = num_thinking
+        return usage
 
 
 def _thinking(text: str) -> Json:

@@ -138,7 +138,16 @@ class ChoicesReply(Reply):
     def _usage(self) -> Json:
         firsts = self.generations[:: self._choices_per_prompt]
         num_cached = sum(min(each.num_cached_tokens for each in first.running) for first in firsts)
-        return self._token_counts() | {"prompt_tokens_details": {"cached_tokens": num_cached}}
+        running = [each for first in firsts for each in first.running]
+        num_accepted = sum(each.num_accepted_tokens for each in running)
+        num_rejected = sum(each.num_drafted_tokens for each in running) - num_accepted
+        return self._token_counts() | {
+            "prompt_tokens_details": {"cached_tokens": num_cached},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": num_accepted,
+                "rejected_prediction_tokens": num_rejected,
+            },
+        }
 
 
 def _event(payload: Json) -> bytes:

@@ -36,6 +36,7 @@ def store_kv(
     rotary: Pointer,
     page_table: Pointer,
     tiles: Pointer,
+    path_positions: Pointer,  # Only where rows may be trees.
     table_width: int,
     fresh_tokens: int,
     key_gain: float,
@@ -58,7 +59,8 @@ def store_kv(
         token, position = first_token + steps, tl.where(valid, tl.load(tile + 3) + steps, 0)
         page = tl.load(page_table + tl.load(tile + 2) * table_width + position // PAGE)
         heads = qkv + ((token.to(tl.int64) * (GROUP + 2) + GROUP) * KV_HEADS + kv_head) * DIM
-        k = load_head(heads, rotary, position, valid, DIM, ROTATED)
+        angle = position if path_positions is None else tl.load(path_positions + token, valid, 0)
+        k = load_head(heads, rotary, angle, valid, DIM, ROTATED)
         v = load_head(heads + KV_HEADS * DIM, rotary, position, valid, DIM, 0)
         k, v = as_cached(k * key_gain, keys), as_cached(v * value_gain, values)
 
@@ -124,6 +126,8 @@ def prompt(
     rotary: Pointer,
     page_table: Pointer,
     tiles: Pointer,
+    path_positions: Pointer,
+    ancestors: Pointer,
     out: Pointer,
     out_scale: Pointer,
     table_width: int,
@@ -153,7 +157,8 @@ def prompt(
         steps, head = tl.minimum(rows // GROUP, count - 1), kv_head * GROUP + rows % GROUP
         token, valid = first_token + steps, rows < count * GROUP
         heads = qkv + (token.to(tl.int64) * (GROUP + 2) * KV_HEADS + head) * DIM
-        wide_q = load_queries(heads, rotary, first_position + steps, valid, DIM, ROTATED)
+        angle = first_position + steps if ancestors is None else tl.load(path_positions + token)
+        wide_q = load_queries(heads, rotary, angle, valid, DIM, ROTATED)
         if OPERAND.is_fp8():
             q_scale = tl.maximum(tl.max(tl.abs(wide_q), 1), 1e-12) / FP8_MAX
             q, row_gain = (wide_q / q_scale[:, None]).to(OPERAND), gain * q_scale
@@ -182,6 +187,11 @@ def prompt(
             scores = tl.dot(q, k.T, input_precision="ieee")
             if first + BLOCK_N > first_token:
                 scores = tl.where(first + columns <= token, scores, float("-inf"))
+            if ancestors is not None:  # noqa: SIM102
+                if first < row_token + 64:
+                    nodes = tl.minimum(first - row_token + columns, 63)
+                    is_seen = tl.load(ancestors + token) >> nodes & 1 != 0
+                    scores = tl.where(is_seen, scores, float("-inf"))
             top, total, mixed = _absorb(scores, v, row_gain, top, total, mixed)
 
         dims = tl.arange(0, q.shape[1])[None, :]

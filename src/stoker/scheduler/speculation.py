@@ -1,0 +1,113 @@
+"""How far each sequence should draft: as far as its drafts pay at the present load, or not at all.
+
+A step with drafts cannot overlap its neighbours, since its rows begin with the newest tokens and
+its results decide the next rows. So a step has drafts only if they are expected to pay for that.
+"""
+
+from array import array
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+
+from stoker.core.plan import Plan, Verdict, Wish
+from stoker.core.status import Capacity
+from stoker.scheduler.sequence import Sequence
+from stoker.scheduler.slots import Indexes, SlotTable
+
+_MAX_SEQUENCES = 128
+_FIRST_GUESS = 0.7  # The chance that a draft is accepted, if those before it were.
+_MEMORY = 0.85  # What each round leaves of the rounds before it.
+_RECOVERY = 0.004  # For each step without drafts, so that a sequence tries again in the end.
+# A drafter that keeps finding nothing is asked only at every so many steps, the same for all.
+_PATIENCE, _NAP_STEPS = 3, 8
+
+
+class Speculation:
+    def __init__(self, table: SlotTable, capacity: Capacity) -> None:
+        assert capacity.drafting is not None
+        self.total_drafted = self.total_accepted = 0
+        self._table, self._drafting = table, capacity.drafting
+        self._max_num_tokens = capacity.max_num_tokens
+        self._usual_chance = _FIRST_GUESS
+        self._chances = np.zeros(capacity.max_batch_size)
+        self._weights = np.zeros_like(self._chances)  # How many trials each chance rests on.
+        self._num_blanks = np.zeros(capacity.max_batch_size, np.int32)
+        self._may_draft = np.zeros(capacity.max_batch_size, np.bool_)
+        self._num_steps = 0
+        self._ended_outputs: deque[array[int]] = deque(maxlen=_MAX_SEQUENCES)
+
+    def admit(self, sequence: Sequence) -> None:
+        slot = sequence.slot
+        self._chances[slot] = 0.9 if sequence.request.draft_ids else self._usual_chance
+        self._weights[slot], self._num_blanks[slot] = 2, 0
+        self._may_draft[slot] = sequence.may_draft
+
+    def retire(self, sequence: Sequence) -> None:
+        if sequence.output_length and sequence.request.fork is None:
+            self._ended_outputs.append(sequence.tokens[-sequence.output_length :])
+
+    def wants_turn(self, decodes: Indexes) -> bool:
+        """Whether the next step should wait until none is in flight."""
+        return bool(self._choose_depths(decodes, len(decodes)).any())
+
+    def add_wishes(self, plan: Plan, decodes: Indexes, is_alone: bool, may_grow: bool) -> None:
+        """`decodes` are the slots of the plan's first rows."""
+        table, drafting, num_tokens = self._table, self._drafting, len(plan.token_ids)
+        budget = min(drafting.max_step_tokens, self._max_num_tokens - num_tokens)
+        depths = self._choose_depths(decodes, num_tokens) * is_alone
+        for row in np.flatnonzero(depths).tolist():
+            slot, depth = int(decodes[row]), int(depths[row])
+            sequence = table.sequences[slot]
+            size = self._tree_size(depth, len(decodes)) if sequence.may_branch else depth
+            size = min(size, budget, int(table.limit[slot] - table.length[slot]))
+            if size := table.make_room(slot, size, may_grow):
+                plan.wishes[row] = Wish(slot, sequence.tokens, min(depth, size), size)
+                budget -= size
+        plan.ended_outputs = list(self._ended_outputs)
+        self._ended_outputs.clear()
+        self._num_steps += 1
+        resting = decodes[(depths == 0) & (self._chances[decodes] < _FIRST_GUESS)]
+        self._chances[resting] += _RECOVERY
+
+    def take_verdicts(self, verdicts: dict[int, Verdict]) -> Iterator[tuple[int, int]]:
+        """Counts accepted drafts as computed, and returns their slots and tokens."""
+        for slot, verdict in verdicts.items():
+            if sequence := self._table.sequences.get(slot):
+                num_hits = len(verdict.token_ids)
+                self._table.accept(slot, num_hits)
+                self._learn(slot, verdict)
+                sequence.num_drafted_tokens += verdict.num_drafted
+                sequence.num_accepted_tokens += num_hits
+                self.total_drafted += verdict.num_drafted
+                self.total_accepted += num_hits
+        return ((slot, token) for slot, each in verdicts.items() for token in each.token_ids)
+
+    def _choose_depths(self, slots: Indexes, num_tokens: int) -> Indexes:
+        """For decoding `slots`, in a step of so many tokens without drafts."""
+        drafting = self._drafting
+        if not 0 < len(slots) <= _MAX_SEQUENCES:
+            return np.zeros_like(slots)
+        # Each sequence chooses as if all were like it.
+        depths, row_time = np.arange(drafting.max_depth + 1), 1 / drafting.rows_per_step_time
+        times = 1 + num_tokens * row_time + depths * (drafting.cost + len(slots) * row_time)
+        yields = (self._chances[slots, None] ** depths).cumsum(1)
+        best = (yields / (times + drafting.waiting_cost * (depths > 0))).argmax(1)
+        if drafting.waiting_cost and self._num_steps % _NAP_STEPS:
+            best *= self._num_blanks[slots] < _PATIENCE
+        return best * self._may_draft[slots]
+
+    def _tree_size(self, depth: int, num_sequences: int) -> int:
+        """A tree grows only into rows that cost little."""
+        drafting = self._drafting
+        full = -(-drafting.max_size * depth // drafting.max_depth)
+        return max(min(full, drafting.rows_per_step_time // num_sequences - 1), depth)
+
+    def _learn(self, slot: int, verdict: Verdict) -> None:
+        self._num_blanks[slot] = 0 if verdict.num_drafted else self._num_blanks[slot] + 1
+        num_hits = len(verdict.token_ids)
+        if num_trials := num_hits + verdict.has_miss:
+            weight = self._weights[slot] * _MEMORY
+            chance = (self._chances[slot] * weight + num_hits) / (weight + num_trials)
+            self._chances[slot], self._weights[slot] = chance, weight + num_trials
+            self._usual_chance += (chance - self._usual_chance) / 32

@@ -1,0 +1,1 @@
+"""Drafters: each guesses what follows a sequence, for the one verifier to check."""

@@ -1,0 +1,119 @@
+"""Recognises a draft's kind from its files, checks that it fits the target, and loads it."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from stoker.checkpoint.files import read_json
+from stoker.checkpoint.hub import resolve_files, resolve_model
+from stoker.checkpoint.weights import Weights, open_weight_file, open_weights
+from stoker.core.config import EngineConfig
+from stoker.core.errors import ModelError
+from stoker.core.speculative import SpeculativeConfig
+from stoker.layers.decoder import Decoder
+from stoker.layers.settings import Settings
+from stoker.layers.source import CheckpointSource, RandomSource, Source
+from stoker.models.eagle import load_eagle
+from stoker.ops.reference import ReferenceOps
+from stoker.worker.blueprint import Blueprint, read_blueprint
+from stoker.worker.drafters.base import ClientDrafter, Drafter
+from stoker.worker.drafters.eagle import Eagle
+from stoker.worker.drafters.heads import Medusa, ReDrafter
+from stoker.worker.drafters.lookahead import LookaheadDrafter
+from stoker.worker.drafters.model import ModelDrafter
+from stoker.worker.drafters.ngram import NgramDrafter
+from stoker.worker.loading import load_decoder
+
+_MEDUSA_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
+_MEDUSA_TENSOR = re.compile(r"(medusa_head\.|)(\d+)\.(\d+)\.weight")
+
+
+def load_drafter(
+    config: SpeculativeConfig, blueprint: Blueprint, target: Decoder, ops: ReferenceOps
+) -> Drafter:
+    if config.mode == "ngram":
+        return NgramDrafter(
+            config.max_draft_len or 10, config.max_ngram_size, config.shares_outputs
+        )
+    if config.mode == "lookahead":
+        return LookaheadDrafter(config.max_draft_len or 4, config.max_ngram_size, config.tree_width)
+    if config.draft_model is None:
+        return ClientDrafter(config.max_draft_len or 10)
+    try:
+        return _load_trained(config, config.draft_model, blueprint, target, ops)
+    except ModelError as error:
+        raise ModelError(f"{config.draft_model} cannot draft for this model. {error}") from None
+
+
+def _load_trained(
+    config: SpeculativeConfig, name: str, blueprint: Blueprint, target: Decoder, ops: ReferenceOps
+) -> Drafter:
+    is_dummy = blueprint.config.load_format == "dummy"
+    folder = resolve_model(name, weights=False)
+    stored = read_json(folder / "config.json")
+    weights = None if is_dummy else _open_weights(name, folder, stored)
+    kind = _kind_of(stored, weights, config.mode)
+    if config.mode not in ("auto", kind):
+        raise ModelError(f"Its files are for the mode {kind}, not {config.mode}.")
+    if kind == "draft_target":
+        return ModelDrafter(_load_model(name, blueprint, ops), config.max_draft_len or 4)
+
+    settings, (vocab_size, hidden_size) = Settings(stored), target.embedding.tokens.shape
+    hidden_key = "target_hidden_size" if "target_hidden_size" in settings else "hidden_size"
+    for key, wanted in (("vocab_size", vocab_size), (hidden_key, hidden_size)):
+        if settings.count(key, wanted) != wanted:
+            raise ModelError(f"Its {key} is {settings.count(key)}, and the target's is {wanted}.")
+    source: Source = RandomSource(ops.device, ops.dtype)
+    if weights is not None:
+        source = CheckpointSource(weights, "", ops.device, ops.dtype)
+    if kind == "eagle":
+        context = blueprint.config.max_seq_len or blueprint.family.max_seq_len
+        return Eagle(config, load_eagle(stored, source, weights, target, ops, context))
+    if kind == "redrafter":
+        return ReDrafter(config, target, source, ops, settings)
+    if weights is None:
+        shape = settings.count("medusa_num_heads"), settings.count("medusa_num_layers", 1)
+        return Medusa(config, target, source, ops, "", shape)
+    # Published configs can count fewer heads than their files hold.
+    found = [match for each in weights.names() if (match := _MEDUSA_TENSOR.fullmatch(each))]
+    if not found:
+        raise ModelError(f"{weights.source} holds no Medusa heads.")
+    return Medusa(config, target, source, ops, found[0][1], (len(found), int(found[0][3])))
+
+
+def _open_weights(name: str, folder: Path, stored: dict) -> Weights:
+    if "medusa_num_heads" in stored:
+        folder = resolve_files(name, _MEDUSA_FILES)
+        for file in _MEDUSA_FILES:
+            if (folder / file).is_file():
+                return open_weight_file(folder / file)
+    return open_weights(resolve_model(name))
+
+
+def _kind_of(stored: dict, weights: Weights | None, asked: str) -> str:
+    if stored.get("model_type") == "recurrent_drafting_drafter":
+        return "redrafter"
+    if "medusa_num_heads" in stored:
+        return "medusa"
+    if weights is not None:
+        return "eagle" if "fc.weight" in weights else "draft_target"
+    return "eagle" if "draft_vocab_size" in stored or asked == "eagle" else "draft_target"
+
+
+def _load_model(name: str, target: Blueprint, ops: ReferenceOps) -> Decoder:
+    draft = read_blueprint(EngineConfig(model=name, load_format=target.config.load_format))
+    ours, theirs = draft.family, target.family
+    if ours.vocab_size != theirs.vocab_size:
+        raise ModelError(
+            f"It has {ours.vocab_size} logits, and the target has {theirs.vocab_size}."
+        )
+    paths = [each.stored.folder / "tokenizer.json" for each in (draft, target)]
+    if all(path.exists() for path in paths):
+        first, second = (read_json(path).get("model", {}).get("vocab") for path in paths)
+        if first != second:
+            raise ModelError("Its tokenizer differs from the target's.")
+    context = target.config.max_seq_len or theirs.max_seq_len
+    if ours.rotary is None and ours.max_seq_len < context:
+        raise ModelError(f"It has {ours.max_seq_len} positions. Lower --max_seq_len to that.")
+    draft = replace(draft, config=replace(draft.config, max_seq_len=context), kv_cache_dtype="auto")
+    return load_decoder(draft, draft.open_source(ops.device, ops.dtype), ops)

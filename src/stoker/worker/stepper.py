@@ -1,0 +1,121 @@
+"""One step on the device: update the tables, draft, run the model, score, sample and verify."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from stoker.core.plan import Plan, StepOutput
+from stoker.ops.operands import Attention
+from stoker.ops.sampling import pack_settings
+from stoker.ops.staging import Download, upload
+from stoker.worker.drafters.base import Drafter
+from stoker.worker.prompt_scores import PromptScorer, score_run
+from stoker.worker.runner import Runner
+from stoker.worker.scoring import BLOCK_ROWS
+from stoker.worker.steering import Reports, Steering
+from stoker.worker.verification import Samples, with_drafts
+
+
+@dataclass(slots=True)
+class LaunchedStep:
+    samples: Samples
+    reports: Reports
+    starts: dict[int, int]  # By slot, for rows with drafts.
+
+
+class Stepper:
+    def __init__(self, runner: Runner, drafter: Drafter | None) -> None:
+        self._runner, self._drafter = runner, drafter
+        self._steering = Steering(runner.ops, runner.logits.shape[1])
+        self._scorer = PromptScorer(min(runner.capacity.max_samples, BLOCK_ROWS))
+        self._layers: list[Attention] = [block.attention for block in runner.model.blocks]
+        self._layers += drafter.attention_layers if drafter else []
+
+    def launch(self, plan: Plan) -> LaunchedStep:
+        runner, drafter = self._runner, self._drafter
+        self._update_tables(plan)
+        drafts = drafter.draft(plan) if drafter and plan.wishes else {}
+        plan = with_drafts(plan, drafts)
+        samples, reports, runs = Samples(plan, drafts), Reports(), self._scorer.runs(plan)
+        num_samples = len(samples.slots)
+        step = runner.stage(plan, scored=[run.indexes for run in runs])
+        runner.forward(step)
+
+        # Last first, and the sampled rows after all: padding overwrites the rows that follow it.
+        end = num_samples + sum(len(run.indexes) for run in runs)
+        for run in reversed(runs):
+            count = len(run.indexes)
+            end -= count
+            logits = runner.logits_of(end, count, runner.ops_for(run.slot, count))
+            reports.readers.insert(0, score_run(run, logits))
+        if self._steering.has_say(samples):
+            logits = runner.logits_of(0, num_samples, step.tail_ops)
+            self._steering.sample(logits, samples, partial(runner.draw, step), reports)
+        else:
+            runner.sample(step, num_samples)
+        samples.tokens = Download(runner.sampled[:num_samples])
+        if drafter:
+            drafter.follow(plan, step.batch, samples, runner.sampled[:num_samples])
+        starts = {int(plan.slots[row]): int(plan.starts[row]) for row in drafts}
+        return LaunchedStep(samples, reports, starts)
+
+    def collect(self, step: LaunchedStep) -> StepOutput:
+        """A step with drafts is collected before the next is launched."""
+        samples, reports = step.samples, step.reports
+        scores = [scores for read in reports.readers for scores in read()]
+        output = StepOutput(samples.tokens.wait()[samples.roots], scores, reports.errors(samples))
+        if samples.drafts and self._drafter:
+            output.verdicts = samples.verdicts()
+            self._close_gaps(step)
+            newest = [
+                (samples.slots[root], samples.tokens_from(root)[-1]) for root in samples.drafts
+            ]
+            slots, tokens = upload(np.array(newest, np.int32).T.copy(), self._runner.ops.device)
+            self._runner.tables.last_sampled[slots] = tokens
+            self._drafter.settle(samples)
+        return output
+
+    def _close_gaps(self, step: LaunchedStep) -> None:
+        """Moves an accepted path's KV to where a plain step would have put it."""
+        moves = [
+            (slot, step.starts[slot] + node, step.starts[slot] + depth)
+            for root, path in step.samples.paths.items()
+            for slot in [int(step.samples.slots[root])]
+            for depth, node in enumerate(path, 1)
+            if node != depth
+        ]
+        if not moves:
+            return
+        ops, tables = self._runner.ops, self._runner.tables
+        page_size = tables.history.shape[1]
+        slots, *places = upload(np.array(moves, np.int64).T.copy(), ops.device)
+        source, target = ((tables.pages[slots, at // page_size], at % page_size) for at in places)
+        tables.history[target] = tables.history[source]
+        for layer in self._layers:
+            ops.move_tokens(layer, source, target)
+
+    def _update_tables(self, plan: Plan) -> None:
+        runner = self._runner
+        device, tables = runner.ops.device, runner.tables
+        if len(plan.page_updates):
+            slots, indexes, pages = upload(np.ascontiguousarray(plan.page_updates.T), device)
+            tables.pages[slots, indexes] = pages
+        if plan.admitted:
+            slots = upload(np.array([slot for slot, _ in plan.admitted], np.int32), device)
+            settings = pack_settings([request for _, request in plan.admitted])
+            tables.settings[slots] = upload(settings, device)
+            for slot, request in plan.admitted:
+                self._steering.admit(slot, request)
+                self._scorer.admit(slot, request)
+            if runner.adapters:
+                runner.adapters.take_changes(plan)
+        if self._drafter:
+            self._drafter.take_changes(plan)
+        if plan.page_copies:
+            sources, targets = upload(np.array(plan.page_copies, np.int64).T.copy(), device)
+            tables.history[targets] = tables.history[sources]
+            for layer in self._layers:
+                cache = layer.cache.view(torch.uint8)
+                cache.index_copy_(1, targets, cache.index_select(1, sources))

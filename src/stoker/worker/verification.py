@@ -1,0 +1,93 @@
+"""The one verifier. The target samples at every node of a draft, as it would have anyway, and the
+path is followed for as long as a child holds the token that was sampled at its parent."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from stoker.core.plan import Plan, Verdict
+from stoker.ops.staging import Download
+
+
+@dataclass(slots=True)
+class Draft:
+    """Tokens that may follow a sequence's newest, which is node 0. Parents come first."""
+
+    token_ids: list[int]
+    parents: list[int]
+
+    @classmethod
+    def chain(cls, token_ids: list[int]) -> "Draft":
+        return cls(token_ids, list(range(len(token_ids))))
+
+
+def with_drafts(plan: Plan, drafts: dict[int, Draft]) -> Plan:
+    """`drafts` are by row. Each joins its row, which had one token."""
+    rows = [row for row in sorted(drafts) if drafts[row].token_ids]
+    if not rows:
+        return plan
+    sizes = [len(drafts[row].token_ids) for row in rows]
+    places = np.repeat(np.cumsum(plan.lengths)[rows], sizes)
+    token_ids = np.insert(plan.token_ids, places, [t for r in rows for t in drafts[r].token_ids])
+    lengths = plan.lengths.copy()
+    lengths[rows] += np.array(sizes, np.int32)
+    trees = {row: [-1, *drafts[row].parents] for row in rows}
+    return replace(plan, lengths=lengths, token_ids=token_ids, trees=trees)
+
+
+class Samples:
+    """A step's sampled positions, in order: one for a plain row, and one for each draft node."""
+
+    def __init__(self, plan: Plan, drafts: dict[int, Draft]) -> None:
+        counts = plan.samples.astype(np.intp)
+        for row, parents in plan.trees.items():
+            counts[row] = len(parents)
+        firsts = np.cumsum(counts) - counts
+        self.slots = np.repeat(plan.slots, counts)
+        self.roots = firsts[plan.samples]
+        self.drafts = {int(firsts[row]): draft for row, draft in drafts.items()}  # By their roots.
+        self.tokens: Download  # Set once they have been drawn.
+
+    @cached_property
+    def paths(self) -> dict[int, list[int]]:
+        """For each draft's root, the nodes that were accepted after it. Waits for the device."""
+        paths = {}
+        for root, draft in self.drafts.items():
+            path, node = [], 0
+            for child, (token, parent) in enumerate(
+                zip(draft.token_ids, draft.parents, strict=True), 1
+            ):
+                if parent == node and token == self._token_ids[root + node]:
+                    path.append(node := child)
+            paths[root] = path
+        return paths
+
+    def is_kept(self, index: int) -> bool:
+        return index not in self._rejected
+
+    def tokens_from(self, root: int) -> list[int]:
+        """All that the sequence gains in this step."""
+        return [self._token_ids[root + node] for node in (0, *self.paths.get(root, ()))]
+
+    def verdicts(self) -> dict[int, Verdict]:
+        verdicts = {}
+        for root, draft in self.drafts.items():
+            last = (self.paths[root] or [0])[-1]
+            verdict = Verdict(
+                self.tokens_from(root)[1:], len(draft.token_ids), last in draft.parents
+            )
+            verdicts[int(self.slots[root])] = verdict
+        return verdicts
+
+    @cached_property
+    def _token_ids(self) -> list[int]:
+        return self.tokens.wait().tolist()
+
+    @cached_property
+    def _rejected(self) -> set[int]:
+        return {
+            root + node
+            for root, draft in self.drafts.items()
+            for node in set(range(1, len(draft.token_ids) + 1)).difference(self.paths[root])
+        }

@@ -1,0 +1,161 @@
+"""Every drafter leaves the target's tokens as they were, and drafts what its layout says."""
+
+import shutil
+
+import pytest
+
+import stoker
+from stoker import ConfigError, ModelError, RequestError, SamplingParams, SpeculativeConfig
+from stoker.worker.drafters.base import Drafter
+from tests.support.folders import edit_json
+from tests.support.oracle import generate, start_llm
+
+TREE = [[0], [1], [2], [0, 0], [0, 1], [1, 0], [0, 0, 0]]
+OPTIONS = [
+    {},
+    {"temperature": 0.4, "seed": 3},
+    {"repetition_penalty": 0.3},
+    {"no_repeat_ngram_size": 4, "logprobs": 1, "stop_token_ids": [5], "min_tokens": 20},
+]
+
+
+def config_for(name, drafts):
+    kind, _, shape = name.partition(" ")
+    if kind in ("ngram", "lookahead"):
+        return {"ngram": stoker.NGramDecodingConfig, "lookahead": stoker.LookaheadDecodingConfig}[
+            kind
+        ]()
+    shapes = {"": {}, "static": {"tree_paths": TREE}, "dynamic": {"tree_width": 3}}
+    return SpeculativeConfig(draft_model=drafts[kind], **shapes[shape])
+
+
+@pytest.fixture
+def rounds(monkeypatch, free_drafts):
+    """Records each sequence's tokens and their draft."""
+    draft, seen = Drafter.draft, []
+
+    def record(self, plan):
+        drafts = draft(self, plan)
+        seen.extend((plan.wishes[row].tokens.tolist(), each) for row, each in drafts.items())
+        return drafts
+
+    monkeypatch.setattr(Drafter, "draft", record)
+    return seen
+
+
+def run(llm, prompts, options):
+    results = llm.generate(prompts, SamplingParams(max_tokens=40, **options), use_tqdm=False)
+    outputs = [result.outputs[0] for result in results]
+    return [(x.token_ids, x.finish_reason, [list(p) for p in x.logprobs or ()]) for x in outputs]
+
+
+@pytest.fixture(scope="module")
+def plain(fitted):
+    with start_llm(fitted.target) as llm:
+        return [run(llm, fitted.prompts, options) for options in OPTIONS]
+
+
+TRAINED = [
+    "medusa",
+    "medusa static",
+    "redrafter dynamic",
+    "eagle static",
+    "eagle3",
+    "eagle3 dynamic",
+]
+
+
+@pytest.mark.parametrize("name", ["ngram", "lookahead", "model", *TRAINED])
+def test_the_output_is_the_targets_own(fitted, plain, rounds, name):
+    limits = {"page_size": 4, "cache_tokens": 140, "max_seq_len": 64, "max_num_tokens": 40}
+    config = config_for(name, fitted.drafts)
+    with start_llm(fitted.target, speculative_config=config, **limits) as llm:
+        assert [run(llm, fitted.prompts, options) for options in OPTIONS] == plain
+        stats = llm.stats()
+    assert 20 < stats.total_accepted_tokens < 0.9 * stats.total_drafted_tokens
+    assert stats.num_used_pages == 0
+    is_tree = any(len(set(draft.parents)) < len(draft.parents) for _, draft in rounds)
+    assert is_tree == (" " in name or name == "lookahead")
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_drafts_are_those_of_a_plain_transcription(fitted, rounds, name):
+    limits = {"page_size": 4, "max_num_tokens": 30, "reuse": False}
+    with start_llm(
+        fitted.target, speculative_config=config_for(name, fitted.drafts), **limits
+    ) as llm:
+        generate(llm, fitted.prompts[:3], 22)
+    transcription, depths = fitted.transcriptions[name.partition(" ")[0]], set()
+    for ids, draft in rounds[::2]:
+        paths = [[]]
+        for token, parent in zip(draft.token_ids, draft.parents, strict=True):
+            paths.append([*paths[parent], token])
+        depths.add(len(max(paths, key=len)))
+        for parent in set(draft.parents):
+            children = [path[-1] for path in paths[1:] if path[:-1] == paths[parent]]
+            assert (
+                children
+                == transcription.after(ids, paths[parent]).topk(len(children)).indices.tolist()
+            )
+    assert max(depths) >= 3
+
+
+def test_a_draft_model_samples_with_the_targets_noise(fitted, rounds):
+    config = stoker.DraftTargetDecodingConfig(speculative_model_dir=fitted.target)
+    params = SamplingParams(max_tokens=30, temperature=2.0, presence_penalty=1.0)
+    with start_llm(fitted.target, speculative_config=config, max_num_tokens=8) as llm:
+        for result in llm.generate(fitted.prompts[:2], params, use_tqdm=False):
+            assert result.accepted_tokens == result.drafted_tokens > 15
+
+
+def test_a_clients_drafts_are_verified(fitted, plain):
+    (tokens, _, _), prompt = plain[0][0], fitted.prompts[0]
+    guess = [*tokens[:9], tokens[9] ^ 1, *tokens[10:]]
+    params = SamplingParams(max_tokens=40, draft_token_ids=guess)
+    with start_llm(
+        fitted.target, speculative_config=SpeculativeConfig(mode="draft_tokens_external")
+    ) as llm:
+        result = llm.generate(prompt, params, use_tqdm=False)
+    assert result.outputs[0].token_ids == tokens
+    assert 7 <= result.accepted_tokens < result.drafted_tokens
+    with start_llm(fitted.target) as llm, pytest.raises(RequestError, match="speculates"):
+        llm.generate(prompt, params)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "changes", "cause"),
+    [
+        ("eagle3", "medusa", {}, "for the mode eagle"),
+        ("eagle", "auto", {"hidden_size": 64}, "hidden_size is 64"),
+        (
+            "eagle3",
+            "auto",
+            {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 9]}},
+            "has 7",
+        ),
+        ("eagle3", "auto", {"draft_vocab_size": 50}, "lm_head.weight has shape"),
+        ("model", "auto", {"vocab_size": 65}, "65 logits"),
+    ],
+)
+def test_a_draft_that_does_not_fit_is_refused(fitted, tmp_path, name, mode, changes, cause):
+    folder = shutil.copytree(fitted.drafts[name], tmp_path / "draft")
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(ModelError, match=f"cannot draft for this model.*{cause}"):
+        start_llm(
+            fitted.target, speculative_config=SpeculativeConfig(mode=mode, draft_model=folder)
+        )
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"mode": "eagle"}, "draft_model"),
+        ({"mode": "ngram", "draft_model": "a"}, "no use"),
+        ({"mode": "ngram", "max_draft_len": 64}, "max_draft_len"),
+        ({"draft_model": "a", "tree_paths": [[0, 1]]}, "not its parent"),
+        ({"mode": "mtp"}, "DeepSeek"),
+    ],
+)
+def test_bad_settings_are_refused(options, cause):
+    with pytest.raises(ConfigError, match=cause):
+        SpeculativeConfig(**options)

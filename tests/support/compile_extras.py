@@ -1,0 +1,33 @@
+"""Compiles the kernels of trees, adapters and masks for an absent card: `python -m ... CARD`."""
+
+import json
+import sys
+
+from msgspec import structs
+
+from stoker.core.lora import LoraConfig
+from stoker.core.status import Drafting
+from stoker.layers.adapters import Banks
+from stoker.ops.reference import StepSize
+from stoker.worker.adapters import Adapters
+from stoker.worker.runner import Runner, empty_plan
+from tests.support.cross_compile import CARDS, weightless_runner
+
+card = CARDS[sys.argv[1]]
+plain = weightless_runner(card, fp8=card.hopper)
+config, banks = LoraConfig(), Banks(plain.model, ["embed_tokens", "q_proj"])
+banks.allocate(config.num_units)
+costs = {"cost": 0, "waiting_cost": 0, "rows_per_step_time": 1}
+trees = Drafting(max_depth=2, max_size=4, max_step_tokens=8, **costs)
+capacity = structs.replace(plain.capacity, drafting=trees)
+runner = Runner(plain.model, plain.ops, capacity, adapters=Adapters(banks, config, 1))
+
+
+def work():
+    step = runner._stage(empty_plan(), StepSize(32, 32, True), (), is_adapted=True)
+    runner.trunk(runner.model, step)
+    runner.ops.mask_logits(runner.logits, step.sample_slots, step.sample_slots[:, None])
+
+
+kernels = runner.ops.gpu.compile(work)
+print(json.dumps([k and (k.name, k.metadata.shared <= card.shared_bytes) for k in kernels]))
