@@ -34,12 +34,6 @@ def server(smollm):
         assert "Traceback" not in server.log
 
 
-@pytest.fixture
-def client(server):
-    with grpcclient.InferenceServerClient(server.grpc_target) as client:
-        yield client
-
-
 @pytest.fixture(params=[httpclient, grpcclient], ids=["http", "grpc"])
 def either(request, server):
     module = request.param

@@ -117,6 +117,19 @@ def test_model_yaml_reads_the_same_with_tabs_and_quoted_numbers(root):
     assert expected[0].replicas[0].kv_cache_config.max_tokens == 16384
 
 
+def test_an_older_postprocessing_may_pass_logprobs_through(root):
+    declared = '{{ name: "{}" data_type: TYPE_FP32 dims: -1 }}'.format
+    append(root / "postprocessing" / "config.pbtxt", f"input {declared('CUM_LOG_PROBS')}")
+    ensemble = root / "ensemble" / "config.pbtxt"
+    last_map = 'output_map { key: "OUTPUT"'
+    passed = f'output_map {{ key: "OUT_CUM_LOG_PROBS" value: "score" }} {last_map}'
+    ensemble.write_text(
+        ensemble.read_text().replace(last_map, passed) + f"output {declared('score')}"
+    )
+    assert read_models(root, "postprocessing")[0].signature.inputs["CUM_LOG_PROBS"].is_optional
+    assert read_models(root, "ensemble")[0].signature.outputs["score"].role == "cum_log_probs"
+
+
 def test_other_kinds_of_model_are_refused(root):
     fill(root, "tensorrt_llm_bls", "draft_model_name:small")
     append(root / "llmapi" / "1" / "model.yaml", "pipeline_parallel_size: 2\n")

@@ -41,12 +41,6 @@ def server(root):
         assert "Traceback" not in server.log
 
 
-@pytest.fixture
-def client(server):
-    with grpcclient.InferenceServerClient(server.grpc_target) as client:
-        yield client
-
-
 def states(server):
     rows = server.call("/v2/repository/index", b"")[1]
     return {(row["name"], row.get("version")): row.get("state") for row in rows}
@@ -153,6 +147,10 @@ def test_a_second_model_has_its_own_queue_and_gives_its_memory_back(server, clie
             status, reply = server.call(path, ask)
             assert status == 503 and "Exceeds maximum queue size" in reply["error"]
             assert server.generate("ensemble", **ASK)["text_output"] == " w3 w4 w5"
+            assert server.scrape()("nv_inference_request_failure", model="llmapi") == 1
+            client.unload_model("llmapi")
+            assert states(server)["llmapi", "1"] == "UNLOADING"
+            client.load_model("llmapi")  # While the old engine still has requests to finish.
         finally:
             engine.resume()
         assert first.result()[0] == 200

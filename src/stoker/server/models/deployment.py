@@ -109,7 +109,7 @@ class Deployment:
             await self.publish()
 
     def _fits(self, coming: Sequence[ModelSpec], leaving: Sequence[Entry]) -> bool:
-        new = [(s, c) for s in coming for c in s.replicas if not self._pool.find(_key(s, c))]
+        new = [(s, c) for s in coming for c in s.replicas if not self._reusable(s, c)]
         old = [engine for entry in leaving for engine in entry.engines]
         return self.budgets.fits(new, old, self._pool.engines)
 
@@ -126,8 +126,14 @@ class Deployment:
             raise ModelError(str(error)) from None
         return entries
 
+    def _reusable(self, spec: ModelSpec, config: EngineConfig) -> EngineProcess | None:
+        """Never one that only drains, since some front ends may have let go of it already."""
+        entries = (entry for entry in self.serving.get(spec.name, ()) if not entry.is_held)
+        engines = (engine for entry in entries for engine in entry.engines)
+        return next((engine for engine in engines if engine.key == _key(spec, config)), None)
+
     def _obtain(self, spec: ModelSpec, config: EngineConfig) -> EngineProcess:
-        engine = self._pool.find(_key(spec, config))
+        engine = self._reusable(spec, config)
         if engine is None:
             budgeted = self.budgets.apply(spec.name, config)
             engine = self._pool.find_unused(budgeted) or self._pool.start(budgeted, spec.batching)

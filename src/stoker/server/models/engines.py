@@ -49,9 +49,6 @@ class EnginePool:
         self.engines.append(EngineProcess(wiring.engine_id, config, child))
         return self.engines[-1]
 
-    def find(self, key: object) -> EngineProcess | None:
-        return next((each for each in self.engines if each.key == key and each.num_users), None)
-
     def find_unused(self, config: EngineConfig) -> EngineProcess | None:
         """One that was started ahead of its model."""
         return next((e for e in self.engines if e.key is None and e.config == config), None)

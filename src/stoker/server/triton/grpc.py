@@ -13,7 +13,13 @@ from tritonclient.grpc import service_pb2
 from stoker.core.errors import ConfigError, StokerError
 from stoker.protocols.job import Json, sendable
 from stoker.protocols.triton import grpc_codec
-from stoker.protocols.triton.errors import message_of, no_settings, no_shared_memory, status_of
+from stoker.protocols.triton.errors import (
+    UnsupportedError,
+    message_of,
+    no_settings,
+    no_shared_memory,
+    status_of,
+)
 from stoker.protocols.triton.inference import Send
 from stoker.protocols.triton.tensors import Output
 from stoker.server.activity import Activity
@@ -83,6 +89,8 @@ class GrpcServer:
             return {"config": await service.model_config(call.name, call.version)}
 
         async def index(call: Any) -> Json:
+            if call.repository_name:
+                raise UnsupportedError("repository_name is not supported. Leave it out.")
             return {"models": await service.index(only_ready=call.ready)}
 
         async def load(call: Any) -> Json:

@@ -30,7 +30,7 @@ _EXTENSIONS = (
     *("model_configuration", "binary_tensor_data", "parameters", "statistics"),
 )
 # Clients send these with every request, as zero or false.
-_IDLE_PARAMETERS = ("priority", "sequence_id", "sequence_start", "sequence_end")
+_IDLE_PARAMETERS = ("timeout", "priority", "sequence_id", "sequence_start", "sequence_end")
 # The last data is itself marked as final, so there is never an empty response to enable.
 _MET_PARAMETERS = ("triton_enable_empty_final_response",)
 
@@ -137,7 +137,7 @@ class Service:
         arrival, name = perf_counter(), route.model.spec.name
         try:
             rows, wanted = _read(route, request, mode)
-            timeout_seconds, headers = self._read_parameters(request, rows)
+            timeout_seconds, headers = self._read_parameters(route, request, rows)
         except RequestError as error:
             count_failure(route, error, arrival)
             raise
@@ -173,13 +173,15 @@ class Service:
                 ticket.output_seconds = inference.output_seconds
 
     def _read_parameters(
-        self, request: InferRequest, rows: list[Row]
+        self, route: Route, request: InferRequest, rows: list[Row]
     ) -> tuple[float, dict[str, str]]:
         timeout_us = _check.integer("timeout", request.parameters.get("timeout", 0), 0, 2**64)
+        may_time_out = route.engine and route.engine.spec.queue.allows_shorter_timeout
+        used = ("timeout", *_MET_PARAMETERS) if may_time_out else _MET_PARAMETERS
         unused = [
             name
             for name, value in request.parameters.items()
-            if name not in ("timeout", *_MET_PARAMETERS) and (value or name not in _IDLE_PARAMETERS)
+            if name not in used and (value or name not in _IDLE_PARAMETERS)
         ]
         if any(row.scalar(f"{GUIDE}_type") and row.words("stop_words") for row in rows):
             unused.append("stop")  # It could only cut a grammar's output short.
