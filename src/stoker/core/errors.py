@@ -30,4 +30,4 @@ class EngineError(StokerError):
 
 
 class OutputError(EngineError):
-    """One request's own grammar or logits processor failed while it ran. The engine goes on."""
+    """One request's own grammar, logits processor or adapter failed. The engine goes on."""

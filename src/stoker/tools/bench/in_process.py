@@ -113,7 +113,7 @@ def measure(
         params = [params_by_len[request.output_len] for request in batch]
         if concurrency is None:
             return llm.generate(prompts, params, use_tqdm=False)
-        return asyncio.run(_run_as_users(llm, prompts, params, concurrency))
+        return asyncio.run(run_as_users(llm, prompts, params, concurrency))
 
     if warmup:
         run(_warmup_requests(requests[0], warmup, info))
@@ -149,7 +149,7 @@ def measure(
     )
 
 
-async def _run_as_users(
+async def run_as_users(
     llm: "LLM", prompts: list[str | list[int]], params: list[SamplingParams], num_users: int
 ) -> list["RequestOutput"]:
     """Each user sends its next request as soon as its last one has finished."""
