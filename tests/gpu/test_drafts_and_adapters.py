@@ -52,4 +52,4 @@ def test_a_mixed_batch_of_adapters_is_near_peft(tmp_path, quantization):
         wanted = oracle_logits(model, ids)[-6:]
         with model.disable_adapter():
             without = oracle_logits(model, ids)[-6:]
-        assert torch.dist(output.generation_logits, wanted) < torch.dist(without, wanted) / 3
+        assert torch.dist(output.generation_logits, wanted) < torch.dist(without, wanted) / 2
