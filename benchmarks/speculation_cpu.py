@@ -31,8 +31,8 @@ if __name__ == "__main__":
                 seconds, tokens = time.perf_counter() - start, result.outputs[0].token_ids
                 plain_seconds, plain_tokens = plain.setdefault(task, (seconds, tokens))
                 print(
-                    f"{name:<12}{task:<8}{len(tokens)} tokens, {len(tokens) / seconds:5.1f} a second "
-                    f"with the prompt, {plain_seconds / seconds:.2f}x; accepted "
+                    f"{name:<12}{task:<8}{len(tokens)} tokens, {len(tokens) / seconds:5.1f} "
+                    f"a second with the prompt, {plain_seconds / seconds:.2f}x; accepted "
                     f"{result.accepted_tokens} of {result.drafted_tokens}; "
                     f"{'the same' if tokens == plain_tokens else 'DIFFERENT'} output"
                 )

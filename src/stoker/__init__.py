@@ -32,6 +32,7 @@ if TYPE_CHECKING:
         NGramDecodingConfig,
         SpeculativeConfig,
     )
+    from stoker.models.registry import register_model
 
 __version__ = "0.1.0"
 
@@ -63,6 +64,7 @@ __all__ = [
     "StokerError",
     "ThinkingParams",
     "__version__",
+    "register_model",
 ]
 
 # Light ones first.
@@ -74,6 +76,7 @@ _HOMES = (
     "api.outputs",
     "api.llm",
     "api.model_runner",
+    "models.registry",
 )
 
 

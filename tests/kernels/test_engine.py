@@ -26,7 +26,9 @@ from stoker.worker import runner
 from stoker.worker.startup import load_worker
 from tests.support.adapters import save_adapter
 from tests.support.fake_worker import Transcript
+from tests.support.families import CONFIGS, save_random_model
 from tests.support.folders import edit_json
+from tests.support.logits import worker_logits
 
 
 @pytest.fixture
@@ -62,6 +64,17 @@ def test_padded_steps_give_the_references_tokens(config):
     tokens = generate(config, kernel_ops)
     assert len(tokens) == 14
     assert tokens == generate(config, ReferenceOps)
+
+
+# Between them: windows, capped scores, normed heads and results, ALiBi and a squared ReLU.
+@pytest.mark.parametrize("name", ["gemma2", "gemma3", "bloom", "nemotron"])
+def test_other_families_give_the_references_logits(config, name, tmp_path):
+    save_random_model(CONFIGS[name], tmp_path)
+    config, ids = replace(config, model=str(tmp_path)), list(range(5, 27))
+    got, wanted = (
+        worker_logits(load_worker(config, ops), ids, last=1) for ops in (kernel_ops, ReferenceOps)
+    )
+    torch.testing.assert_close(got, wanted, atol=2e-2, rtol=0)
 
 
 def steer(config, ops):

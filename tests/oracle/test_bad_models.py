@@ -18,13 +18,23 @@ def folder(tiny_llama, tmp_path):
     [
         ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.*LlamaForCausalLM"),
         ({"architectures": None, "model_type": "mamba"}, "'mamba'.*not supported"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not supported"),
         ({"hidden_act": "mish"}, "hidden_act 'mish' is not supported"),
         ({"hidden_size": None}, "lacks hidden_size"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers must be"),
         ({"num_key_value_heads": 3}, "4 attention heads do not fit 3"),
         ({"intermediate_size": 96}, r"gate_proj.weight has shape \[128, 64\].*\[96, 64\]"),
         ({"num_hidden_layers": 3}, "lack the tensor model.layers.2"),
+        ({"num_hidden_layers": 1}, r"hold model.layers.1.* and 6 more, for which config"),
+        ({"architectures": ["FalconForCausalLM"], "alibi": True}, "sets alibi to True"),
+        (
+            {
+                "architectures": ["MistralForCausalLM"],
+                "num_key_value_heads": 2,
+                "layer_types": ["x"],
+            },
+            "layer_types needs",
+        ),
         ({"hidden_size": 2**16, "intermediate_size": 2**24}, "weights need .* GiB.*smaller model"),
     ],
 )

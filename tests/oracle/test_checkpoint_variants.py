@@ -55,6 +55,15 @@ def test_head_dim_that_is_not_the_hidden_size_over_the_heads(folder):
     assert_logprob(folder, -5.3644)
 
 
+@pytest.mark.parametrize(
+    ("window", "expected"), [(3, -11.4719), (4, -10.4970), (5, UNEDITED), (None, UNEDITED)]
+)
+def test_a_window_includes_the_current_token(folder, window, expected):
+    mistral = {"architectures": ["MistralForCausalLM"], "model_type": "mistral"}
+    edit_json(folder / "config.json", sliding_window=window, **mistral)
+    assert_logprob(folder, expected)
+
+
 @pytest.mark.parametrize(("factor", "expected"), [(1, UNEDITED), (2, -0.3045)])
 def test_a_stored_head_is_used_though_the_config_says_tied(folder, factor, expected):
     def add_head(tensors):

@@ -4,82 +4,14 @@ import random
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config, GPTNeoXConfig, LlamaConfig
+from transformers import Gemma3Config
 
+from stoker import SamplingParams
+from tests.support.families import CONFIGS, phi3_long, save_random_model
 from tests.support.folders import edit_json, edited_copy
 from tests.support.oracle import assert_greedy, generate, oracle_logits, start_llm, stoker_logits
 
-COMMON = {"vocab_size": 128, "initializer_range": 0.2, "bos_token_id": None, "eos_token_id": None}
-SHAPE = {
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "max_position_embeddings": 128,
-}
-
-
-def llama(**changes):
-    return LlamaConfig(**COMMON | SHAPE | changes)
-
-
-def scaled_llama(rope_type, **parameters):
-    return llama(rope_parameters={"rope_type": rope_type, "rope_theta": 1000.0} | parameters)
-
-
-def yarn(**parameters):
-    return scaled_llama("yarn", factor=4.0, original_max_position_embeddings=32, **parameters)
-
-
-def neox(**changes):
-    return GPTNeoXConfig(**COMMON | SHAPE | changes)
-
-
-def gpt2(**changes):
-    return GPT2Config(**COMMON | {"n_embd": 64, "n_layer": 3, "n_head": 4} | changes)
-
-
-CONFIGS = {
-    "llama": llama(),
-    "llama-grouped-queries": llama(num_key_value_heads=2),
-    "llama-one-kv-head": llama(num_key_value_heads=1),
-    "llama-tied": llama(tie_word_embeddings=True),
-    "llama-head-dim": llama(head_dim=24, num_key_value_heads=2),
-    "llama-biases": llama(attention_bias=True, mlp_bias=True),
-    "llama-gelu": llama(hidden_act="gelu", rms_norm_eps=0.01),
-    "rope-linear": scaled_llama("linear", factor=4.0),
-    "rope-llama3": scaled_llama(
-        "llama3",
-        factor=8.0,
-        low_freq_factor=1.0,
-        high_freq_factor=4.0,
-        original_max_position_embeddings=32,
-    ),
-    "rope-yarn": yarn(),
-    "rope-yarn-ramp": yarn(beta_fast=4.0, beta_slow=0.5, truncate=False, attention_factor=1.3),
-    "rope-yarn-mscale": yarn(mscale=2.0, mscale_all_dim=0.5),
-    "neox-parallel": neox(),
-    "neox-serial": neox(use_parallel_residual=False),
-    "neox-whole-rotary": neox(rotary_pct=1.0, rotary_emb_base=500),
-    "neox-tied-no-bias": neox(tie_word_embeddings=True, attention_bias=False, hidden_act="relu"),
-    "gpt2": gpt2(),
-    "gpt2-scaled-by-depth": gpt2(scale_attn_by_inverse_layer_idx=True),
-    "gpt2-unscaled": gpt2(scale_attn_weights=False, n_inner=80, activation_function="gelu"),
-    "gpt2-untied": gpt2(tie_word_embeddings=False, layer_norm_epsilon=0.01),
-}
 PROMPTS = [random.Random(length).choices(range(128), k=length) for length in (1, 9, 70)]
-
-
-@torch.no_grad()
-def save_random_model(config, folder):
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(config).eval()
-        for weight in model.parameters():
-            if weight.ndim == 1:  # Norms start at one and biases at zero, which would hide faults.
-                weight.add_(0.2 * torch.randn_like(weight))
-    model.save_pretrained(folder)
-    return model
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -90,6 +22,27 @@ def test_logits_and_tokens_equal_transformers(name, tmp_path):
     with start_llm(tmp_path, page_size=8, max_num_tokens=32) as llm:
         for prompt, output in zip(PROMPTS, generate(llm, PROMPTS, 12), strict=True):
             assert_greedy(oracle, prompt, output)
+        reusing = llm.generate(PROMPTS[-1][:60], SamplingParams(max_tokens=4), use_tqdm=False)
+        assert reusing.cached_tokens == 56
+        assert_greedy(oracle, PROMPTS[-1][:60], list(reusing.outputs[0].token_ids))
+
+
+@pytest.mark.parametrize(("context", "length"), [(32, 20), (128, 70)])
+def test_long_rope_follows_the_context(context, length, tmp_path):
+    oracle, prompt = save_random_model(phi3_long(original=32), tmp_path), PROMPTS[-1][:length]
+    with start_llm(tmp_path, max_seq_len=context) as llm:
+        assert_greedy(oracle, prompt, generate(llm, [prompt], 12)[0])
+
+
+def test_the_text_model_of_a_gemma_with_vision(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision = sizes | {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    config = Gemma3Config(
+        text_config=CONFIGS["gemma3"].to_dict(), vision_config=vision, mm_tokens_per_image=4
+    )
+    oracle = save_random_model(config, tmp_path)
+    expected = oracle_logits(oracle, PROMPTS[-1])
+    torch.testing.assert_close(stoker_logits(tmp_path, PROMPTS[-1]), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["rope-linear", "rope-llama3", "rope-yarn"])

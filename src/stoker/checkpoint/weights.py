@@ -22,6 +22,7 @@ class Weights:
     def __init__(self, source: Path, readers: _Readers) -> None:
         self.source = source
         self._readers = readers
+        self._read: set[str] = set()
 
     def __contains__(self, name: object) -> bool:
         return name in self._readers
@@ -29,12 +30,16 @@ class Weights:
     def names(self) -> list[str]:
         return list(self._readers)
 
+    def unread(self) -> list[str]:
+        return [name for name in self._readers if name not in self._read]
+
     def read(self, name: str) -> torch.Tensor:
         """A CPU tensor in its stored dtype. Every read of a name shares memory: do not write."""
         if name not in self._readers:
             raise ModelError(
                 f"{self.source} has no tensor {name}. Check that config.json belongs to it."
             )
+        self._read.add(name)
         try:
             return self._readers[name]()
         except (SafetensorError, RuntimeError) as error:

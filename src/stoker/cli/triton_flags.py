@@ -98,7 +98,6 @@ class TritonFlags:
     log_file: Annotated[Path | None, _flag("Append the log here.", metavar="FILE")] = None
     log_verbose: _Idle = None
     trace_config: _Idle = None
-    draft_model: _Idle = None
     target_model: _Idle = None
     backend_config: _Idle = None
     backend_directory: _Idle = None
@@ -111,7 +110,7 @@ class TritonFlags:
     def server_options(self, host: str, port: int, num_frontends: int | None) -> ServerOptions:
         from stoker.server.restrictions import read_restrictions
 
-        for name in ("trace_config", "draft_model", "target_model"):
+        for name in ("trace_config", "target_model"):
             if getattr(self, name):
                 raise ConfigError(f"{_spelt(name)} is not supported. Leave it out.")
         if idle := [_spelt(name) for name in _NO_EFFECT if getattr(self, name)]:

@@ -1,1 +1,23 @@
-"""The parts that models are made of."""
+"""The parts that model families share. These names are public, for families of your own."""
+
+from stoker.layers.alibi import alibi_slopes
+from stoker.layers.block import Block
+from stoker.layers.decoder import Embedding, Family, split_heads
+from stoker.layers.formats import reorder_outputs
+from stoker.layers.rotary import read_rotary
+from stoker.layers.settings import Settings
+from stoker.layers.source import Source
+from stoker.ops.operands import Norm
+
+__all__ = [
+    "Block",
+    "Embedding",
+    "Family",
+    "Norm",
+    "Settings",
+    "Source",
+    "alibi_slopes",
+    "read_rotary",
+    "reorder_outputs",
+    "split_heads",
+]

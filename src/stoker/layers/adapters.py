@@ -181,10 +181,10 @@ class AdaptedOps:
         return getattr(self._ops, name)
 
     def embed(self, embedding: Embedding, batch: Batch) -> Tensor:
-        x = self._ops.embed(embedding, batch)
+        x = embedding.tokens.index_select(0, batch.token_ids)
         if (bank := self._banks.get(embedding)) is not None:
             self._ops.add_low_rank(x, batch.token_ids, bank, self._work)
-        return x
+        return embedding.finish(x, batch)
 
     def linear(self, x: Activations, linear: Linear) -> Activations:
         if (bank := self._banks.get(linear)) is None:

@@ -6,9 +6,11 @@ output travels as `(delta, residual)`, so that the next norm does the addition.
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
+from stoker.layers.rotary import Rotary
 from stoker.ops.operands import Activations, Attention, Batch, Fp8Input, Linear, Norm
 from stoker.ops.reference import ReferenceOps
 
@@ -23,6 +25,18 @@ class Block:
     mlp_in: Linear
     mlp_out: Linear
     parallel: bool = False  # The MLP reads the block's input, not attention's result.
+    head_norms: tuple[Norm, Norm] | None = None  # For each head of the queries, and of the keys.
+    result_norms: tuple[Norm, Norm] | None = None  # For attention's result, and the MLP's.
+    rotary: Rotary | None = None  # In place of the family's.
+
+    @property
+    def norms(self) -> tuple[Norm, ...]:
+        return (
+            self.attention_norm,
+            self.mlp_norm,
+            *(self.head_norms or ()),
+            *(self.result_norms or ()),
+        )
 
     @property
     def linears(self) -> tuple[Linear, ...]:
@@ -31,7 +45,7 @@ class Block:
     @property
     def kind(self) -> Hashable:
         """Blocks of one kind launch the same kernels."""
-        return tuple(
+        return self.attention.window, *(
             (x.weight.dtype, x.weight.shape, x.bias is None, x.packed and x.packed.kind)
             for x in self.linears
         )
@@ -40,7 +54,10 @@ class Block:
         self, delta: Tensor | None, residual: Tensor, batch: Batch
     ) -> tuple[Activations, Tensor]:
         x, residual = batch.ops.add_norm(delta, residual, self.attention_norm)
-        return batch.ops.attention(batch.ops.linear(x, self.qkv), self.attention, batch), residual
+        qkv = batch.ops.linear(x, self.qkv)
+        if self.head_norms is not None:
+            batch.ops.norm_heads(qkv, self.attention.heads, *self.head_norms)
+        return batch.ops.attention(qkv, self.attention, batch), residual
 
     def finish(
         self, mixed: Activations, residual: Tensor, ops: ReferenceOps
@@ -49,6 +66,13 @@ class Block:
             x, residual = ops.add_norm(None, residual, self.mlp_norm)
             attended = ops.linear(mixed, self.attention_out)
             return attended + ops.linear(ops.linear(x, self.mlp_in), self.mlp_out), residual
+        if self.result_norms is not None:
+            first, second = self.result_norms
+            delta: Tensor | None = _normed(ops.linear(mixed, self.attention_out), first, ops)
+            x, residual = ops.add_norm(delta, residual, self.mlp_norm)
+            return _normed(
+                ops.linear(ops.linear(x, self.mlp_in), self.mlp_out), second, ops
+            ), residual
         delta = ops.linear_onto(mixed, self.attention_out, residual)
         x, residual = ops.add_norm(delta, residual, self.mlp_norm)
         return ops.linear_onto(ops.linear(x, self.mlp_in), self.mlp_out, residual), residual
@@ -59,8 +83,12 @@ class Block:
         self.mlp_norm.output_format = self.mlp_in.input_format
         self.attention.output_format = _if_static(self.attention_out.input_format)
         self.mlp_in.output_format = _if_static(self.mlp_out.input_format)
-        if not self.parallel:
+        if not self.parallel and self.result_norms is None:
             self.attention_out.reader = self.mlp_out.reader = "norm"
+
+
+def _normed(x: Tensor, norm: Norm, ops: ReferenceOps) -> Any:
+    return ops.add_norm(None, x, norm)[0]
 
 
 def _if_static(wanted: Fp8Input | None) -> Fp8Input | None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ class Embedding:
     tokens: Tensor  # [vocabulary, hidden]
     positions: Tensor | None = None  # [context, hidden], where positions are learned
     names: tuple[str, ...] = ()  # Theirs in a checkpoint.
+    scale: float = 1.0
+    norm: Norm | None = None
 
     @classmethod
     def load(cls, source: Source, hidden_size: int, rows: dict[str, int]) -> "Embedding":
@@ -30,15 +32,20 @@ class Embedding:
 
     def named_tensors(self) -> dict[str, Tensor]:
         tables = [self.tokens] if self.positions is None else [self.tokens, self.positions]
-        return dict(zip(self.names, tables, strict=True))
+        return dict(zip(self.names, tables, strict=True)) | (
+            self.norm.named_tensors() if self.norm else {}
+        )
 
     def __call__(self, batch: Batch) -> Tensor:
-        x = self.tokens.index_select(0, batch.token_ids)
-        return (
-            x
-            if self.positions is None
-            else x + self.positions.index_select(0, batch.path_positions)
-        )
+        return self.finish(self.tokens.index_select(0, batch.token_ids), batch)
+
+    def finish(self, x: Tensor, batch: Batch) -> Tensor:
+        """All that follows the lookup."""
+        if self.scale != 1:
+            x *= torch.tensor(self.scale, dtype=x.dtype).item()  # Rounded, as in training.
+        if self.positions is not None:
+            x += self.positions.index_select(0, batch.path_positions)
+        return x if self.norm is None else cast(Tensor, batch.ops.add_norm(None, x, self.norm)[0])
 
 
 @dataclass(eq=False)
@@ -47,6 +54,7 @@ class Decoder:
     blocks: list[Block]
     norm: Norm
     head: Linear
+    logit_cap: float | None = None
     # For drafters: where every token's input to a block, or the last norm's result, is copied to.
     taps: dict[Block | Norm, list[Tensor]] = field(default_factory=dict)
 
@@ -81,7 +89,12 @@ class Decoder:
     ) -> None:
         """The rest, for whichever rows of `attend`'s result are sampled."""
         x, _ = ops.add_norm(*self.blocks[-1].finish(mixed, residual, ops), self.norm)
+        self.apply_head(x, ops, logits)
+
+    def apply_head(self, x: Activations, ops: ReferenceOps, logits: Tensor) -> None:
         ops.logits(x, self.head, logits)
+        if self.logit_cap is not None:
+            logits.div_(self.logit_cap).tanh_().mul_(self.logit_cap)
 
 
 class Family(ABC):
@@ -95,7 +108,15 @@ class Family(ABC):
     rotary: Rotary | None = None
     tied: bool
     head_name = "lm_head"
+    head_bias = False
+    logit_cap: float | None = None
+    defaults: ClassVar[dict[str, Any]] = {}  # For keys that a config leaves out.
+    unused_prefixes: tuple[str, ...] = ()  # Any other weight that is not read is an error.
     base_prefix: str  # Checkpoints saved without a head leave this off every name.
+
+    @classmethod
+    def settings_of(cls, config: dict[str, Any]) -> Settings:
+        return Settings(cls.defaults | config)
 
     @abstractmethod
     def __init__(self, config: Settings) -> None: ...
@@ -113,8 +134,13 @@ class Family(ABC):
         """A stored head that differs from the embedding is used, even if the config says tied."""
         if self.tied and not source.stores_linear(self.head_name):
             origin = Origin({self.head_name: self.vocab_size})
-            return Linear(embedding.tokens, reader="sampler", origin=origin)
-        head = source.linear({self.head_name: self.vocab_size}, self.hidden_size)
+            bias = (
+                source.tensor(f"{self.head_name}.bias", self.vocab_size) if self.head_bias else None
+            )
+            return Linear(embedding.tokens, bias, reader="sampler", origin=origin)
+        head = source.linear(
+            {self.head_name: self.vocab_size}, self.hidden_size, bias=self.head_bias
+        )
         head.reader = "sampler"
         if self.tied and not head.is_quantized and torch.equal(head.weight, embedding.tokens):
             head.weight = embedding.tokens

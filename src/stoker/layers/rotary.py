@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -10,16 +11,31 @@ from stoker.core.errors import ModelError
 from stoker.layers.settings import Settings
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rotary:
     frequencies: Tensor  # [rotated dims / 2]
     magnitude: float
     max_positions: int
+    short: "Rotary | None" = None  # LongRoPE's, for a context within its own `max_positions`.
+
+    def for_context(self, context: int) -> "Rotary":
+        """One choice serves every sequence, since cached keys cannot change as they grow."""
+        return self.short if self.short and context <= self.short.max_positions else self
 
     def table(self, num_positions: int, device: torch.device) -> Tensor:
         positions = torch.arange(num_positions, dtype=torch.float32, device=device)
         angles = positions[:, None] * self.frequencies.to(device)
         return torch.cat([angles.cos(), angles.sin()], 1) * self.magnitude
+
+
+class RotaryTables:
+    """Layers that turn alike share a table."""
+
+    def __init__(self, context: int, num_positions: int, device: torch.device) -> None:
+        self._table = cache(lambda each: each.for_context(context).table(num_positions, device))
+
+    def of(self, rotary: Rotary | None) -> Tensor | None:
+        return None if rotary is None else self._table(rotary)
 
 
 def read_rotary(config: Settings, head_dim: int, *, theta: float, share: float = 1.0) -> Rotary:
@@ -38,10 +54,12 @@ def read_rotary(config: Settings, head_dim: int, *, theta: float, share: float =
     kind = rope.text("rope_type", rope.text("type", "default"))
     if kind == "default":
         return Rotary(frequencies, 1.0, context)
+    if kind in ("longrope", "su"):
+        return _long_rope(rope, frequencies, original, context)
     if kind not in ("linear", "llama3", "yarn"):
         raise ModelError(
             f"config.json: RoPE scaling {kind!r} is not supported. "
-            "Stoker runs linear, llama3 and yarn."
+            "Stoker runs linear, llama3, yarn and longrope."
         )
     factor = rope.number("factor", context / original if kind == "yarn" else None)
     if factor == 0:
@@ -59,6 +77,16 @@ def read_rotary(config: Settings, head_dim: int, *, theta: float, share: float =
         _yarn_magnitude(rope, factor),
         max(context, int(original * factor)),
     )
+
+
+def _long_rope(rope: Settings, frequencies: Tensor, original: int, context: int) -> Rotary:
+    factor = max(rope.number("factor", context / original), 1)
+    magnitude = rope.number("attention_factor", math.sqrt(1 + math.log(factor, max(original, 2))))
+    short, long = (
+        frequencies / torch.tensor(rope.numbers(f"{each}_factor", len(frequencies)))
+        for each in ("short", "long")
+    )
+    return Rotary(long, magnitude, context, Rotary(short, magnitude, original))
 
 
 def _yarn_ramp(rope: Settings, dim: int, theta: float, original: int) -> Tensor:

@@ -10,6 +10,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "relu": "relu",
+    "relu2": "relu2",
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
@@ -25,6 +26,19 @@ class Settings:
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
+
+    def get(self, key: str) -> dict[str, Any] | None:
+        """An object as it stands, for `replace`."""
+        return self._get(key, {}, (dict,), "an object") or None
+
+    def replace(self, **changes: Any) -> "Settings":
+        return Settings(self._values | changes)
+
+    def refuse(self, *keys: str) -> None:
+        """For settings that would change the mathematics in a way that is not implemented."""
+        for key in keys:
+            if value := self._values.get(key):
+                raise ModelError(f"config.json sets {key} to {value!r}, which is not supported.")
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self._get(key, default, (int, float), "a positive whole number")
@@ -43,6 +57,25 @@ class Settings:
 
     def text(self, key: str, default: str | None = None) -> str:
         return self._get(key, default, (str,), "a string")
+
+    def numbers(self, key: str, length: int) -> list[float]:
+        values = self._get(key, None, (list,), "a list")
+        if len(values) != length or not all(type(x) in (int, float) and x > 0 for x in values):
+            raise ModelError(f"config.json: {key} must be {length} positive numbers.")
+        return values
+
+    def windows(self, slides: list[bool]) -> list[int | None]:
+        """Each layer's `sliding_window`. `slides` says which have one, if `layer_types` won't."""
+        if "layer_types" in self:
+            kinds = self._get("layer_types", None, (list,), "a list")
+            known = ("sliding_attention", "full_attention")
+            if len(kinds) != len(slides) or any(kind not in known for kind in kinds):
+                raise ModelError(
+                    f"config.json: layer_types needs {' or '.join(known)} for each layer."
+                )
+            slides = [kind == known[0] for kind in kinds]
+        window = self.count("sliding_window") if "sliding_window" in self else None
+        return [window if each else None for each in slides]
 
     def section(self, key: str) -> "Settings":
         return Settings(self._get(key, {}, (dict,), "an object"))

@@ -12,6 +12,8 @@ from stoker.core.errors import ModelError
 from stoker.layers.formats import merge_linears, reorder_outputs, set_matrix
 from stoker.ops.operands import Activation, Attention, Heads, Linear, Norm, Origin
 
+_MASKS = (".attn.bias", ".attention.bias")  # Causal masks, which older checkpoints saved.
+
 
 class Source(ABC):
     """Hands out layers by their checkpoint names, on the model's device and in its dtype."""
@@ -26,12 +28,20 @@ class Source(ABC):
     def stores_linear(self, name: str) -> bool:
         return False
 
+    def refuse_left_overs(self, unused_prefixes: tuple[str, ...]) -> None:  # noqa: B027
+        """Called once a whole model has been read."""
+
     def attention(self, name: str, heads: Heads, score_scale: float) -> Attention:
         return Attention(heads, score_scale, name=name)
 
-    def norm(self, name: str, width: int, eps: float, *, centered: bool = False) -> Norm:
+    def norm(
+        self, name: str, width: int, eps: float, *, centered: bool = False, offset: float = 0
+    ) -> Norm:
+        """`offset` is added to the stored weight, in float32, where 16 bits would lose it."""
         bias = self.tensor(f"{name}.bias", width) if centered else None
-        return Norm(self.tensor(f"{name}.weight", width), eps, bias, centered, name=name)
+        weight = self.tensor(f"{name}.weight", width)
+        weight = weight.float() + offset if offset else weight
+        return Norm(weight, eps, bias, centered, name=name, offset=offset)
 
     def linear(
         self,
@@ -54,6 +64,13 @@ class Source(ABC):
         merged = self.linear({gate: outputs, up: outputs}, inputs, bias=bias, activation=activation)
         merged.gated = True
         return reorder_outputs(merged, torch.arange(2 * outputs).view(2, -1).T.flatten())
+
+    def grouped_qkv(self, name: str, heads: Heads, inputs: int, *, bias: bool) -> Linear:
+        """From a layer that keeps each KV head's queries, key and value together."""
+        stored = self.linear({name: sum(heads.widths)}, inputs, bias=bias)
+        groups = torch.arange(sum(heads.widths)).view(heads.num_kv, -1, heads.dim)
+        by_role = [groups[:, :-2], groups[:, -2], groups[:, -1]]
+        return reorder_outputs(stored, torch.cat([rows.flatten() for rows in by_role]))
 
     def _part(self, name: str, outputs: int, inputs: int, bias: bool, transposed: bool) -> Linear:
         if transposed:
@@ -115,7 +132,27 @@ class CheckpointSource(Source):
         self._layers = {name.rpartition(".")[0] for name in weights.names()}
 
     def stores_linear(self, name: str) -> bool:
-        return name in self._layers
+        return name in self._layers and (
+            f"{name}.bias" not in self._weights or self._count_in(name) > 1
+        )
+
+    def refuse_left_overs(self, unused_prefixes: tuple[str, ...]) -> None:
+        left = [
+            name
+            for name in self._weights.unread()
+            if name.endswith((".weight", ".bias", ".qweight", ".weight_packed"))
+            and not name.endswith(_MASKS)
+            and not name.startswith((*unused_prefixes, "medusa_head."))
+        ]
+        if left:
+            more = f" and {len(left) - 3} more" if len(left) > 3 else ""
+            raise ModelError(
+                f"The weights hold {', '.join(left[:3])}{more}, for which config.json has no "
+                "place. Check that the config and the weights are of the same model."
+            )
+
+    def _count_in(self, layer: str) -> int:
+        return sum(name.rpartition(".")[0] == layer for name in self._weights.names())
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         stored = self._read(name)

@@ -1,10 +1,7 @@
 """GPT-NeoX and Pythia: LayerNorm, RoPE on part of each head, attention and MLP side by side."""
 
-import torch
-
 from stoker.layers.block import Block
 from stoker.layers.decoder import Embedding, Family, split_heads
-from stoker.layers.formats import reorder_outputs
 from stoker.layers.rotary import read_rotary
 from stoker.layers.settings import Settings
 from stoker.layers.source import Source
@@ -41,12 +38,11 @@ class GptNeox(Family):
 
     def block(self, source: Source, index: int) -> Block:
         layer, hidden, bias = f"gpt_neox.layers.{index}", self.hidden_size, self.attention_bias
-        qkv = source.linear({f"{layer}.attention.query_key_value": 3 * hidden}, hidden, bias=bias)
-        # The checkpoint keeps each head's query, key and value together.
-        by_role = torch.arange(3 * hidden).view(-1, 3, self.heads.dim).transpose(0, 1).flatten()
         return Block(
             attention_norm=self._norm(source, f"{layer}.input_layernorm"),
-            qkv=reorder_outputs(qkv, by_role),
+            qkv=source.grouped_qkv(
+                f"{layer}.attention.query_key_value", self.heads, hidden, bias=bias
+            ),
             attention=source.attention(f"{layer}.attention", self.heads, self.heads.dim**-0.5),
             attention_out=source.linear({f"{layer}.attention.dense": hidden}, hidden, bias=bias),
             mlp_norm=self._norm(source, f"{layer}.post_attention_layernorm"),

@@ -1,15 +1,12 @@
-"""Llama: RMSNorm, grouped-query attention with RoPE, and a gated MLP."""
+"""Llama: RMSNorm, grouped-query attention with RoPE, and a gated MLP. Its kin override a part."""
 
-from stoker.layers.block import Block
-from stoker.layers.decoder import Embedding, Family, split_heads
-from stoker.layers.rotary import read_rotary
-from stoker.layers.settings import Settings
-from stoker.layers.source import Source
-from stoker.ops.operands import Norm
+from stoker.layers import Block, Embedding, Family, Norm, Settings, Source, read_rotary, split_heads
+from stoker.ops.operands import Linear
 
 
 class Llama(Family):
     base_prefix = "model."
+    mlp_norm_name = "post_attention_layernorm"
 
     def __init__(self, config: Settings) -> None:
         self.vocab_size = config.count("vocab_size")
@@ -23,46 +20,63 @@ class Llama(Family):
             config.count("num_key_value_heads", num_heads),
             config.count("head_dim") if "head_dim" in config else None,
         )
-        self.rotary = read_rotary(config, self.heads.dim, theta=config.number("rope_theta", 1e4))
+        theta, share = config.number("rope_theta", 1e4), config.number("partial_rotary_factor", 1)
+        self.rotary = read_rotary(config, self.heads.dim, theta=theta, share=share)
         self.max_seq_len = self.rotary.max_positions
+        self.score_scale = self.heads.dim**-0.5
+        self.windows: list[int | None] = [None] * self.num_layers
         self.eps = config.number("rms_norm_eps", 1e-6)
         self.activation = config.activation("hidden_act", "silu")
-        self.attention_bias = config.flag("attention_bias", False)
+        self.qkv_bias = self.attention_bias = config.flag("attention_bias", False)
         self.mlp_bias = config.flag("mlp_bias", False)
         self.tied = config.flag("tie_word_embeddings", False)
 
     def embedding(self, source: Source) -> Embedding:
-        rows = {"model.embed_tokens.weight": self.vocab_size}
+        rows = {f"{self.base_prefix}embed_tokens.weight": self.vocab_size}
         return Embedding.load(source, self.hidden_size, rows)
 
     def block(self, source: Source, index: int) -> Block:
-        layer = f"model.layers.{index}"
-        norm = source.norm(f"{layer}.input_layernorm", self.hidden_size, self.eps)
-        return self.layer(source, layer, norm, qkv_inputs=self.hidden_size)
+        layer = f"{self.base_prefix}layers.{index}"
+        norm = self.norm(source, f"{layer}.input_layernorm", self.hidden_size)
+        block = self.layer(source, layer, norm, qkv_inputs=self.hidden_size)
+        block.attention.window = self.windows[index]
+        return block
+
+    def final_norm(self, source: Source) -> Norm:
+        return self.norm(source, f"{self.base_prefix}norm", self.hidden_size)
 
     def layer(self, source: Source, layer: str, attention_norm: Norm, qkv_inputs: int) -> Block:
         attn, mlp, hidden = f"{layer}.self_attn", f"{layer}.mlp", self.hidden_size
-        q, k, v = self.heads.widths
+        mixed = self.heads.widths[0]
         return Block(
             attention_norm=attention_norm,
-            qkv=source.linear(
-                {f"{attn}.q_proj": q, f"{attn}.k_proj": k, f"{attn}.v_proj": v},
-                qkv_inputs,
-                bias=self.attention_bias,
+            qkv=self.qkv(source, attn, qkv_inputs),
+            attention=source.attention(attn, self.heads, self.score_scale),
+            attention_out=source.linear(
+                {f"{attn}.o_proj": hidden}, mixed, bias=self.attention_bias
             ),
-            attention=source.attention(attn, self.heads, self.heads.dim**-0.5),
-            attention_out=source.linear({f"{attn}.o_proj": hidden}, q, bias=self.attention_bias),
-            mlp_norm=source.norm(f"{layer}.post_attention_layernorm", hidden, self.eps),
-            mlp_in=source.gated_linear(
-                f"{mlp}.gate_proj",
-                f"{mlp}.up_proj",
-                self.mlp_size,
-                hidden,
-                bias=self.mlp_bias,
-                activation=self.activation,
-            ),
+            mlp_norm=self.norm(source, f"{layer}.{self.mlp_norm_name}", hidden),
+            mlp_in=self.mlp_in(source, mlp),
             mlp_out=source.linear({f"{mlp}.down_proj": hidden}, self.mlp_size, bias=self.mlp_bias),
         )
 
-    def final_norm(self, source: Source) -> Norm:
-        return source.norm("model.norm", self.hidden_size, self.eps)
+    def norm(self, source: Source, name: str, width: int) -> Norm:
+        return source.norm(name, width, self.eps)
+
+    def head_norms(self, source: Source, block: Block) -> tuple[Norm, Norm]:
+        query, key = (f"{block.attention.name}.{x}_norm" for x in "qk")
+        return self.norm(source, query, self.heads.dim), self.norm(source, key, self.heads.dim)
+
+    def qkv(self, source: Source, name: str, inputs: int) -> Linear:
+        outputs = {f"{name}.{x}_proj": n for x, n in zip("qkv", self.heads.widths, strict=True)}
+        return source.linear(outputs, inputs, bias=self.qkv_bias)
+
+    def mlp_in(self, source: Source, name: str) -> Linear:
+        return source.gated_linear(
+            f"{name}.gate_proj",
+            f"{name}.up_proj",
+            self.mlp_size,
+            self.hidden_size,
+            bias=self.mlp_bias,
+            activation=self.activation,
+        )

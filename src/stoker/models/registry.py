@@ -1,30 +1,74 @@
-"""Which family runs a config."""
+"""Which family runs a config: a built-in one, or one from a call or another package."""
 
+from importlib.metadata import entry_points
 from typing import Any
 
-from stoker.core.errors import ModelError
-from stoker.layers.decoder import Family
-from stoker.layers.settings import Settings
+from stoker.core.checks import quoted
+from stoker.core.errors import ConfigError, ModelError
+from stoker.layers import Family
+from stoker.models.falcon import Bloom, Falcon
+from stoker.models.gemma import Gemma, Gemma2, Gemma3, Gemma3WithVision
 from stoker.models.gpt2 import Gpt2
 from stoker.models.gpt_neox import GptNeox
+from stoker.models.gptj import GptJ
 from stoker.models.llama import Llama
+from stoker.models.mistral import Mistral
+from stoker.models.nemotron import Nemotron
+from stoker.models.phi import Phi, Phi3
+from stoker.models.qwen import Qwen2, Qwen3
+
+ENTRY_POINT_GROUP = "stoker.models"
 
 # By `model_type`: the family, and the names that `architectures` may give it.
-_FAMILIES: dict[str, tuple[type[Family], list[str]]] = {
+_BUILT_IN: dict[str, tuple[type[Family], list[str]]] = {
     "llama": (Llama, ["LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel"]),
+    "mistral": (Mistral, ["MistralForCausalLM", "MistralModel"]),
+    "qwen2": (Qwen2, ["Qwen2ForCausalLM", "Qwen2Model"]),
+    "qwen3": (Qwen3, ["Qwen3ForCausalLM", "Qwen3Model"]),
+    "gemma": (Gemma, ["GemmaForCausalLM"]),
+    "gemma2": (Gemma2, ["Gemma2ForCausalLM"]),
+    "gemma3_text": (Gemma3, ["Gemma3ForCausalLM"]),
+    "gemma3": (Gemma3WithVision, ["Gemma3ForConditionalGeneration"]),
+    "phi": (Phi, ["PhiForCausalLM"]),
+    "phi3": (Phi3, ["Phi3ForCausalLM"]),
+    "nemotron": (Nemotron, ["NemotronForCausalLM"]),
+    "falcon": (Falcon, ["FalconForCausalLM"]),
+    "bloom": (Bloom, ["BloomForCausalLM", "BloomModel"]),
+    "gptj": (GptJ, ["GPTJForCausalLM"]),
     "gpt_neox": (GptNeox, ["GPTNeoXForCausalLM"]),
     "gpt2": (Gpt2, ["GPT2LMHeadModel", "GPT2Model"]),
 }
+_registered: dict[str, type[Family]] = {}
+
+
+def register_model(architecture: str, family: type[Family]) -> None:
+    """Run models whose config.json names `architecture` with `family`, in this process."""
+    if not (isinstance(family, type) and issubclass(family, Family)):
+        raise ConfigError(f"{architecture} needs a subclass of Family, not {quoted(family)}.")
+    _registered[architecture] = family
 
 
 def find_family(config: dict[str, Any]) -> Family:
+    family = _family_for(config)
+    return family(family.settings_of(config))
+
+
+def _family_for(config: dict[str, Any]) -> type[Family]:
     named = config.get("architectures")
-    architecture = named[0] if isinstance(named, list) and named else named
-    for model_type, (family, architectures) in _FAMILIES.items():
+    architecture = str(named[0] if isinstance(named, list) and named else named)
+    if architecture in _registered:
+        return _registered[architecture]
+    for model_type, (family, architectures) in _BUILT_IN.items():
         if architecture in architectures if named else config.get("model_type") == model_type:
-            return family(Settings(config))
-    supported = ", ".join(architectures[0] for _, architectures in _FAMILIES.values())
+            return family
+    installed = entry_points(group=ENTRY_POINT_GROUP)
+    if architecture in installed.names:
+        register_model(architecture, installed[architecture].load())
+        return _registered[architecture]
+    supported = [names[0] for _, names in _BUILT_IN.values()] + sorted(
+        {*_registered, *installed.names}
+    )
     raise ModelError(
-        f"The architecture {architecture or config.get('model_type')!r} in config.json is not "
-        f"supported. Choose a model of one of these: {supported}."
+        f"The architecture {quoted(architecture if named else config.get('model_type'))} in "
+        f"config.json is not supported. Choose a model of one of these: {', '.join(supported)}."
     )

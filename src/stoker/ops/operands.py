@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +87,11 @@ class Norm:
     centered: bool = False
     output_format: Fp8Input | None = None
     name: str = ""  # In a checkpoint.
+    offset: float = 0  # How much less than `weight` a checkpoint holds.
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        bias = {} if self.bias is None else {f"{self.name}.bias": self.bias}
+        return {f"{self.name}.weight": self.weight - self.offset} | bias
 
 
 class Heads(NamedTuple):
@@ -112,6 +117,15 @@ class Attention:
     # [2, pages, kv heads, page size, stored width]: keys, then values. See `ops.kv_cache`.
     cache: Tensor = field(default_factory=lambda: torch.empty(0))
     name: str = ""  # What a checkpoint keeps its KV scales under.
+    window: int | None = None  # The positions that a token sees, its own among them.
+    score_cap: float | None = None  # Scores become `cap * tanh(score / cap)`.
+    slopes: Tensor | None = (
+        None  # [query heads], float32: what a score loses for each position back
+    )
+
+    @property
+    def is_plain(self) -> bool:
+        return self.window is None and self.score_cap is None and self.slopes is None
 
     @property
     def has_narrow_cache(self) -> bool:
@@ -163,6 +177,7 @@ class Batch:
     tables: SlotTables
     attention_work: Any  # From `ops.plan_attention`, and read only by `ops.attention`.
     tree: Tree | None = None
+    prepared: dict[int, Any] = field(default_factory=dict)  # What one layer leaves for later ones.
 
     @property
     def path_positions(self) -> Tensor:

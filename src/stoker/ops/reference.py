@@ -25,11 +25,13 @@ from stoker.ops.operands import (
     Bank,
     Batch,
     Fp8Input,
+    Heads,
     Linear,
     Norm,
     Quantized,
     SlotTables,
 )
+from stoker.ops.scores import attend_row
 from stoker.ops.staging import Staging
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -37,6 +39,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
 }
 
 
@@ -112,6 +115,12 @@ class ReferenceOps:
         if norm.bias is not None:
             x = x + norm.bias
         return self.emit(x, norm.output_format), residual
+
+    def norm_heads(self, qkv: Tensor, heads: Heads, query_norm: Norm, key_norm: Norm) -> None:
+        """RMSNorm on each head of the queries and of the keys, in place."""
+        for part, norm in zip(qkv.split(heads.widths, 1), (query_norm, key_norm), strict=False):
+            x = part.float().unflatten(1, (-1, heads.dim))
+            part.copy_(F.rms_norm(x, [heads.dim], norm.weight.float(), norm.eps).flatten(1))
 
     def linear(self, x: Activations, linear: Linear) -> Any:
         """A `Quantized` when the layer has an output format, and otherwise a tensor."""
@@ -197,14 +206,9 @@ class ReferenceOps:
             pages = batch.tables.pages[slot, : -(-end // page_size)]
             held = from_cache(_indexable(cache)[:, pages].view(cache.dtype))
             keys, values = held.transpose(1, 2).flatten(2, 3)[:, None, :, :end]
-            mixed[row] = F.scaled_dot_product_attention(
-                q[None, row].transpose(1, 2),
-                keys,
-                values,
-                batch.visible(row, start),
-                scale=attention.score_scale * scales[0],
-                enable_gqa=True,
-            )[0].transpose(0, 1)
+            queries, scale = q[None, row].transpose(1, 2), attention.score_scale * scales[0]
+            result = attend_row(queries, keys, values, scale, attention, batch, row)
+            mixed[row] = result[0].transpose(0, 1)
             first += length
         return self.emit(mixed.flatten(1) * scales[1], attention.output_format)
 

@@ -50,8 +50,7 @@ def copy_text(stored: StoredModel, tokenizer: str | None, folder: Path) -> None:
 
 
 def norm_tensors(*norms: Norm) -> dict[str, Tensor]:
-    weights = {f"{norm.name}.weight": norm.weight for norm in norms}
-    return weights | {f"{norm.name}.bias": norm.bias for norm in norms if norm.bias is not None}
+    return {name: x for norm in norms for name, x in norm.named_tensors().items()}
 
 
 def kv_scale_tensors(attention: Attention) -> dict[str, Tensor]:

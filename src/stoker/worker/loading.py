@@ -11,6 +11,7 @@ from stoker.core.schemes import KV_CACHE_RANGES, Scheme
 from stoker.layers.block import Block
 from stoker.layers.decoder import Decoder, Embedding, Family
 from stoker.layers.formats import needs_input_range, quantize_linear, without_fp4_inputs
+from stoker.layers.rotary import RotaryTables
 from stoker.layers.source import CountingSource, Source
 from stoker.ops.cpu.matmul import has_half_weight_gemm
 from stoker.ops.operands import Attention, Linear
@@ -55,15 +56,15 @@ def load_blocks(
 ) -> Iterator[Block]:
     """Each in its final formats, with its fusions chosen."""
     family, kv_cache_dtype = blueprint.family, blueprint.kv_cache_dtype
-    num_positions = max(blueprint.config.max_seq_len or family.max_seq_len, ROW_LENGTH)
-    rotary = family.rotary.table(num_positions, source.device) if family.rotary else None
+    context = blueprint.config.max_seq_len or family.max_seq_len
+    tables = RotaryTables(context, max(context, ROW_LENGTH), source.device)
     scheme = blueprint.scheme_to_apply
     if scheme and not multiplies_fp4:
         scheme = without_fp4_inputs(scheme)
     calibration = None
     for index in range(family.num_layers):
         block = family.block(source, index)
-        block.attention.rotary = rotary
+        block.attention.rotary = tables.of(block.rotary or family.rotary)
         _convert_kv_scales(block.attention, blueprint)
         lacks_kv_scales = kv_cache_dtype != "auto" and block.attention.kv_scales is None
         if index == 0 and (lacks_kv_scales or (scheme and needs_input_range(scheme))):
@@ -101,7 +102,9 @@ def load_decoder(blueprint: Blueprint, source: Source, ops: ReferenceOps) -> Dec
     if not ops.multiplies_fp4:
         _keep_inputs_wide(head)
     ops.prepare(head)
-    return Decoder(embedding, blocks, family.final_norm(source), head)
+    norm = family.final_norm(source)
+    source.refuse_left_overs(family.unused_prefixes)
+    return Decoder(embedding, blocks, norm, head, logit_cap=family.logit_cap)
 
 
 def _quantize(linear: Linear, scheme: Scheme, input_amax: torch.Tensor | None, warn: bool) -> None:

@@ -49,7 +49,8 @@ class CpuOps(ReferenceOps):
     def add_norm(
         self, delta: Tensor | None, residual: Tensor, norm: Norm
     ) -> tuple[Activations, Tensor]:
-        if norm.output_format is not None or (norm.bias is not None and not norm.centered):
+        is_odd = norm.weight.dtype != self.dtype or (norm.bias is not None and not norm.centered)
+        if norm.output_format is not None or is_odd:
             return super().add_norm(delta, residual, norm)
         if self.dtype == torch.float32 and not norm.centered:
             return _add_rms_norm(delta, residual, norm), residual
@@ -91,10 +92,14 @@ class CpuOps(ReferenceOps):
     def attention(self, qkv: Tensor, attention: Attention, batch: Batch) -> Activations:
         if attention.has_narrow_cache:
             return super().attention(qkv, attention, batch)
-        if isinstance(batch.attention_work, list):  # Still the plan's rows, in the first layer.
+        if self.dtype != torch.float32 and not attention.is_plain:
+            return super().attention(qkv, attention, batch)
+        # Layers that turn alike share all the indexes of a step.
+        if (prepared := batch.prepared.get(id(attention.rotary))) is None:
             method = DirectAttention if self.dtype == torch.float32 else GatheredAttention
-            batch.attention_work = method(batch.attention_work, attention, batch)
-        mixed = batch.attention_work.run(qkv, attention)
+            prepared = method(batch.attention_work, attention, batch)
+            batch.prepared[id(attention.rotary)] = prepared
+        mixed = prepared.run(qkv, attention)
         if attention.output_format is None and mixed.dtype == self.dtype:
             return mixed
         return self.emit(mixed, attention.output_format)

@@ -9,6 +9,8 @@ Every index is worked out once a step and shared by all layers. Small arrays go 
 calls cost less than PyTorch's.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -16,6 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker.ops.operands import Attention, Batch, Heads
+from stoker.ops.scores import attend_row
 
 Floats = NDArray[np.float32]
 Indexes = NDArray[np.int64]
@@ -26,6 +29,7 @@ class DirectAttention:
         self, rows: list[tuple[int, int, int]], attention: Attention, batch: Batch
     ) -> None:
         """`rows` are (slot, start, length), and `attention` is any one of the layers."""
+        self._batch = replace(batch, prepared={})  # A copy, which does not refer back to this.
         page_size = attention.cache.shape[3]
         page_table, positions = batch.tables.pages.numpy(), batch.positions.numpy()
         indexes, self._new_offsets = np.divmod(positions.astype(np.int64), page_size)
@@ -75,9 +79,13 @@ class DirectAttention:
             if mask is not None:
                 k = _join_pages(keys[pages].swapaxes(2, 3), mask.shape[1])
                 v = _join_pages(values[pages], mask.shape[1])
-            result = F.scaled_dot_product_attention(
-                q, k, v, mask, is_causal=mask is None, scale=attention.score_scale, enable_gqa=True
-            )
+            scale = attention.score_scale
+            if attention.is_plain:
+                result = F.scaled_dot_product_attention(
+                    q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True
+                )
+            else:
+                result = attend_row(q, k, v, scale, attention, self._batch, tokens)
             mixed[tokens] = result[0].transpose(0, 1).flatten(1).numpy()
         return torch.from_numpy(mixed)
 
@@ -145,8 +153,23 @@ class _Decodes:
         queries = heads[:, : attention.heads.num_query] * attention.score_scale
         scores = self._keys.add_up(keys, queries.take(self._token_of_page, 0).ravel())
         weights, bags = scores.ravel()[self._visible_scores], self._values
+        if not attention.is_plain:
+            weights = self._adjusted(weights, attention)
         weights -= np.maximum.reduceat(weights, bags.starts).repeat(bags.sizes)
         np.exp(weights, out=weights)
         mixed = bags.add_up(values, weights)
         mixed /= np.add.reduceat(weights, bags.starts)[:, None]
         return mixed.reshape(len(self.tokens), -1)
+
+    def _adjusted(self, scores: Floats, attention: Attention) -> Floats:
+        bags = self._values
+        distances = (bags.starts + bags.sizes - 1).repeat(bags.sizes) - np.arange(len(scores))
+        if (cap := attention.score_cap) is not None:
+            scores = np.tanh(scores / cap) * cap
+        if attention.slopes is not None:
+            scores -= (
+                np.tile(attention.slopes.numpy(), len(self.tokens)).repeat(bags.sizes) * distances
+            )
+        if attention.window is not None:
+            scores[distances >= attention.window] = -np.inf
+        return scores

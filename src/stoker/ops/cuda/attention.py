@@ -175,6 +175,7 @@ class AttentionLauncher:
             part_weights,
             page_table.shape[1],
             *_gains(attention),
+            *_adjustments(attention),
             **_shape(attention),
             OPERAND=_TRITON_TYPES[self._operand_dtype(attention)],
             BLOCK_M=tactic.block_m,
@@ -235,6 +236,7 @@ class AttentionLauncher:
             *sizes,
             gain,
             value_gain,
+            *_adjustments(attention),
             **_shape(attention),
             OPERAND=_TRITON_TYPES[operand],
             BLOCK_M=tactic.block_m,
@@ -264,6 +266,10 @@ def _gains(attention: Attention) -> tuple[float, float, float]:
     """What multiplies scores, and keys and values on their way into the cache."""
     key_scale, value_scale = attention.cache_scales
     return attention.score_scale * key_scale * math.log2(math.e), 1 / key_scale, 1 / value_scale
+
+
+def _adjustments(attention: Attention) -> tuple[Tensor | None, int, float]:
+    return attention.slopes, attention.window or 0, attention.score_cap or 0
 
 
 def _shape(attention: Attention) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from stoker.ops.operands import (
     Bank,
     Batch,
     Fp8Input,
+    Heads,
     Linear,
     Norm,
     Quantized,
@@ -102,6 +103,11 @@ class CudaOps(ReferenceOps):
             **_row_settings(residual.shape[1]),
         )
         return result, residual
+
+    def norm_heads(self, qkv: Tensor, heads: Heads, query_norm: Norm, key_norm: Norm) -> None:
+        grid = (len(qkv), triton.cdiv(heads.num_query + heads.num_kv, 8))
+        weights = (query_norm.weight, key_norm.weight)
+        self.gpu.launch(rowwise.norm_heads, grid, qkv, *weights, query_norm.eps, *heads, 8)
 
     def linear(self, x: Activations, linear: Linear, out: Tensor | None = None) -> Any:
         if linear.input_format is not None and not isinstance(x, Quantized):

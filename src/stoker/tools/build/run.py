@@ -98,12 +98,15 @@ def _write_weights(
     # FP4 activations keep their scales, for whichever GPU runs the engine.
     blocks = load_blocks(blueprint, source, embedding, multiplies_fp4=True)
     for block in export.with_progress(blocks, family.num_layers, "Packing"):
-        tensors = export.norm_tensors(block.attention_norm, block.mlp_norm)
+        tensors = export.norm_tensors(*block.norms)
         tensors |= export.kv_scale_tensors(block.attention)
         writer.add(tensors | dict(x for y in block.linears for x in _layer_tensors(y, manifest)))
     tensors, head = export.norm_tensors(family.final_norm(source)), family.head(source, embedding)
     if head.weight is not embedding.tokens:
         tensors |= dict(_layer_tensors(head, manifest))
+    elif head.bias is not None:
+        tensors[f"{family.head_name}.bias"] = head.bias
+    source.refuse_left_overs(family.unused_prefixes)
     writer.add(tensors)
     writer.finish()
 

@@ -13,6 +13,7 @@ from stoker.core.errors import ConfigError, ModelError
 from stoker.core.schemes import Scheme
 from stoker.layers.block import Block
 from stoker.layers.formats import needs_input_range, round_to_nearest, set_input_scale, stored_rows
+from stoker.layers.rotary import RotaryTables
 from stoker.ops.numbers import real_weights, round_matrix
 from stoker.ops.operands import Linear
 from stoker.tools.export import kv_scale_tensors, norm_tensors, stored_dtype
@@ -74,24 +75,24 @@ class Quantizer:
         family, recipe = self.blueprint.family, self._recipe
         source = self.blueprint.open_source(self._device, torch.float32)
         embedding = family.embedding(source)
-        states = rotary = None
+        states, longest = None, max(map(len, self._rows), default=1)
+        tables = RotaryTables(family.max_seq_len, longest, self._device)
         if self._rows:
             states = HiddenStates(self._rows, embedding, recipe.method in ("awq", "gptq"))
-            if family.rotary:
-                rotary = family.rotary.table(max(map(len, self._rows)), self._device)
         yield self._piece(embedding.named_tensors(), {})
         del embedding
 
         worst_cache_error = 0.0
         for index in range(family.num_layers):
             block = family.block(source, index)
-            block.attention.rotary, block.attention.kv_scales = rotary, None
+            block.attention.rotary = tables.of(block.rotary or family.rotary)
+            block.attention.kv_scales = None
             if states is None:
                 matrices = {linear: self._round(linear, None) for linear in block.linears}
             else:
                 matrices, cache_error = self._calibrate(block, states)
                 worst_cache_error = max(worst_cache_error, cache_error)
-            piece = self._piece(norm_tensors(block.attention_norm, block.mlp_norm), matrices)
+            piece = self._piece(norm_tensors(*block.norms), matrices)
             piece.tensors |= kv_scale_tensors(block.attention)
             yield piece
         calibration.warn_of_harmful_cache(worst_cache_error, recipe.kv_cache_dtype)
@@ -103,6 +104,7 @@ class Quantizer:
         piece = self._piece(norm_tensors(norm), {head: matrix})
         if head.weight is embedding.tokens:
             piece.tensors.pop(f"{family.head_name}.weight", None)
+        source.refuse_left_overs(family.unused_prefixes)
         yield piece
 
     def _calibrate(

@@ -52,8 +52,11 @@ def links_of(block: Block, statistics: BlockStatistics) -> Iterator[Link]:
     yield Link(block.attention_out, divide_values, partial(_share_in_groups, heads))
     if block.mlp_in.gated:
         yield Link(block.mlp_out, partial(_divide_rows, block.mlp_in, slice(1, None, 2)))
-    yield Link(block.qkv, partial(_divide_norm, block.attention_norm))
-    yield Link(block.mlp_in, partial(_divide_norm, block.mlp_norm))
+    if (
+        block.attention_norm.name != block.mlp_norm.name
+    ):  # One norm cannot take two layers' factors.
+        yield Link(block.qkv, partial(_divide_norm, block.attention_norm))
+        yield Link(block.mlp_in, partial(_divide_norm, block.mlp_norm))
 
 
 def _divide_rows(linear: Linear, rows: slice, factors: Tensor) -> None:

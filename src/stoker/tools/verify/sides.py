@@ -81,7 +81,7 @@ class StokerSide:
                 delta, state = block.finish(*block.attend(None, next_input(), batch), ops)
                 stages.append((state.float() + (0 if delta is None else real_values(delta))).cpu())
             logits = torch.empty(count, runner.logits.shape[1], device=ops.device)
-            ops.logits(ops.add_norm(None, next_input(), model.norm)[0], model.head, logits)
+            model.apply_head(ops.add_norm(None, next_input(), model.norm)[0], ops, logits)
         return [*stages, logits.cpu()]
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ as they are, and fold the scales into `gain` and the output. A cache of unsigned
 import triton
 import triton.language as tl
 
-from stoker.ops.cuda.kernels.common import Pointer, Tensor
+from stoker.ops.cuda.kernels.common import LOG2_E, Pointer, Tensor
 from stoker.ops.cuda.kernels.narrow import (
     fp4_codes,
     nvfp4_scales,
@@ -169,6 +169,27 @@ def load_cached(
             inside &= dims < DIM
         tile = tl.load(cache + offsets, inside, 0.0)
     return tile
+
+
+@triton.jit
+def adjust(
+    scores: Tensor,
+    gain: Tensor,
+    distances: Tensor,
+    slopes: Pointer,
+    head: Tensor,  # [rows, 1]
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
+) -> Tensor:
+    """A layer's cap, ALiBi and window, on scores that `gain` has yet to multiply."""
+    if CAP:
+        cap = CAP * LOG2_E / gain
+        scores = cap * (2 * tl.sigmoid(2 * scores / cap) - 1)
+    if slopes is not None:
+        scores -= tl.load(slopes + head) * (LOG2_E / gain) * distances
+    if WINDOW:
+        scores = tl.where(distances < WINDOW, scores, float("-inf"))
+    return scores
 
 
 @triton.jit

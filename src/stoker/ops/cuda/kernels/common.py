@@ -69,6 +69,8 @@ def activate(
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == "relu":
         x = tl.maximum(x, 0.0)
+    elif ACTIVATION == "relu2":
+        x = tl.maximum(x, 0.0) * x
     if GATED:
         x *= up
     return x

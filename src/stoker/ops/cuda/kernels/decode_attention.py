@@ -9,6 +9,7 @@ import triton.language as tl
 
 from stoker.ops.cuda.kernels.attention_parts import (
     NO_SCORE,
+    adjust,
     as_cached,
     cache_offset,
     head_dims,
@@ -61,6 +62,9 @@ def decode(
     gain: float,
     key_gain: float,
     value_gain: float,
+    slopes: Pointer,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -79,6 +83,8 @@ def decode(
         await_inputs(HOPPER)
         return
     pages = page_table + slot * table_width
+    if WINDOW:
+        begin = tl.minimum(tl.maximum(begin, (position - WINDOW + 1) // BLOCK_N * BLOCK_N), end)
     ROW: tl.constexpr = stored_width(keys.dtype, DIM)
     newest = cache_offset(tl.load(pages + position // PAGE), position, kv_head, KV_HEADS, ROW, PAGE)
     if PREFETCH:
@@ -112,6 +118,8 @@ def decode(
         tl.store(values + newest + dims, v, writes & (dims < DIM))
     # The newest token starts the softmax, so the loop reads nothing that this step writes.
     top = tl.where(end == position, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * gain, NO_SCORE)
+    if CAP:
+        top = tl.where(end == position, adjust(top, 1.0, 0, None, head, 0, CAP), NO_SCORE)
     total = tl.zeros((BLOCK_M,), tl.float32) + (end == position).to(tl.float32)
     mixed = tl.broadcast_to(v.to(tl.float32), q.shape)
 
@@ -124,6 +132,12 @@ def decode(
     for first in range(begin, end, BLOCK_N):
         old = load_cached(keys, pages, kv_head, first, end, KV_HEADS, DIM, PAGE, BLOCK_N, WIDTH)
         scores = tl.dot(q, old.to(OPERAND).T, input_precision="ieee")
+        if WINDOW or CAP or slopes is not None:
+            distances, own = (
+                position - first - tl.arange(0, BLOCK_N)[None, :],
+                head * (members < GROUP),
+            )
+            scores = adjust(scores, gain, distances, slopes, own, WINDOW, CAP)
         scores = tl.where(tl.arange(0, BLOCK_N)[None, :] < end - first, scores, float("-inf"))
         weights, fade, top, total = weigh(scores, gain, top, total)
         weights = weights.to(OPERAND)
@@ -142,6 +156,8 @@ def decode(
     if IN_PAIRS:
         mixed = tl.interleave(mixed, odd)
 
+    if WINDOW:
+        total = tl.maximum(total, 1e-20)  # The window may have passed this whole part.
     mixed *= (out_gain / total)[:, None]
     inside = (members < GROUP) & (dims < DIM)
     if part < 0:

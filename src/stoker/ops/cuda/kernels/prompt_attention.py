@@ -14,6 +14,7 @@ import triton.language as tl
 
 from stoker.ops.cuda.kernels.attention_parts import (
     NO_SCORE,
+    adjust,
     as_cached,
     cache_offset,
     head_dims,
@@ -134,6 +135,9 @@ def prompt(
     fresh_tokens: int,
     gain: float,
     value_gain: float,
+    slopes: Pointer,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -169,7 +173,16 @@ def prompt(
         total, mixed = tl.zeros((BLOCK_M,), tl.float32), tl.zeros(q.shape, tl.float32)
         columns = tl.arange(0, BLOCK_N)[None, :]
         cached = first_position - (first_token - row_token)
-        for first in range(0, cached, BLOCK_N):
+        ADJUSTS: tl.constexpr = WINDOW or CAP or slopes is not None
+        first_cached, first_fresh, score_gain = 0, row_token, row_gain
+        if OPERAND.is_fp8():
+            score_gain = row_gain[:, None]
+        if WINDOW:
+            # A tree's nodes may be as early as its root.
+            earliest = (first_position if ancestors is None else cached) - WINDOW + 1
+            first_cached = tl.maximum(earliest, 0) // BLOCK_N * BLOCK_N
+            first_fresh += tl.maximum(earliest - cached, 0)
+        for first in range(first_cached, cached, BLOCK_N):
             k = load_cached(
                 keys, pages, kv_head, first, cached, KV_HEADS, DIM, PAGE, BLOCK_N, q.shape[1]
             )
@@ -177,14 +190,25 @@ def prompt(
                 values, pages, kv_head, first, cached, KV_HEADS, DIM, PAGE, BLOCK_N, q.shape[1]
             )
             scores = tl.dot(q, k.to(OPERAND).T, input_precision="ieee")
+            if ADJUSTS:
+                scores = adjust(
+                    scores, score_gain, angle - first - columns, slopes, head, WINDOW, CAP
+                )
             if first + BLOCK_N > cached:
                 scores = tl.where(first + columns < cached, scores, float("-inf"))
             top, total, mixed = _absorb(scores, v.to(OPERAND), row_gain, top, total, mixed)
-        for first in range(row_token, first_token + count, BLOCK_N):
+        for first in range(first_fresh, first_token + count, BLOCK_N):
             row = kv_head * fresh_tokens + first
             k = _load_fresh(fresh, row, BLOCK_N, q.shape[1], TMA)
             v = _load_fresh(fresh, row + KV_HEADS * fresh_tokens, BLOCK_N, q.shape[1], TMA)
             scores = tl.dot(q, k.T, input_precision="ieee")
+            if ADJUSTS:
+                theirs = cached + first - row_token + columns
+                if ancestors is not None:
+                    theirs = tl.load(
+                        path_positions + first + columns, first + columns < first_token + count
+                    )
+                scores = adjust(scores, score_gain, angle - theirs, slopes, head, WINDOW, CAP)
             if first + BLOCK_N > first_token:
                 scores = tl.where(first + columns <= token, scores, float("-inf"))
             if ancestors is not None:  # noqa: SIM102

@@ -69,6 +69,29 @@ def add_norm(
 
 
 @triton.jit
+def norm_heads(
+    qkv: Pointer,
+    query_weight: Pointer,
+    key_weight: Pointer,
+    eps: float,
+    QUERY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    dims = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
+    weights = tl.load(query_weight + dims, dims < DIM), tl.load(key_weight + dims, dims < DIM)
+    gain = tl.where(heads < QUERY_HEADS, weights[0], weights[1]).to(tl.float32)
+    at = qkv + (tl.program_id(0).to(tl.int64) * (QUERY_HEADS + 2 * KV_HEADS) + heads) * DIM + dims
+    inside = (heads < QUERY_HEADS + KV_HEADS) & (dims < DIM)
+    await_inputs(HOPPER)
+    x = tl.load(at, inside, 0.0).to(tl.float32)
+    tl.store(at, x * tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None] * gain, inside)
+
+
+@triton.jit
 def quantize(
     source: Pointer,
     out: Pointer,

@@ -1,0 +1,129 @@
+"""Tiny random models of every family and variant, as transformers saves them."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, GPTNeoXConfig, LlamaConfig
+
+COMMON = {"vocab_size": 128, "initializer_range": 0.2, "bos_token_id": None, "eos_token_id": None}
+SHAPE = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 128,
+}
+
+
+def llama(**changes):
+    return LlamaConfig(**COMMON | SHAPE | changes)
+
+
+def scaled_llama(rope_type, **parameters):
+    return llama(rope_parameters={"rope_type": rope_type, "rope_theta": 1000.0} | parameters)
+
+
+def yarn(**parameters):
+    return scaled_llama("yarn", factor=4.0, original_max_position_embeddings=32, **parameters)
+
+
+def neox(**changes):
+    return GPTNeoXConfig(**COMMON | SHAPE | changes)
+
+
+def gpt2(**changes):
+    return GPT2Config(**COMMON | {"n_embd": 64, "n_layer": 3, "n_head": 4} | changes)
+
+
+def kin(model_type, **changes):
+    """Llama's relatives, whose defaults assume a real vocabulary and many heads."""
+    own = {"pad_token_id": None, "num_key_value_heads": 2}
+    return AutoConfig.for_model(model_type, **COMMON | SHAPE | own | changes)
+
+
+def gemma(model_type, **changes):
+    own = {"head_dim": 32, "sliding_window": 11, "query_pre_attn_scalar": 20}
+    return kin(model_type, **own | changes)
+
+
+def phi3_long(original):
+    factors = {"short_factor": [1.0 + i / 8 for i in range(8)], "long_factor": list(range(2, 10))}
+    rope = {"rope_type": "longrope", "rope_theta": 1000.0} | factors
+    return kin("phi3", rope_parameters=rope, original_max_position_embeddings=original)
+
+
+def falcon(**changes):
+    sizes = {key: value for key, value in SHAPE.items() if key != "intermediate_size"}
+    return AutoConfig.for_model("falcon", **COMMON | sizes | changes)
+
+
+def bloom(**changes):
+    return AutoConfig.for_model("bloom", **COMMON | {"n_layer": 2} | changes)
+
+
+MIXED = ["sliding_attention", "full_attention"]
+CONFIGS = {
+    "llama": llama(),
+    "llama-grouped-queries": llama(num_key_value_heads=2),
+    "llama-one-kv-head": llama(num_key_value_heads=1),
+    "llama-tied": llama(tie_word_embeddings=True),
+    "llama-head-dim": llama(head_dim=24, num_key_value_heads=2),
+    "llama-biases": llama(attention_bias=True, mlp_bias=True),
+    "llama-gelu": llama(hidden_act="gelu", rms_norm_eps=0.01),
+    "rope-linear": scaled_llama("linear", factor=4.0),
+    "rope-llama3": scaled_llama(
+        "llama3",
+        factor=8.0,
+        low_freq_factor=1.0,
+        high_freq_factor=4.0,
+        original_max_position_embeddings=32,
+    ),
+    "rope-yarn": yarn(),
+    "rope-yarn-ramp": yarn(beta_fast=4.0, beta_slow=0.5, truncate=False, attention_factor=1.3),
+    "rope-yarn-mscale": yarn(mscale=2.0, mscale_all_dim=0.5),
+    "neox-parallel": neox(),
+    "neox-serial": neox(use_parallel_residual=False),
+    "neox-whole-rotary": neox(rotary_pct=1.0, rotary_emb_base=500),
+    "neox-tied-no-bias": neox(tie_word_embeddings=True, attention_bias=False, hidden_act="relu"),
+    "gpt2": gpt2(),
+    "gpt2-scaled-by-depth": gpt2(scale_attn_by_inverse_layer_idx=True),
+    "gpt2-unscaled": gpt2(scale_attn_weights=False, n_inner=80, activation_function="gelu"),
+    "gpt2-untied": gpt2(tie_word_embeddings=False, layer_norm_epsilon=0.01),
+    "mistral": kin("mistral", sliding_window=11),
+    "mistral-no-window": kin("mistral", sliding_window=None, head_dim=32),
+    "qwen2": kin("qwen2", tie_word_embeddings=True),
+    "qwen2-window": kin("qwen2", use_sliding_window=True, sliding_window=5, max_window_layers=1),
+    "qwen3": kin("qwen3", head_dim=32),
+    "gemma": kin("gemma", head_dim=32),
+    "gemma2": gemma("gemma2", attn_logit_softcapping=2.0, final_logit_softcapping=3.0),
+    "gemma3": gemma("gemma3_text", layer_types=MIXED),
+    "gemma3-scaled": gemma(
+        "gemma3_text",
+        layer_types=MIXED,
+        rope_parameters={
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1000.0},
+        },
+    ),
+    "phi": kin("phi"),
+    "phi3": kin("phi3", sliding_window=20),
+    "phi3-partial-rotary": kin("phi3", partial_rotary_factor=0.75, tie_word_embeddings=True),
+    "nemotron": kin("nemotron"),
+    "gptj": AutoConfig.for_model("gptj", n_embd=64, n_layer=2, n_head=4, rotary_dim=8, **COMMON),
+    "falcon-7b": falcon(),
+    "falcon-40b": falcon(new_decoder_architecture=True, num_kv_heads=2),
+    "falcon-11b": falcon(new_decoder_architecture=True, num_kv_heads=2, num_ln_in_parallel_attn=1),
+    "falcon-serial": falcon(multi_query=False, parallel_attn=False, bias=True),
+    "bloom": bloom(hidden_size=64, n_head=4),
+    "bloom-six-heads": bloom(hidden_size=96, n_head=6),
+}
+
+
+@torch.no_grad()
+def save_random_model(config, folder):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+        for weight in model.parameters():
+            if weight.ndim == 1:  # Norms start at one and biases at zero, which would hide faults.
+                weight.add_(0.2 * torch.randn_like(weight))
+    model.save_pretrained(folder)
+    return model
