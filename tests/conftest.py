@@ -80,3 +80,30 @@ def free_drafts(monkeypatch):
     monkeypatch.setattr(
         startup, "describe_drafting", lambda *a: structs.replace(describe(*a), **free)
     )
+
+
+@pytest.fixture(scope="session")
+def byte_llama(tiny_llama, tmp_path_factory):
+    """The tiny Llama with a token for each byte, and a few large channels, as real models have."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    from tests.support.folders import edit_weights, edited_copy
+
+    def add_outliers(tensors):
+        for name, weight in tensors.items():
+            if "layernorm" in name:
+                weight[::16] *= 12
+            elif "embed" in name:  # Layers that outweigh the residual would magnify any rounding.
+                weight *= 12
+            elif name.split(".")[-2] in ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"):
+                weight[:, ::16] /= 6
+                weight /= 3
+
+    folder = edited_copy(tiny_llama, tmp_path_factory.mktemp("byte_llama"))
+    edit_weights(folder, add_outliers)
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder

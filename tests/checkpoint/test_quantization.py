@@ -1,4 +1,4 @@
-"""Each producer's way to describe FP8 is understood, and other schemes are refused by name."""
+"""Each producer's way to describe a format is understood, and other schemes are refused by name."""
 
 import json
 
@@ -32,9 +32,14 @@ def compressed(weights, inputs, **changes):
         ({"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_scheme": fp8()}, ("fp8",) * 2),
         ({"quant_method": "fp8", "activation_scheme": "static"}, ("fp8", "auto")),
         ({"quant_method": "fp8", "activation_scheme": "dynamic"}, ("fp8_pc_pt", "auto")),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, ("fp8_block", "auto")),
+        ({"quant_method": "awq", "version": "GEMM", "group_size": 64}, ("int4_awq", "auto")),
+        ({"quant_method": "gptq", "bits": 4, "group_size": -1}, ("int4_gptq", "auto")),
+        ({"quant_algo": "NVFP4", "kv_cache_quant_algo": "NVFP4"}, ("nvfp4", "nvfp4")),
+        (compressed(fp8(), None), ("fp8_wo", "auto")),
     ],
 )
-def test_fp8_in_config(tmp_path, settings, expected):
+def test_settings_in_config(tmp_path, settings, expected):
     stored = read_quantization(tmp_path, {"quantization_config": settings})
     assert stored == StoredQuantization(*expected)
 
@@ -62,15 +67,19 @@ def test_unquantized(tmp_path, config):
 @pytest.mark.parametrize(
     ("settings", "name"),
     [
-        ({"quant_method": "awq"}, "awq"),
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"load_in_4bit": True}, "unnamed"),
         ("fp8", "instead of an object"),
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "blocks of"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
-        ({"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "INT8"}, "INT8"),
-        (compressed(fp8(type="int"), fp8(type="int"), format="int-quantized"), "int8 weights"),
-        (compressed(fp8("block"), fp8("group", dynamic=True)), "per-block"),
-        (compressed(fp8(), None), "unquantized activations"),
+        ({"quant_method": "awq", "version": "gemv"}, "gemv"),
+        ({"quant_method": "awq", "group_size": "64"}, "groups of size '64'"),
+        ({"quant_method": "gptq", "bits": 3}, "3-bit"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 24}, "groups of 24"),
+        ({"quant_method": "fp8", "weight_block_size": [128]}, "blocks of"),
+        ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, "MXFP8"),
+        ({"quant_algo": "FP8", "kv_cache_quant_algo": "NVFP4_AFFINE"}, "NVFP4_AFFINE"),
+        (compressed(fp8(type="int"), fp8(type="int", symmetric=False)), "asymmetric"),
+        (compressed(fp8(type="int", num_bits=2), None), "int2 weights"),
+        (compressed(fp8(), fp8(type="int")), "int8 activations"),
         (compressed(fp8(), fp8(), kv_cache_scheme=fp8("attn_head")), "per-attn_head"),
         (compressed(fp8(), fp8(), sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
         (compressed(fp8(), fp8(), transform_config={"config_groups": {}}), "rotations"),

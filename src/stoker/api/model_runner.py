@@ -1,6 +1,7 @@
 """`ModelRunner`: TensorRT-LLM's interface of token tensors in and padded tensors out."""
 
 import dataclasses
+import inspect
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -33,11 +34,12 @@ _RENAMED = {
     "output_generation_logits": "return_generation_logits",
     "gather_generation_logits": "return_generation_logits",
     "gather_context_logits": "return_context_logits",
+    "output_cum_log_probs": "output_log_probs",
     "bad_words_list": "bad_token_ids",
 }
 _OUTPUT_OPTIONS = ("return_dict", "output_sequence_lengths", "output_log_probs", "num_beams")
-# What TensorRT-LLM's own `SamplingConfig` holds for features that are off.
-_OFF = {"beam_search_diversity_rate": 0, "top_p_decay": 1, "length_penalty": 1, "min_p": 0}
+# Its `SamplingConfig` holds 0 or None for a feature that is off, but for this one.
+_OFF = {"top_p_decay": 1}
 _FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
 
 
@@ -69,6 +71,10 @@ class ModelRunner:
         if idle := [name for name in _IDLE_OPTIONS if options.pop(name, None) is not None]:
             logger.info("No difference from %s: engines fix no such limit.", ", ".join(idle))
         cache = {ours: options.pop(key) for key, ours in _CACHE_OPTIONS.items() if key in options}
+        if options.get("debug_mode") is False:
+            del options["debug_mode"]
+        if unknown := options.keys() - inspect.signature(LLM).parameters.keys():
+            raise ConfigError(f"ModelRunner.from_dir has no option {min(unknown)}.")
         base = options.pop("kv_cache_config", KvCacheConfig())
         options["kv_cache_config"] = dataclasses.replace(base, **cache)
         return cls(
@@ -100,7 +106,7 @@ class ModelRunner:
         if not set(lora_uids or ()) <= self._adapters.keys():
             raise RequestError('lora_uids are "-1", or places in lora_dir from "0".', "lora_uids")
         options = _options_of(sampling_config) | overrides
-        options = {_RENAMED.get(name, name): x for name, x in options.items() if x is not None}
+        options = {_RENAMED.get(name, name): x for name, x in options.items() if _is_set(x)}
         shape = {name: options.pop(name, None) for name in _OUTPUT_OPTIONS}
         prompts = [x.reshape(-1).tolist() if hasattr(x, "reshape") else x for x in batch_input_ids]
         if not prompts:
@@ -142,6 +148,11 @@ class ModelRunner:
                 result.abort()
 
 
+def _is_set(value: object) -> bool:
+    """False does not count, since two spellings of one wish may come together."""
+    return value is not None and value is not False
+
+
 def _options_of(config: Any) -> dict[str, Any]:
     if config is None or isinstance(config, Mapping):
         return dict(config or {})
@@ -155,7 +166,8 @@ def _params(
 ) -> SamplingParams:
     """For one of the batch's prompts."""
     for name, value in options.items():
-        if name not in _FIELDS and value and value != _OFF.get(name):
+        is_off = isinstance(value, int | float) and value == _OFF.get(name, 0)
+        if name not in _FIELDS and not is_off:
             advice = " Use stop_token_ids." if name == "stop_words_list" else ""
             raise RequestError(f"ModelRunner.generate has no option {name}.{advice}", name)
     known = {name: value for name, value in options.items() if name in _FIELDS}

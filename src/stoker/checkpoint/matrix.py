@@ -71,16 +71,21 @@ def _take_rows(x: Tensor, rows: Tensor | slice) -> Tensor:
 
 def unpack_bits(words: Tensor, bits: int) -> Tensor:
     """The unsigned fields of each row, from the lowest bits up, in uint8."""
-    octets = words.contiguous().view(torch.uint8)
+    octets = _reinterpret(words, torch.uint8)
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
 
 
 def pack_bits(fields: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     """The reverse of `unpack_bits`, with rows padded to whole words."""
     padding = -fields.shape[-1] % (dtype.itemsize * 8 // bits)
-    fields = torch.nn.functional.pad(fields, (0, padding)).contiguous()
+    fields = torch.nn.functional.pad(fields, (0, padding))
     octets = fields if bits == 8 else fields[..., 0::2] | fields[..., 1::2] << 4
-    return octets.view(dtype)
+    return _reinterpret(octets, dtype)
+
+
+def _reinterpret(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """By way of one dimension, since `view` trips over the strides of a transposed column."""
+    return rows.contiguous().view(-1).view(dtype).view(*rows.shape[:-1], -1)
 
 
 def to_signed(fields: Tensor, bits: int) -> Tensor:
