@@ -43,7 +43,7 @@ class Ratio:
     field: str = "value"
 
 
-MANY, FEW = (30_000, 8192), (16, 4)
+MANY, SOME, FEW = (30_000, 8192), (320, 96), (16, 4)
 USERS = (5120, 2048)
 # Too long to finish. Strings are bounded, since random weights would seldom close one.
 RECORDS = {
@@ -80,6 +80,7 @@ ROWS = [
     Row("fp8-first-token-2048", "First token, 2,048", "fp8", "first_token", (2048, 1), (64, 16), 1,
         published=32.4, source="TensorRT-LLM, 7B"),
     Row("fp8-one-user-32k", "One user at 32K, FP8", "fp8", "user_rate", (32_768, 128), (4, 1), 1),
+    Row("fp8-16-users", "16 users, FP8", "fp8", "throughput", counts=SOME, concurrency=16),
     Row("fp8-128-128", "FP8, 128/128", "fp8", "throughput", counts=MANY, published=28_312),
     Row("fp8-sampled", "FP8, 128/128, sampled", "fp8", "throughput", counts=MANY, sampled=True),
     Row("fp8-256-users", "256 users in-process", "fp8", "throughput", counts=USERS,
@@ -94,7 +95,17 @@ ROWS = [
 
     Row("bf16-one-user", "One user, bf16", "bf16", "user_rate", counts=FEW, concurrency=1,
         published=165, source="gpt-fast"),
+    Row("bf16-16-users", "16 users, bf16", "bf16", "throughput", counts=SOME, concurrency=16),
     Row("bf16-128-128", "bf16, 128/128", "bf16", "throughput", counts=MANY, published=16_117),
+
+    Row("int4-one-user", "One user, INT4", "int4", "user_rate", counts=FEW, concurrency=1,
+        published=241, source="torchao"),
+    Row("int4-16-users", "16 users, INT4", "int4", "throughput", counts=SOME, concurrency=16),
+    Row("w4a8-16-users", "16 users, W4A8", "w4a8", "throughput", counts=SOME, concurrency=16),
+    Row("int8-128-128", "INT8 W8A8, 128/128", "int8", "throughput", counts=MANY),
+    Row("nvfp4-one-user", "One user, NVFP4", "nvfp4", "user_rate", counts=FEW, concurrency=1),
+    Row("mxfp4-one-user", "One user, MXFP4", "mxfp4", "user_rate", counts=FEW, concurrency=1),
+    Row("start-engine", "Start to ready, a trusted engine", "engine", "start"),
 
     Row("transformers-one-user", "transformers, one user", "transformers", "user_rate",
         counts=(2, 1), concurrency=1),
@@ -114,6 +125,11 @@ RATIOS = [
     Ratio("grpc-over-http", "grpc-256", "http-256"),
     Ratio("schema-over-plain", "http-64-schema", "http-64"),
     Ratio("sampled-over-greedy", "fp8-sampled", "fp8-128-128"),
+    Ratio("int4-over-bf16", "int4-16-users", "bf16-16-users"),
+    Ratio("int4-over-fp8", "int4-16-users", "fp8-16-users"),
+    Ratio("int8-over-bf16", "int8-128-128", "bf16-128-128"),
+    Ratio("nvfp4-over-fp8", "nvfp4-one-user", "fp8-one-user"),
+    Ratio("mxfp4-over-fp8", "mxfp4-one-user", "fp8-one-user"),
     Ratio("one-user-over-transformers", "bf16-one-user", "transformers-one-user"),
     Ratio("one-user-over-compiled", "bf16-one-user", "transformers-compiled"),
     Ratio("batch-over-transformers", "bf16-128-128", "transformers-batch"),

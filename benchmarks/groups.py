@@ -27,6 +27,17 @@ from stoker.tools.bench.workload import random_id_requests, random_text_requests
 KV_FRACTION = 0.95
 GIB = 2**30
 START_TIMEOUT_S = 400
+# By group. Random weights need only a format's layout, so nothing is searched.
+FORMATS = {
+    "fp8": "fp8",
+    "untuned": "fp8",
+    "int4": "int4_awq",
+    "w4a8": "w4a8_awq",
+    "int8": "int8_sq",
+    "nvfp4": "nvfp4",
+    "mxfp4": "mxfp4",
+}
+FP8_FLAGS = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 
 
 @dataclass(frozen=True)
@@ -57,11 +68,11 @@ class Run:
 def run_engine_rows(run: Run, rows: list[Row]) -> None:
     group = rows[0].group
     model = run.untuned_model if group == "untuned" else run.model
-    options = {"dtype": "bfloat16"} if group == "bf16" else {"quantization": "fp8"}
+    options = {"dtype": "bfloat16"} if group == "bf16" else {"quantization": FORMATS[group]}
     options |= run.overrides
     kv_cache = stoker.KvCacheConfig(
         free_gpu_memory_fraction=KV_FRACTION,
-        dtype="auto" if group == "bf16" else "fp8",
+        dtype="fp8" if FORMATS.get(group) == "fp8" else "auto",
         tokens_per_block=options.pop("tokens_per_block", None),
     )
     with stoker.LLM(
@@ -145,13 +156,13 @@ def run_server_rows(run: Run, rows: list[Row]) -> None:
     """With `start-cold`, the caller has pointed TRITON_CACHE_DIR at an empty folder."""
     waiting = {row.name: row for row in rows}
     kernel_cache = Path(os.environ.get("TRITON_CACHE_DIR") or "~/.triton/cache").expanduser()
-    context = _context(run)
+    context, flags = _context(run), {"load_format": "dummy"} | FP8_FLAGS | run.overrides
     grpc_flags = {"grpc_port": _free_port()} if "grpc-256" in waiting else {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_dummy_model(run.model, Path(scratch))
         for is_last_start in (False, True):
             kernels_before = _count_kernels(kernel_cache)
-            with _serve(folder, run.overrides | grpc_flags) as (url, start_s):
+            with _serve(folder, flags | grpc_flags) as (url, start_s):
                 num_compiled = _count_kernels(kernel_cache) - kernels_before
                 note = f"{num_compiled} kernels compiled"
                 if "start-cold" in waiting:
@@ -165,6 +176,25 @@ def run_server_rows(run: Run, rows: list[Row]) -> None:
                     target = f"grpc://127.0.0.1:{grpc_flags['grpc_port']}" if is_grpc else url
                     _run_served_row(run, row, target, context)
                 return
+
+
+def run_engine_start_row(run: Run, rows: list[Row]) -> None:
+    """An FP8 engine in a new process, with an empty kernel cache and its files in the page cache."""
+    with tempfile.TemporaryDirectory() as scratch:
+        model, engine, cache = (Path(scratch, name) for name in ("model", "engine", "cache"))
+        write_dummy_model(run.model, model)
+        flags = {"model_config": model / "config.json", "output_dir": engine}
+        subprocess.run(_command("build", flags | FP8_FLAGS | run.overrides), check=True)
+        os.environ["TRITON_CACHE_DIR"] = str(cache)
+        with _serve(engine, {}, "--trust-engine") as (_, start_s):
+            num_stored = _count_kernels(engine / "kernels")
+            note = f"{_count_kernels(cache) - num_stored} kernels compiled, {num_stored} stored"
+    run.record(rows[0], start_s, note=note, **_context(run))
+
+
+def _command(name: str, flags: dict[str, Any], *arguments: str) -> list[str]:
+    pairs = [part for flag, value in flags.items() for part in (f"--{flag}", str(value))]
+    return [sys.executable, "-m", "stoker", name, *arguments, *pairs]
 
 
 def _run_served_row(run: Run, row: Row, url: str, context: dict[str, Any]) -> None:
@@ -188,18 +218,11 @@ def _run_served_row(run: Run, row: Row, url: str, context: dict[str, Any]) -> No
 
 
 @contextlib.contextmanager
-def _serve(folder: Path, overrides: dict[str, Any]) -> Iterator[tuple[str, float]]:
-    """Yields the URL of an FP8 server, and the seconds from its launch until it was ready."""
+def _serve(folder: Path, flags: dict[str, Any], *switches: str) -> Iterator[tuple[str, float]]:
+    """Yields the URL of a server, and the seconds from its launch until it was ready."""
     port = _free_port()
-    flags = {
-        "port": port,
-        "load_format": "dummy",
-        "quantization": "fp8",
-        "kv_cache_dtype": "fp8",
-        "free_gpu_memory_fraction": KV_FRACTION,
-    } | overrides
-    command = [sys.executable, "-m", "stoker", "serve", str(folder)]
-    command += [part for name, value in flags.items() for part in (f"--{name}", str(value))]
+    flags = {"port": port, "free_gpu_memory_fraction": KV_FRACTION} | flags
+    command = _command("serve", flags, str(folder), *switches)
     url, start = f"http://127.0.0.1:{port}", time.perf_counter()
     with subprocess.Popen(command) as server:
         try:
@@ -246,5 +269,9 @@ def _context(run: Run, *packages: str) -> dict[str, Any]:
 
 
 def run_group(run: Run, rows: list[Row]) -> None:
-    runners = {"server": run_server_rows, "transformers": run_transformers_rows}
+    runners = {
+        "server": run_server_rows,
+        "transformers": run_transformers_rows,
+        "engine": run_engine_start_row,
+    }
     runners.get(rows[0].group, run_engine_rows)(run, rows)

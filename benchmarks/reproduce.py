@@ -20,12 +20,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from figures import RATIOS, ROWS, Row
-from groups import Run, run_group
+from groups import FORMATS, Run, run_group
 from results import format_entry, read_results
 from stoker import StokerError
 
 HERE = Path(__file__).resolve().parent
-REFERENCE_CHECK = ["-q", "-m", "gpu", "tests/gpu/test_models.py", "-k", "llama_8b_shape"]
+REFERENCE_CHECK = ["-q", "-m", "gpu", "tests/gpu/test_models.py", "-k"]
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -91,8 +91,10 @@ def plan_run(arguments: argparse.Namespace) -> Run:
     )
 
 
-def check_reference() -> None:
-    command = [sys.executable, "-m", "pytest", *REFERENCE_CHECK]
+def check_reference(rows: list[Row]) -> None:
+    formats = sorted({FORMATS.get(row.group, "fp8") for row in rows} - {"fp8"})
+    tests = ["llama_8b_shape", *(f"(packed_8b_layers and {name})" for name in formats)]
+    command = [sys.executable, "-m", "pytest", *REFERENCE_CHECK, " or ".join(tests)]
     check = subprocess.run(command, cwd=HERE.parent, stdout=subprocess.PIPE, text=True)
     print(check.stdout, flush=True)
     # Without a GPU the tests are skipped, and pytest still exits with 0.
@@ -141,7 +143,7 @@ def main() -> None:
         except (OSError, json.JSONDecodeError) as error:
             sys.exit(f"Cannot append to {run.output}: {error}")
         if not arguments.checked:
-            check_reference()
+            check_reference(rows)
         run_groups(run, rows)
         summarize(run, rows)
 

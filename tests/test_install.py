@@ -1,6 +1,7 @@
 """Stoker works when it is installed outside the checkout. Its dependencies are borrowed."""
 
 import ast
+import itertools
 import os
 import re
 import shutil
@@ -80,11 +81,12 @@ def test_every_import_is_a_declared_dependency():
                 imported.add(node.module.partition(".")[0])
     imported -= {*sys.stdlib_module_names, "stoker", "triton"}  # A CUDA torch brings Triton.
     providers = metadata.packages_distributions()
-    declared = set(map(name_of, RUNTIME))
+    extras = (names for extra, names in PROJECT["optional-dependencies"].items() if extra != "dev")
+    declared = set(map(name_of, [*PROJECT["dependencies"], *itertools.chain(*extras)]))
     undeclared = {
         module
         for module in imported
-        if declared.isdisjoint(map(name_of, providers.get(module, [])))
+        if declared.isdisjoint(map(name_of, providers.get(module, [module])))
     }
     assert undeclared == set()
 

@@ -6,15 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import ed25519
 from safetensors.torch import load_file
 
 from stoker import LLM, KvCacheConfig
 from stoker.checkpoint.manifest import FORMAT_VERSION, MANIFEST, SIGNATURE
 from stoker.core.errors import ConfigError, ModelError
 from stoker.tools.build import run
-from tests.support.commands import error, logits_of, stoker
+from tests.support.commands import error, logits_of, stoker, write_keys
 from tests.support.folders import edit_json
 
 KEPT = Path(__file__).with_name("kept")
@@ -25,20 +23,6 @@ def build(model, output, *flags):
     places = ("--checkpoint_dir", model, "--output_dir", output, "--device", "cpu")
     stoker("build", *places, *flags)
     return output
-
-
-def write_keys(folder, name="key", password=None):
-    key, pem = ed25519.Ed25519PrivateKey.generate(), serialization.Encoding.PEM
-    lock = (
-        serialization.BestAvailableEncryption(password)
-        if password
-        else serialization.NoEncryption()
-    )
-    private, public = folder / f"{name}.pem", folder / f"{name}.pub"
-    private.write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, lock))
-    form = serialization.PublicFormat.SubjectPublicKeyInfo
-    public.write_bytes(key.public_key().public_bytes(pem, form))
-    return private, public
 
 
 @pytest.fixture
@@ -54,7 +38,7 @@ def test_engines_of_every_format_version_still_open(version):
     expected = load_file(folder / "logits.safetensors")
     for name in expected.keys() - {"ids"}:
         logits = logits_of(folder / name, expected["ids"].tolist(), verify_key=folder / "key.pub")
-        assert error(logits, expected[name]) < (0.1 if "fp8" in name else 1e-4)
+        assert error(logits, expected[name]) < (0.03 if "8" in name else 1e-4)
 
 
 @pytest.mark.parametrize("quantization", [None, "fp8", "nvfp4"])

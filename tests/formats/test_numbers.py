@@ -9,6 +9,7 @@ from stoker.ops.numbers import NUMBERS, real_weights, round_matrix
 from stoker.ops.packed import PackedMatrix
 from stoker.worker.startup import load_worker
 from tests.support.commands import error, logits_of
+from tests.support.folders import edit_json
 from tests.support.packed import PACKED_SCHEMES, random_matrix
 
 FP4 = NUMBERS["nvfp4"]
@@ -51,16 +52,20 @@ def test_a_cache_holds_heads_to_its_precision(name, most):
 
 
 @pytest.mark.parametrize("name", QUANTIZATIONS)
-def test_weights_quantized_on_loading_stay_packed(tiny_llama, name):
-    cost = load_worker(EngineConfig(model=tiny_llama, device="cpu", quantization=name)).info.cost
+def test_weights_quantized_on_loading_stay_packed(tmp_path, name):
+    sizes = {"vocab_size": 8, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    edit_json(tmp_path / "config.json", model_type="llama", num_attention_heads=4, **sizes)
+    config = EngineConfig(model=tmp_path, load_format="dummy", device="cpu", quantization=name)
+    cost = load_worker(config).info.cost
     bits = 8 * cost.layer_bytes / cost.layer_params
-    # Rows of 64 inputs take up a whole chunk of 128.
-    assert 8 <= bits < 8.5 if "8" in name else 7 < bits < 8
+    assert 8 <= bits < 8.3 if "8" in name else 4 < bits < 4.7
 
 
-@pytest.mark.parametrize(("name", "most"), [("int8", 0.06), ("nvfp4", 0.45)])
+@pytest.mark.parametrize(("name", "most"), [("int8", 0.004), ("nvfp4", 0.03)])
 def test_narrow_caches_in_a_model(byte_llama, name, most):
-    assert 1e-3 < error(logits_of(byte_llama, kv_cache_dtype=name), logits_of(byte_llama)) < most
+    assert (
+        most / 8 < error(logits_of(byte_llama, kv_cache_dtype=name), logits_of(byte_llama)) < most
+    )
 
 
 def test_searched_formats_point_to_stoker_quantize():

@@ -18,6 +18,12 @@ from tests.support.real_layers import real_model
 pytestmark = pytest.mark.gpu
 
 
+class ReferenceLikeTheCard(ReferenceOps):
+    @property
+    def multiplies_fp4(self):
+        return torch.cuda.get_device_capability()[0] == 10
+
+
 def run_engine(config, prompts, max_tokens):
     """Each request's tokens, and the logits that each was drawn from."""
     worker = load_worker(config)
@@ -69,7 +75,7 @@ def errors(config, reference_device, crowd, longest):
 
     def reference(**changes):
         small = replace(config, device=reference_device, max_batch_size=64, **changes)
-        worker = load_worker(small, ReferenceOps)
+        worker = load_worker(small, ReferenceLikeTheCard)
         rows = [
             worker_logits(worker, prompts[i] + outputs[i][:-1], len(outputs[i])) for i in checked
         ]
@@ -115,11 +121,31 @@ def test_real_weights(name, dtype, quantization, tmp_path):
     assert_within_rounding(config, "cpu", crowd=70, longest=600)
 
 
-@pytest.mark.parametrize("quantization", [None, "fp8"])
-def test_llama_8b_shape(quantization, tmp_path, pytestconfig):
+@pytest.fixture
+def three_layers(tmp_path, pytestconfig):
     shape = pytestconfig.rootpath / "benchmarks/configs/llama-3.1-8b/config.json"
     layers = json.loads(shape.read_text()) | {"num_hidden_layers": 3}
     (tmp_path / "config.json").write_text(json.dumps(layers))
-    config = config_for(tmp_path, "bfloat16", quantization, load_format="dummy")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("quantization", "cache"),
+    [(name, "auto") for name in ("int4_awq", "w4a8_awq", "int8_wo", "int8_sq", "fp8_block")]
+    + [("nvfp4", "auto"), ("mxfp4", "auto"), (None, "int8"), (None, "nvfp4")],
+)
+def test_packed_8b_layers(quantization, cache, three_layers):
+    config = config_for(three_layers, "bfloat16", quantization, load_format="dummy")
+    config = replace(config, kv_cache_config=replace(config.kv_cache_config, dtype=cache))
+    ours, theirs, apart = errors(config, "cuda", crowd=400, longest=2500)
+    assert ours.mean() < 1.1 * theirs.mean() + 0.01
+    # 4-bit weights are so far from float32 that a kernel's own fault could hide behind them.
+    rounds_activations = quantization in ("w4a8_awq", "int8_sq", "fp8_block") or cache != "auto"
+    assert apart.mean() < (theirs.mean() + 0.01 if rounds_activations else 0.03)
+
+
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_llama_8b_shape(quantization, three_layers):
+    config = config_for(three_layers, "bfloat16", quantization, load_format="dummy")
     # The same seed gives the same weights only on the same device.
     assert_within_rounding(config, "cuda", crowd=400, longest=2500)

@@ -5,19 +5,34 @@ import sys
 
 import pytest
 
-pytest.importorskip("tests.support.kernels")
+import tests.support.kernels  # noqa: F401
+
+# isort: split
+from stoker.checkpoint.manifest import open_engine, seal
+from stoker.checkpoint.signing import load_signer
+from stoker.core.config import EngineConfig
+from stoker.core.errors import ModelError
+from stoker.ops.cuda.kernel_cache import prune
+from stoker.worker.blueprint import read_blueprint
+from stoker.worker.engine_kernels import install_kernels
+from tests.support.commands import stoker, write_keys
 
 KERNELS = {"gemv", "skinny_gemm", "decode", "merge", "store_kv", "prompt", "add_norm", "sample"}
 
 
-def compile_apart(pytestconfig, program, *arguments):
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", f"tests.support.{program}", *arguments]
+def run_module(pytestconfig, *arguments, **variables):
+    """Its lines of output, from a process in which Triton compiles instead of interpreting."""
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | variables
+    command = [sys.executable, "-m", *arguments]
     done = subprocess.run(
         command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+    return done.stdout.splitlines()
+
+
+def compile_apart(pytestconfig, program, *arguments):
+    return json.loads(run_module(pytestconfig, f"tests.support.{program}", *arguments)[-1])
 
 
 # sm_86 has the least shared memory, and 16-bit tiles need the most.
@@ -41,3 +56,57 @@ def test_trees_adapters_and_masks_compile(card, pytestconfig):
     assert None not in kernels, "a kernel failed to compile"
     assert {name for name, fits in kernels if fits} >= {"prompt", "shrink", "expand", "apply_masks"}
     assert all(fits for _, fits in kernels)
+
+
+def test_narrow_formats_compile_to_the_tensor_cores_that_they_are_for(pytestconfig):
+    cases = (
+        "sm_90 int4:1,16,2048 w4a8:16 w8a8:16 nvfp4-cache:1 sm_86 nvfp4:16 sm_100 nvfp4-native:16"
+    )
+    lines = run_module(pytestconfig, "tests.support.compile_formats", *cases.split())
+    kernels = {(x["case"], x["name"]): x for x in map(json.loads, lines)}
+    assert all(kernel["fits"] and not kernel["flushes_subnormals"] for kernel in kernels.values())
+    assert not any(x["moves_bytes"] for x in kernels.values() if "H100" in x["card"])
+    assert {("int4:1", "packed_gemv"), ("int4:2048", "widen")} <= kernels.keys()
+    for key, operands in {
+        ("int4:16", "packed_gemm"): "bf16.bf16",
+        ("w4a8:16", "packed_gemm"): "e4m3.e4m3",
+        ("w8a8:16", "skinny_gemm"): "s8.s8",
+        ("nvfp4-native:16", "fp4_gemm"): "mxf4nvf4.block_scale",
+    }.items():
+        assert operands in kernels[key]["products"][0]
+
+
+def test_a_trusted_engine_compiles_nothing_in_a_new_process(tiny_llama, tmp_path, pytestconfig):
+    def start(*arguments, cache):
+        module = "tests.support.absent_start"
+        lines = run_module(pytestconfig, module, engine, *arguments, TRITON_CACHE_DIR=str(cache))
+        return json.loads(lines[-1])
+
+    engine = tmp_path / "engine"
+    limits = ("--max_batch_size", 1, "--max_num_tokens", 1, "--dtype", "bfloat16")
+    stoker("build", "--model_dir", tiny_llama, "--output_dir", engine, "--device", "cpu", *limits)
+    first = start(cache=engine / "kernels")
+    prune(engine / "kernels")
+    seal(engine, open_engine(engine).manifest, None)
+
+    assert first["compiled"] > 10
+    assert start("trust", cache=tmp_path / "cache") == {"compiled": 0, "found": first["compiled"]}
+
+
+@pytest.mark.parametrize("trust", [{}, {"trust_engine": True}, {"verify_key": "key.pub"}])
+def test_only_a_trusted_engines_kernels_reach_the_cache(tiny_llama, tmp_path, monkeypatch, trust):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    stoker("build", "--model_dir", tiny_llama, "--output_dir", "engine", "--device", "cpu")
+    kernel = tmp_path / "engine/kernels/KEY/gemv.cubin"
+    kernel.parent.mkdir(parents=True)
+    kernel.write_bytes(b"code")
+    seal(tmp_path / "engine", open_engine("engine").manifest, load_signer(write_keys(tmp_path)[0]))
+
+    blueprint = read_blueprint(EngineConfig(model="engine", **trust))
+    install_kernels(blueprint)
+    assert [path.read_bytes() for path in tmp_path.glob("cache/*/*")] == [b"code"] * len(trust)
+    if trust:  # Not even if it changes between the check and its use.
+        kernel.write_bytes(b"evil")
+        with pytest.raises(ModelError, match=r"gemv\.cubin has changed"):
+            install_kernels(blueprint)

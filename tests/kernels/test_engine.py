@@ -7,12 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from msgspec import structs
 
 from tests.support.kernels import DEVICE, ReplayedCalls, make_ops
 
 # isort: split
 from stoker import LoraConfig, LoRARequest, SpeculativeConfig
 from stoker.api.adapters import resolve_adapter
+from stoker.checkpoint.manifest import seal
 from stoker.core.config import EngineConfig, KvCacheConfig
 from stoker.core.request import Beams, Request, Sampler
 from stoker.core.rules import Rules
@@ -22,11 +24,13 @@ from stoker.ops.cuda import attention, linear
 from stoker.ops.cuda.tactics import Tactic, Tactics, read_table, user_table_path, write_table
 from stoker.ops.reference import ReferenceOps
 from stoker.tools import tune
+from stoker.tools.build import run as build
 from stoker.worker import runner
 from stoker.worker.startup import load_worker
 from tests.support.adapters import save_adapter
 from tests.support.fake_worker import Transcript
 from tests.support.folders import edit_json
+from tests.support.logits import worker_logits
 
 
 @pytest.fixture
@@ -177,3 +181,43 @@ def test_a_users_table_overrides_the_shipped_one_and_a_damaged_one_is_ignored(
     path.write_text("{")
     assert Tactics(card).find(site, 1) == shipped
     assert str(path) in caplog.text
+
+
+def test_packed_layers_and_a_narrow_cache_give_the_references_logits(config, byte_llama):
+    cache = replace(config.kv_cache_config, dtype="int8")
+    config = replace(config, model=str(byte_llama), quantization="int4_wo", kv_cache_config=cache)
+    ours, theirs = (
+        worker_logits(load_worker(config, ops), list(range(9)), 1)
+        for ops in (kernel_ops, ReferenceOps)
+    )
+    torch.testing.assert_close(ours, theirs, atol=0.01, rtol=0)
+
+
+def test_an_engine_keeps_tuned_tactics_for_its_own_card_alone(config, tmp_path, monkeypatch):
+    def start_tuner(started):
+        worker = load_worker(replace(config, model=started.model, max_num_tokens=1), kernel_ops)
+        tuner = tune.Tuner(worker.runner, worker.runner.ops)
+        contests = [c for c in tuner.contests() if "int4" in c.site and "to-norm" in c.site][:1]
+        contests[0].tactics = contests[0].tactics[-1:]
+        tuner.contests = lambda: contests
+        chosen.update({contests[0].site: [(1, contests[0].tactics[0])]})
+        return tuner
+
+    chosen = {}
+    monkeypatch.setattr(tune, "start_tuner", start_tuner)
+    monkeypatch.setattr(tune, "Graphs", ReplayedCalls)
+    monkeypatch.setattr(tune.Tuner, "_time", lambda *_: 1.0)
+    manifest = build.build_engine(
+        replace(config, quantization="int4_wo", device="cpu"), tmp_path, build.BuildOptions()
+    )
+    manifest.target = build._write_tactics(tmp_path, DEVICE, tunes=True)
+    for target, is_used in [
+        (manifest.target, True),
+        (structs.replace(manifest.target, gpu="X"), False),
+    ]:
+        manifest.target = target
+        seal(tmp_path, manifest, None)
+        sites = load_worker(
+            replace(config, model=str(tmp_path)), kernel_ops
+        ).runner.ops.tactics.sites
+        assert (chosen.items() <= sites.items()) == is_used

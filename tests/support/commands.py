@@ -1,5 +1,7 @@
-"""The `stoker` command in this process, and the logits of what it writes."""
+"""The `stoker` command in this process, the logits of what it writes, and keys to sign with."""
 
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ed25519
 from typer.testing import CliRunner
 
 from stoker.cli.main import app
@@ -28,3 +30,17 @@ def logits_of(model, ids=IDS, *, ops=(), kv_cache_dtype="auto", **settings):
 
 def error(logits, expected):
     return ((logits - expected).norm() / expected.norm()).item()
+
+
+def write_keys(folder, name="key", password=None):
+    key, pem = ed25519.Ed25519PrivateKey.generate(), serialization.Encoding.PEM
+    lock = (
+        serialization.BestAvailableEncryption(password)
+        if password
+        else serialization.NoEncryption()
+    )
+    private, public = folder / f"{name}.pem", folder / f"{name}.pub"
+    private.write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, lock))
+    form = serialization.PublicFormat.SubjectPublicKeyInfo
+    public.write_bytes(key.public_key().public_bytes(pem, form))
+    return private, public

@@ -1,9 +1,9 @@
 """Compiles the kernels of narrow formats for a card that is not there.
 
-    python -m tests.support.compile_formats CARD [FORMAT:ROWS,ROWS ...]
+    python -m tests.support.compile_formats sm_90 int4:1,16 int8-cache:512 sm_80
 
-Shapes are Llama 3.1 8B's. A format is a key of `tests.support.packed`, or `int8-cache` or
-`nvfp4-cache`. With none named, it compiles all that the card runs, which takes minutes.
+Shapes are Llama 3.1 8B's. After a card come formats, which are keys of `tests.support.packed` or
+caches, each with its numbers of rows. A card alone means all that it runs, which takes minutes.
 """
 
 import json
@@ -68,14 +68,21 @@ def describe(case, kernel):
     }
 
 
-if __name__ == "__main__":
-    card = CARDS[sys.argv[1]]
-    triton.runtime.driver.set_active(AbsentDriver(card))
+def compile_for(card, cases):
+    driver = AbsentDriver(card)
+    driver.get_current_device = lambda: card.name  # Triton keeps a compiler for each device.
+    triton.runtime.driver.set_active(driver)
     ops = CudaOps(torch.device("meta"), torch.bfloat16, card)
-    for case in sys.argv[2:] or everything(ops):
+    for case in cases or everything(ops):
         name, _, counts = case.partition(":")
         for rows in map(int, counts.split(",")):
             card._compiling = kernels = []  # One at a time, so that a failure is raised.
             (run_attention if name.endswith("-cache") else run_linear)(ops, name, rows)
             for kernel in kernels:
-                print(json.dumps(describe(f"{name}:{rows}", kernel)), flush=True)
+                fits = {"fits": kernel.metadata.shared <= card.shared_bytes, "card": card.name}
+                print(json.dumps(describe(f"{name}:{rows}", kernel) | fits), flush=True)
+
+
+if __name__ == "__main__":
+    for card, *cases in map(str.split, re.split(r" (?=sm_)", " ".join(sys.argv[1:]))):
+        compile_for(CARDS[card], cases)

@@ -60,11 +60,13 @@ def _multiply_fp4(builder, left, left_scales, _, right, right_scales, *settings)
 
 def _call_device_function(function, *args, **kwargs):
     """The interpreter would patch the whole language again, which takes most of a test's time."""
-    if not function.fn.__module__.startswith("stoker."):
+    if function.fn.__module__ not in _patched_modules:
+        _patched_modules.add(function.fn.__module__)
         return _patch_and_call(function, *args, **kwargs)
     return function.rewrite()(*args, **kwargs)
 
 
+_patched_modules = set()
 _patch_and_call = interpreter.InterpretedFunction.__call__
 interpreter.InterpretedFunction.__call__ = _call_device_function
 interpreter.InterpreterBuilder.create_dot_scaled = _multiply_fp4

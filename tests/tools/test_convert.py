@@ -10,6 +10,7 @@ from tests.support.commands import BRIEF_CALIBRATION, error, logits_of, stoker
 from tests.support.folders import edit_json, edited_copy
 
 PUBLISHED = Path(__file__).parents[1] / "checkpoint/published"
+WEIGHT_ONLY, SMOOTHED = "--use_weight_only --weight_only_precision", "W8A8_SQ_PER_CHANNEL"
 
 
 def convert(model, output, flags=""):
@@ -56,17 +57,17 @@ def test_a_converted_model_is_the_same_model(tiny_llama, tmp_path, rope):
 @pytest.mark.parametrize(
     ("flags", "algorithm", "name", "most", "like"),
     [
-        ("--use_weight_only", "W8A16", "int8_wo", 0.08, None),
-        ("--use_weight_only --weight_only_precision int4 --per_group", "W4A16", "int4_wo", 0.7, None),
-        ("--use_weight_only --weight_only_precision int4_awq", "W4A16_AWQ", "int4_awq", 0.6, "awq"),
-        ("--use_weight_only --weight_only_precision int4_gptq", "W4A16_AWQ", "int4_awq", 0.6, None),
-        ("-sq 0.6", "W8A8_SQ_PER_CHANNEL", "int8_sq", 0.2, "smoothquant"),
-        ("--smoothquant 0.5 --per_token --per_channel", "W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN", "int8_sq", 0.1, None),
-        ("--use_fp8 --fp8_kv_cache", "FP8", "fp8", 0.3, "fp8"),
-        ("--use_fp8_rowwise --int8_kv_cache", "FP8_PER_CHANNEL_PER_TOKEN", "fp8_pc_pt", 0.3, None),
-        ("--use_nvfp4", "NVFP4", "nvfp4", 0.6, "nvfp4"),
+        ("--use_weight_only", "W8A16", "int8_wo", 0.015, None),
+        (f"{WEIGHT_ONLY} int4 --per_group", "W4A16", "int4_wo", 0.2, None),
+        (f"{WEIGHT_ONLY} int4_awq", "W4A16_AWQ", "int4_awq", 0.08, "awq"),
+        (f"{WEIGHT_ONLY} int4_gptq --group_size 32", "W4A16_AWQ", "int4_awq", 0.13, None),
+        ("-sq 0.6", SMOOTHED, "int8_sq", 0.03, "smoothquant"),
+        ("--smoothquant 0.5 --per_token", f"{SMOOTHED}_PER_TOKEN_PLUGIN", "int8_sq", 0.01, None),
+        ("--use_fp8 --fp8_kv_cache", "FP8", "fp8", 0.03, "fp8"),
+        ("--use_fp8_rowwise --int8_kv_cache", "FP8_PER_CHANNEL_PER_TOKEN", "fp8_pc_pt", 0.03, None),
+        ("--use_nvfp4", "NVFP4", "nvfp4", 0.12, "nvfp4"),
     ],
-)  # fmt: skip
+)
 def test_quantized_checkpoints(byte_llama, tmp_path, flags, algorithm, name, most, like):
     convert(byte_llama, tmp_path, flags)
     config = json.loads((tmp_path / "config.json").read_text())

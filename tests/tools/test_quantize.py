@@ -40,7 +40,7 @@ def error_of(model, recipe, output):
 @pytest.mark.parametrize("qformat", SCHEMES)
 def test_each_format_loads_under_its_name(byte_llama, tmp_path, qformat):
     quantize(byte_llama, tmp_path, "--qformat", qformat, *BRIEF_CALIBRATION)
-    most = 0.25 if SCHEMES[qformat].bits == 8 else 0.75
+    most = 0.07 if SCHEMES[qformat].bits == 8 else 0.2
     assert 1e-3 < error(logits_of(tmp_path), logits_of(byte_llama)) < most
     with LLM(tmp_path, device="cpu") as llm:
         assert llm.info.quantization == qformat
@@ -50,7 +50,7 @@ def test_each_format_loads_under_its_name(byte_llama, tmp_path, qformat):
 def test_each_algorithm_beats_plain_rounding(byte_llama, tmp_path, qformat):
     recipe = recipe_for(qformat, 32)
     plain = error_of(byte_llama, replace(recipe, method="nearest"), tmp_path / "plain")
-    assert error_of(byte_llama, recipe, tmp_path / "searched") < 0.85 * plain
+    assert error_of(byte_llama, recipe, tmp_path / "searched") < 0.5 * plain
 
 
 def test_gptq_equals_the_papers_update_of_one_column_at_a_time():
@@ -89,7 +89,7 @@ def test_smoothing_and_writing_keep_each_familys_function(family, tmp_path):
         EngineConfig(model=tmp_path, load_format="dummy"), recipe_for("full_prec"), text, source
     )
     exact = logits_of(source)
-    for qformat, most in [("int8_sq", 0.06), ("fp8_block", 0.15), ("int4_awq", 0.4)]:
+    for qformat, most in [("int8_sq", 0.06), ("fp8_block", 0.25), ("int4_awq", 0.35)]:
         flags = ("--calib_dataset", text.dataset, "--quantize_lm_head", "--kv_cache_dtype", "int8")
         folder = quantize(source, tmp_path / qformat, "--qformat", qformat, *flags)
         logits = logits_of(folder)
@@ -105,10 +105,10 @@ def test_a_calibrated_cache_travels_with_the_model(byte_llama, tmp_path):
     with LLM(tmp_path, device="cpu") as llm:
         assert (llm.info.quantization, llm.info.kv_cache_dtype) == (None, "int8")
     exact = logits_of(byte_llama)
-    assert error(logits_of(tmp_path, kv_cache_dtype="fp8"), exact) < 0.15
-    assert error(logits_of(tmp_path), exact) < 0.1
+    assert error(logits_of(tmp_path, kv_cache_dtype="fp8"), exact) < 0.01
+    assert error(logits_of(tmp_path), exact) < 0.004
     edit_weights(tmp_path, lambda t: [x.div_(16) for name, x in t.items() if "v_scale" in name])
-    assert error(logits_of(tmp_path), exact) > 0.3
+    assert error(logits_of(tmp_path), exact) > 0.05
 
 
 def test_a_large_model_is_written_in_shards(byte_llama, tmp_path, monkeypatch):

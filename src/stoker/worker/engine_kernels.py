@@ -1,4 +1,4 @@
-"""Puts an engine's tuned tactics and compiled kernels to use, as far as they fit and are trusted."""
+"""Puts an engine's tactics and compiled kernels to use, as far as they fit and are trusted."""
 
 import logging
 

@@ -122,7 +122,7 @@ def _keep_inputs_wide(linear: Linear) -> None:
 
 
 def _convert_kv_scales(attention: Attention, blueprint: Blueprint) -> None:
-    """A checkpoint's scales serve any cache but INT8, which cannot spare the range they may have."""
+    """A checkpoint's scales serve any cache but INT8, which cannot afford their spare range."""
     stored = blueprint.stored.quantization or StoredQuantization(None)
     given = "fp8" if stored.kv_cache_dtype == "auto" else stored.kv_cache_dtype
     wanted = blueprint.kv_cache_dtype
