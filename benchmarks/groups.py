@@ -179,7 +179,7 @@ def run_server_rows(run: Run, rows: list[Row]) -> None:
 
 
 def run_engine_start_row(run: Run, rows: list[Row]) -> None:
-    """An FP8 engine in a new process, with an empty kernel cache and its files in the page cache."""
+    """An FP8 engine in a new process, with no kernel cache, and its files in the page cache."""
     with tempfile.TemporaryDirectory() as scratch:
         model, engine, cache = (Path(scratch, name) for name in ("model", "engine", "cache"))
         write_dummy_model(run.model, model)

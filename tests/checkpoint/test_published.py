@@ -1,4 +1,4 @@
-"""Checkpoints that the producers' own packages wrote (published/make_fixtures.py) run as written."""
+"""Checkpoints that their producers' packages wrote (published/make_fixtures.py) run as written."""
 
 import json
 from pathlib import Path

@@ -55,6 +55,15 @@ def test_ids_are_prompt_then_output_then_padding(runner, oracle):
     assert outputs["sequence_lengths"].tolist() == [[9]]
 
 
+def test_word_lists_apply_to_their_own_prompts(runner, oracle):
+    first, second = (continued(oracle, prompt)[0].tolist() for prompt in PROMPTS)
+    lists = {"stop_words_list": [[[first[4]]], []], "bad_words_list": [[], [second[7:9]]]}
+    outputs = runner.generate(PROMPTS, max_new_tokens=6, return_dict=True, **lists)
+    assert outputs["sequence_lengths"].tolist() == [[5], [13]]
+    expected = continued(oracle, PROMPTS[1], bad_words_ids=[second[7:9]])
+    assert outputs["output_ids"][1].tolist() == expected.tolist() != [second]
+
+
 def test_logits_and_log_probs(runner, oracle):
     wishes = {
         "gather_context_logits": True,

@@ -35,11 +35,11 @@ _RENAMED = {
     "gather_generation_logits": "return_generation_logits",
     "gather_context_logits": "return_context_logits",
     "output_cum_log_probs": "output_log_probs",
-    "bad_words_list": "bad_token_ids",
 }
 _OUTPUT_OPTIONS = ("return_dict", "output_sequence_lengths", "output_log_probs", "num_beams")
 # Its `SamplingConfig` holds 0 or None for a feature that is off, but for this one.
 _OFF = {"top_p_decay": 1}
+_WORD_LISTS = ("bad_words_list", "stop_words_list")  # For each prompt, runs of token ids.
 _FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
 
 
@@ -77,10 +77,8 @@ class ModelRunner:
             raise ConfigError(f"ModelRunner.from_dir has no option {min(unknown)}.")
         base = options.pop("kv_cache_config", KvCacheConfig())
         options["kv_cache_config"] = dataclasses.replace(base, **cache)
-        return cls(
-            LLM(engine_dir, **{"skip_tokenizer_init": "tokenizer" not in options} | options),
-            folders,
-        )
+        options.setdefault("skip_tokenizer_init", "tokenizer" not in options)
+        return cls(LLM(engine_dir, **options), folders)
 
     @property
     def vocab_size(self) -> int:
@@ -167,14 +165,19 @@ def _params(
     """For one of the batch's prompts."""
     for name, value in options.items():
         is_off = isinstance(value, int | float) and value == _OFF.get(name, 0)
-        if name not in _FIELDS and not is_off:
-            advice = " Use stop_token_ids." if name == "stop_words_list" else ""
-            raise RequestError(f"ModelRunner.generate has no option {name}.{advice}", name)
+        if name not in _FIELDS and name not in _WORD_LISTS and not is_off:
+            raise RequestError(f"ModelRunner.generate has no option {name}.", name)
     known = {name: value for name, value in options.items() if name in _FIELDS}
-    if words := known.get("bad_token_ids"):  # A list of words for each prompt.
-        if len(words) != batch_size:
-            raise RequestError("bad_words_list must have a list for each prompt.", "bad_words_list")
-        known["bad_token_ids"] = words[index]
+    for name in options.keys() & _WORD_LISTS:
+        if not isinstance(options[name], list | tuple) or len(options[name]) != batch_size:
+            raise RequestError(f"{name} must hold a list of words for each prompt.", name)
+        words = options[name][index]
+        if name == "bad_words_list":
+            known["bad_token_ids"] = words
+        elif all(isinstance(word, list | tuple) and len(word) == 1 for word in words):
+            known["stop_token_ids"] = [word[0] for word in words]
+        else:
+            raise RequestError(f"Each word in {name} must be a list of one token id.", name)
     if shape["output_log_probs"]:
         known.setdefault("logprobs", 0)
     if (width := shape["num_beams"] or 1) > 1:
@@ -185,7 +188,9 @@ def _params(
         # As in TensorRT-LLM: 0 turns top-p off, and with neither filter decoding is greedy.
         known["top_p"] = known.get("top_p") or None
         known["top_k"] = known.get("top_k") or (None if known["top_p"] else 1)
-    return SamplingParams(**{"max_tokens": 1} | known | {"detokenize": False})
+    known.setdefault("max_tokens", 1)
+    known.setdefault("detokenize", False)
+    return SamplingParams(**known)
 
 
 def _as_tensors(

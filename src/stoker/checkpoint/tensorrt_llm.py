@@ -216,7 +216,7 @@ def _split_qkv(
     read: Callable[[], Tensor], suffix: str, config: Settings
 ) -> Iterator[tuple[str, Callable[[], Tensor]]]:
     num_query = config["num_attention_heads"]
-    num_kv = config.get("num_key_value_heads", num_query)
+    num_kv = config.get("num_key_value_heads") or num_query
     total = num_query + 2 * num_kv
 
     def part(first_head: int, num_heads: int) -> Tensor:

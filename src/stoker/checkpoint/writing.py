@@ -135,7 +135,7 @@ class ShardWriter:
     def finish(self) -> None:
         """Name the shards and index them, as transformers does."""
         self._write_shard()
-        count, shard_of = len(self._shards), {}
+        count, shard_of = len(self._shards), dict[str, str]()
         for index, names in enumerate(self._shards, 1):
             place = "" if count == 1 else f"-{index:05}-of-{count:05}"
             (self._folder / str(index)).rename(self._folder / f"model{place}.safetensors")

@@ -1,7 +1,7 @@
 """TensorRT-LLM's flags that choose nothing here. Each is reported, or refused by name.
 
 Its guides give many of them both with and without a value, which Typer cannot parse. So a command
-lets unknown arguments through (`PASS_THROUGH`) and hands them to `judge`.
+lets unknown arguments through and hands them to `judge`.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import difflib
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import typer
 
@@ -16,7 +17,6 @@ from stoker.core.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
-PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
 OFF = ("disable", "disabled", "false", "none", "0")
 ON = ("enable", "enabled", "true", "1")
 SWITCH = (*ON, *OFF)
@@ -40,9 +40,13 @@ ONE_GPU = Flags(
 )
 
 
-def help_for(table: Iterable[Flags]) -> str:
+def beside(table: Iterable[Flags]) -> dict[str, Any]:
+    """Typer's settings for a command that takes these flags beside its own."""
     lines = [f"{', '.join(f'--{n}' for n in row.names.split())}: {row.reason}." for row in table]
-    return "\n\n".join(["These flags of TensorRT-LLM's are known too.", *lines])
+    return {
+        "context_settings": {"allow_extra_args": True, "ignore_unknown_options": True},
+        "epilog": "\n\n".join(["These flags of TensorRT-LLM's are known too.", *lines]),
+    }
 
 
 def judge(context: typer.Context, table: Iterable[Flags]) -> dict[str, str]:

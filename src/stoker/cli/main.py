@@ -9,7 +9,7 @@ import stoker
 from stoker.cli import bench, build, build_flags, convert, quantize, repository
 from stoker.cli.batch import batch
 from stoker.cli.chat import chat
-from stoker.cli.foreign_flags import PASS_THROUGH, help_for
+from stoker.cli.foreign_flags import beside
 from stoker.cli.generate import generate
 from stoker.cli.inspect import inspect
 from stoker.cli.serve import serve
@@ -32,12 +32,9 @@ app.command()(serve)
 app.command()(generate)
 app.command()(chat)
 app.command()(batch)
-for command, flags in [
-    (convert.convert, convert.FOREIGN_FLAGS),
-    (quantize.quantize, quantize.FOREIGN_FLAGS),
-    (build.build, build_flags.FOREIGN_FLAGS),
-]:
-    app.command(context_settings=PASS_THROUGH, epilog=help_for(flags))(command)
+app.command(**beside(convert.FOREIGN_FLAGS))(convert.convert)
+app.command(**beside(quantize.FOREIGN_FLAGS))(quantize.quantize)
+app.command(**beside(build_flags.FOREIGN_FLAGS))(build.build)
 app.command()(verify)
 app.command()(inspect)
 app.command()(tune)

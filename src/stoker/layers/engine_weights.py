@@ -1,7 +1,8 @@
 """A layer in an engine: the fields of its matrix as they lie in memory, so loading only copies."""
 
+from typing import Any
+
 import torch
-from torch import Tensor
 
 from stoker.checkpoint.manifest import Manifest
 from stoker.checkpoint.matrix import QuantizedMatrix
@@ -26,7 +27,7 @@ def read_layer(manifest: Manifest, layer: StoredLayer) -> QuantizedMatrix | None
         dtype = FP8 if scheme.weights == "fp8" else torch.int8
         codes = layer.read("codes", (dtype,), outputs, inputs)
     groups = scheme.num_groups(inputs)
-    tensors: dict[str, Tensor] = {
+    tensors: dict[str, Any] = {
         "scales": layer.read("scales", _SCALE_DTYPES.get(scheme.weights, FLOATS), outputs, groups)
     }
     if not scheme.symmetric:

@@ -6,7 +6,8 @@ of inputs, and a kernel never has to move a value between threads. Engines store
 """
 
 from collections.abc import Hashable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -33,9 +34,8 @@ class PackedMatrix(QuantizedMatrix):
             nibbles = to_unsigned(codes, 4) if matrix.scheme.weights == "int4" else codes
             planes = F.pad(nibbles, (0, -num_inputs % CHUNK)).unflatten(1, (-1, 4, PLANE))
             codes = pack_bits(planes.transpose(2, 3).flatten(1), 4, torch.int16)
-        tensors = {
-            name: x.contiguous() for name, x in (matrix.tensors() | {"codes": codes}).items()
-        }
+        named = matrix.tensors() | {"codes": codes}
+        tensors: dict[str, Any] = {name: x.contiguous() for name, x in named.items()}
         return cls(matrix.scheme, **tensors, num_inputs=num_inputs)
 
     @property
@@ -56,8 +56,9 @@ class PackedMatrix(QuantizedMatrix):
             planes = torch.stack([words >> shift for shift in (0, 4, 8, 12)], 2)
             codes = planes.to(torch.uint8).bitwise_and_(15).flatten(1)
             codes = to_signed(codes, 4) if self.scheme.weights == "int4" else codes
-        values = {field.name: getattr(self, field.name) for field in fields(QuantizedMatrix)}
-        return QuantizedMatrix(**values | {"codes": codes[:, : self.num_inputs]})
+        return QuantizedMatrix(
+            self.scheme, **self.tensors() | {"codes": codes[:, : self.num_inputs]}
+        )
 
     def paired(self) -> "PackedMatrix":
         return replace(self, codes=pack_bits(self.unpack().codes, 4, torch.uint8), in_pairs=True)

@@ -24,8 +24,9 @@ if __name__ == "__main__":
             flags = ("--qformat", qformat, "--kv_cache_dtype", cache or "auto", *BRIEF_CALIBRATION)
             stoker("quantize", "--model_dir", model, "--output_dir", folder, *flags)
             ours = logits_of(folder, ops=[ReferenceOps])
-            other = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-            theirs = other(torch.tensor([IDS])).logits[0].float()
+            other = AutoModelForCausalLM.from_pretrained(folder)
+            other(torch.tensor([IDS]))  # It widens its weights on first use, to their stored dtype.
+            theirs = other.float()(torch.tensor([IDS])).logits[0]
         print(
             f"{name}: {error(ours, theirs):.4f} apart, {error(ours, exact):.4f} from the original"
         )

@@ -28,7 +28,7 @@ def quantize_model(
         for piece in pieces_of(quantizer, "Quantizing"):
             tensors = piece.tensors
             for name, matrix in piece.matrices.items():
-                schemes[name] = matrix and matrix.scheme
+                schemes[name] = matrix.scheme if matrix else None
                 if matrix is not None:
                     by_suffix = compressed_tensors.layer_tensors(matrix, piece.transposed)
                     tensors |= {f"{name}.{suffix}": x for suffix, x in by_suffix.items()}

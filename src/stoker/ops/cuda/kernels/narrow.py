@@ -49,7 +49,7 @@ def tiny_values(words: Tensor, NUMBER: tl.constexpr, PLANE: tl.constexpr) -> Ten
 
 @triton.jit
 def load_bytes(base: Pointer, at: Tensor, inside: Tensor) -> Tensor:
-    """Signed, and read as whole words: Triton 3.6 can garble bytes that it moves between threads."""
+    """Signed, and read as whole words: Triton 3.6 can garble bytes that change threads."""
     words = tl.load(base.to(tl.pointer_type(tl.int32)) + (at >> 2), inside, 0)
     return words << (24 - (at & 3) * 8).to(tl.int32) >> 24
 
