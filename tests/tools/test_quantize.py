@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 
 from stoker import LLM
 from stoker.checkpoint import writing
+from stoker.checkpoint.model import open_model
+from stoker.checkpoint.producers.common import StoredLayer
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError, ModelError
 from stoker.core.schemes import SCHEMES, Scheme
@@ -53,6 +55,29 @@ def test_each_algorithm_beats_plain_rounding(byte_llama, tmp_path, qformat):
     assert error_of(byte_llama, recipe, tmp_path / "searched") < 0.5 * plain
 
 
+@pytest.mark.parametrize("qformat", ["fp8", "fp8_block", "int8_wo", "int4_wo", "nvfp4", "mxfp4"])
+def test_every_written_layer_is_near_its_own_weights(byte_llama, tmp_path, qformat):
+    """Layers that are quantized as one are stored apart, and here they differ in size."""
+
+    def enlarge(tensors):
+        for name, weight in tensors.items():
+            weight *= 3 if "up_proj" in name or "v_proj" in name else 1
+
+    model = edited_copy(byte_llama, tmp_path / "model")
+    edit_weights(model, enlarge)
+    stored = open_model(
+        str(quantize(model, tmp_path / "out", "--qformat", qformat, *BRIEF_CALIBRATION))
+    )
+    weights = stored.open_weights()
+    for name, original in load_file(model / "model.safetensors").items():
+        if "proj" in name:
+            layer = StoredLayer(
+                weights, name.removesuffix(".weight"), *original.shape, original.device
+            )
+            written = real_weights(stored.quantization.read(layer))
+            assert error(written, original) < (0.03 if "8" in qformat else 0.13), name
+
+
 def test_gptq_equals_the_papers_update_of_one_column_at_a_time():
     torch.manual_seed(0)
     weight, x = torch.randn(8, 160), torch.randn(400, 160) @ torch.randn(160, 160)
@@ -89,7 +114,7 @@ def test_smoothing_and_writing_keep_each_familys_function(family, tmp_path):
         EngineConfig(model=tmp_path, load_format="dummy"), recipe_for("full_prec"), text, source
     )
     exact = logits_of(source)
-    for qformat, most in [("int8_sq", 0.06), ("fp8_block", 0.25), ("int4_awq", 0.35)]:
+    for qformat, most in [("int8_sq", 0.06), ("fp8_block", 0.16), ("int4_awq", 0.35)]:
         flags = ("--calib_dataset", text.dataset, "--quantize_lm_head", "--kv_cache_dtype", "int8")
         folder = quantize(source, tmp_path / qformat, "--qformat", qformat, *flags)
         logits = logits_of(folder)

@@ -60,14 +60,15 @@ def describe_model(config: EngineConfig, card: str | None = None) -> str:
     tables = embedding.named_tensors().values()
     counted = layers[:-1] if is_tied else layers
     num_weights = sum(len(x.weight) * x.num_inputs * n for _, x, n in counted)
+    table_bytes = sum(x.nbytes for x in tables)
     facts = {
         "Model": f"{config.model} ({blueprint.stored.kind})",
         **(_engine_facts(blueprint.stored.engine) if blueprint.stored.engine else {}),
         "Shape": _shape(blueprint),
         "Parameters": f"{num_weights + sum(x.numel() for x in tables):,}",
         "Format": f"{blueprint.quantization or 'unquantized'}, computed in {format_name(dtype)}",
-        "Embedding": describe_bytes(sum(x.nbytes for x in tables))
-        + (", shared with the head" if is_tied else ""),
+        "Weights": describe_bytes(table_bytes + sum(x.size_bytes * n for _, x, n in counted)),
+        "Embedding": describe_bytes(table_bytes) + (", shared with the head" if is_tied else ""),
         "KV cache": f"{format_name(cache_dtype)}, {kv_bytes:,} bytes a token",
     }
     sizes = [

@@ -22,6 +22,8 @@ _CONTAINER_LIMITS = (  # In cgroup v2, and in v1.
 
 
 def describe_bytes(size_bytes: float) -> str:
+    if size_bytes < 2**17:
+        return f"{size_bytes / 2**10:.1f} KiB"
     return f"{size_bytes / GIB:.1f} GiB" if size_bytes >= GIB else f"{size_bytes / 2**20:.1f} MiB"
 
 

@@ -15,6 +15,11 @@ from stoker.core.schemes import SCHEMES
 from stoker.ops.reference import ReferenceOps
 from tests.support.commands import BRIEF_CALIBRATION, IDS, error, logits_of, stoker
 
+
+def widen(tensor):
+    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+
+
 if __name__ == "__main__":
     model = sys.argv[1]
     exact = logits_of(model)
@@ -26,7 +31,7 @@ if __name__ == "__main__":
             ours = logits_of(folder, ops=[ReferenceOps])
             other = AutoModelForCausalLM.from_pretrained(folder)
             other(torch.tensor([IDS]))  # It widens its weights on first use, to their stored dtype.
-            theirs = other.float()(torch.tensor([IDS])).logits[0]
+            theirs = other._apply(widen)(torch.tensor([IDS])).logits[0]
         print(
             f"{name}: {error(ours, theirs):.4f} apart, {error(ours, exact):.4f} from the original"
         )

@@ -176,8 +176,10 @@ def layer_tensors(matrix: QuantizedMatrix, transposed: bool) -> dict[str, Tensor
         if matrix.zeros is not None:
             fields = to_unsigned(matrix.zeros, bits).T
             tensors["weight_zero_point"] = pack_bits(fields, bits, torch.int32).T
-    by_strategy = {"tensor": scales[0], "block": scales[::BLOCK_ROWS]}
-    tensors["weight_scale"] = by_strategy.get(_strategy(scheme), scales)
+    sharing = {"tensor": len(scales), "block": BLOCK_ROWS}.get(_strategy(scheme), 1)
+    shared = scales[::sharing]
+    assert torch.equal(shared.repeat_interleave(sharing, 0)[: len(scales)], scales)
+    tensors["weight_scale"] = shared[0] if _strategy(scheme) == "tensor" else shared
     if matrix.input_scale is not None:
         tensors["input_scale"] = matrix.input_scale
     return tensors

@@ -153,6 +153,10 @@ class Quantizer:
         if inputs is not None:
             amax = inputs.amax.amax() * calibration.HEADROOM.get(scheme.inputs or "", 1.0)
         scale_dtype = self.dtype if scheme.bits == 4 else torch.float32
+        if scheme.name == "fp8_block":  # A block must not straddle layers that are stored apart.
+            rows = list(stored_rows(linear).values())
+            parts = [round_to_nearest(weight[each], scheme, amax, scale_dtype) for each in rows]
+            return QuantizedMatrix.stack(parts).select(torch.cat(rows).argsort())
         if inputs is None or inputs.products is None:
             return round_to_nearest(weight, scheme, amax, scale_dtype)
         products = gptq.damped(inputs.products, inputs.num_tokens)

@@ -151,5 +151,5 @@ def widen(
         weights = lifted(words, NUMBER, plane) * _spread(gain, 16) - _spread(shift, 16)
         if row_scales is not None:
             weights *= tl.load(row_scales + row)
-        inputs = tl.max_contiguous(tl.multiple_of(input_at(index, plane, PLANES), (8, 8)), (1, 8))
+        inputs = tl.max_contiguous(tl.multiple_of(input_at(index, plane, PLANES), (1, 8)), (1, 8))
         tl.store(out + row * K + inputs, weights, inputs < K)
