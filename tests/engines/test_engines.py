@@ -216,7 +216,7 @@ def test_a_key_refuses_what_was_altered(signed, alter, message):
 
 
 def test_a_server_starts_no_process_for_an_engine_with_another_key(signed, tmp_path, monkeypatch):
-    monkeypatch.setattr("stoker.server.supervisor.run_server", pytest.fail)
+    monkeypatch.setattr("stoker.server.supervisor.serve_model", pytest.fail)
     with pytest.raises(ModelError, match="another key"):
         stoker("serve", signed[0], "--verify-key", write_keys(tmp_path, "other")[1])
 

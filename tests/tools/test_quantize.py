@@ -136,6 +136,13 @@ def test_a_calibrated_cache_travels_with_the_model(byte_llama, tmp_path):
     assert error(logits_of(tmp_path), exact) > 0.05
 
 
+def test_an_nvfp4_cache_is_declared_to_stoker_alone(byte_llama, tmp_path):
+    quantize(byte_llama, tmp_path, "--kv_cache_dtype", "nvfp4", *BRIEF_CALIBRATION)
+    assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())
+    with LLM(tmp_path, device="cpu") as llm:
+        assert llm.info.kv_cache_dtype == "nvfp4"
+
+
 def test_a_large_model_is_written_in_shards(byte_llama, tmp_path, monkeypatch):
     whole = quantize(byte_llama, tmp_path / "whole", "--qformat", "int4_wo")
     monkeypatch.setattr(writing, "_SHARD_BYTES", 1000)
@@ -156,6 +163,7 @@ def rows_of(model, dataset, **settings):
         ("a.txt", "Zürich\r\nBern\r\n".encode("utf-16")),
         ("a.jsonl", '\ufeff{"id": 1, "Text": "Zürich\\nBern"}\r\n\r\n'.encode()),
         ("a.jsonl", b'{"article": "Z\\u00fcrich\\nBern", "highlights": "x"}\n{"text": ""}'),
+        ("a.json", '[\n {"text": "Zürich\\nBern"}\n]'.encode("utf-16")),
         ("a.csv", 'id;text\n1;"Zürich\nBern"\n'.encode()),
     ],
 )

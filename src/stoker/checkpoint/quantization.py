@@ -49,10 +49,11 @@ def read_quantization(folder: Path, config: Settings) -> StoredQuantization | No
         else:
             key = "quantization_config" if "quantization_config" in config else "compression_config"
             stored = _read_by_method(section(config, key))
-        # The weights do not show which algorithm chose them, so `stoker quantize` leaves a note.
-        qformat = str(section(config, "quantized_by").get("qformat"))
-    if stored.name and qformat in SCHEMES:
-        stored = replace(stored, name=qformat)
+        note = section(config, "quantized_by")  # What `stoker quantize` has no other place for.
+    if stored.name and str(note.get("qformat")) in SCHEMES:
+        stored = replace(stored, name=note["qformat"])
+    if note.get("kv_cache_dtype") == "nvfp4":
+        stored = replace(stored, kv_cache_dtype="nvfp4")
     return None if stored == StoredQuantization(None) else stored
 
 

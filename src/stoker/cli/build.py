@@ -144,7 +144,11 @@ def _with_build_config(limits: dict[str, int | None], path: Path) -> dict[str, i
     values: dict[str, Any] = {}
     for key, value in settings.items():
         values |= value if isinstance(value, dict) else {key: value}
-    values = {key: value for key, value in values.items() if value not in (None, [])}
+    values = {
+        key: int(value) if isinstance(value, float) and value.is_integer() else value
+        for key, value in values.items()
+        if value not in (None, [])
+    }
     stored = {n: _check.integer(f"{n} in {path}", values.pop(n), 1) for n in limits if n in values}
     known = {name for row in FOREIGN_FLAGS for name in row.names.split()}
     judge_values({k: str(v).lower() for k, v in values.items() if k in known}, FOREIGN_FLAGS)

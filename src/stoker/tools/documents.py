@@ -1,10 +1,12 @@
 """Text to calibrate on or to score, from a user's file to windows of token ids."""
 
+import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stoker.checkpoint.files import read_text
+from stoker.checkpoint.files import read_bytes, read_text
 from stoker.core.checks import quoted
 from stoker.core.errors import ConfigError, ModelError, RequestError
 from stoker.text.model_text import ModelText, TextSource
@@ -14,6 +16,9 @@ from stoker.tools.batch.reading import InputFile
 _KEYS = (
     *("input_ids", "prompt_token_ids", "messages"),
     *("text", "prompt", "article", "content", "question", "instruction", "input"),
+)
+_BATCH_ADVICE = re.compile(
+    r"(?<=\.) [^.]*--column[^.]*\.|, or give its --encoding[^.]*| For a list.*"
 )
 _CHARACTERS_PER_TOKEN = 16  # More than any text has on average.
 
@@ -35,19 +40,41 @@ def document_of(row: dict[str, Any], place: str) -> Document:
 
 
 def read_documents(path: Path) -> Iterator[Document]:
-    """JSON Lines and CSV hold one on each row. Any other file is one text."""
+    """One from each row of JSON Lines or CSV, or each item of a list. All else is one text."""
     file = InputFile.inspect(path)
     if file.format == "text":
         yield Document(str(path), "text", read_text(path).strip())
-        return
-    for row in file.rows():
-        place = f"{path}, line {row.line}"
-        if not row.fields:
+    elif (
+        file.format == "jsonl"
+        and read_bytes(path, 64).decode(file.encoding, "ignore").lstrip()[:1] == "["
+    ):
+        yield from _read_list(path)
+    else:
+        try:
+            yield from _read_rows(file)
+        except ConfigError as error:  # The reader's advice names flags that only a batch has.
             raise ConfigError(
-                f"{place}: {(row.error or 'This row is empty.').partition(', or')[0]}"
-            )
+                _BATCH_ADVICE.sub("", str(error)).replace("a batch", "JSON Lines")
+            ) from None
+
+
+def _read_rows(file: InputFile) -> Iterator[Document]:
+    for row in file.rows():
+        place = f"{file.path}, line {row.line}"
+        if not row.fields:
+            raise ConfigError(f"{place}: {row.error or 'This row is empty.'}")
         body = row.fields.get("body")  # Of a line of an OpenAI batch.
         yield document_of(body if isinstance(body, dict) else row.fields, place)
+
+
+def _read_list(path: Path) -> Iterator[Document]:
+    try:
+        items = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{path} is not a JSON list: {error}.") from None
+    for number, item in enumerate(items, 1):
+        row = item if isinstance(item, dict) else {"text": item}
+        yield document_of(row, f"{path}, item {number}")
 
 
 class DocumentEncoder:

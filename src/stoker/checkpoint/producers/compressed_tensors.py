@@ -33,6 +33,8 @@ from stoker.core.schemes import BLOCK_ROWS, FP4_GROUP_SIZES, Scheme
 _NUMBERS = {("float", 8): "fp8", ("int", 8): "int8", ("int", 4): "int4"}
 _PACKED_FORMATS = ("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized")
 _BYTEWIDE_FORMATS = ("float-quantized", "int-quantized", "naive-quantized")
+# It has no agreed way to declare an NVFP4 cache.
+KV_CACHES = ("fp8", "int8")
 
 
 class _Group(NamedTuple):
@@ -50,11 +52,13 @@ def read_settings(settings: Settings) -> StoredQuantization:
     named = section(settings, "config_groups")
     groups = [_read_group(section(named, key), settings.get("format")) for key in named]
     schemes = tuple(group.scheme for group in groups)
+    kv_cache = kv_cache_dtype(settings.get("kv_cache_scheme"))
     return StoredQuantization(
         "+".join(dict.fromkeys(scheme.name for scheme in schemes)) or None,
-        kv_cache_dtype(settings.get("kv_cache_scheme")),
+        kv_cache,
         schemes,
         partial(_read_layer, groups),
+        has_kv_scales=kv_cache != "nvfp4",
     )
 
 
@@ -201,18 +205,13 @@ def write_settings(schemes: dict[str, Scheme | None], kv_cache: str) -> Settings
         }
         for scheme, targets in names.items()
     ]
-    kv_scheme = None
-    if kv_cache == "nvfp4":
-        kv_scheme = _arguments(kv_cache, "tensor_group", 16) | {"dynamic": "local"}
-    elif kv_cache != "auto":
-        kv_scheme = _arguments(kv_cache, "tensor", 0)
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": groups[0]["format"] if groups else "dense",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": [name for name, scheme in schemes.items() if scheme is None],
-        "kv_cache_scheme": kv_scheme,
+        "kv_cache_scheme": _arguments(kv_cache, "tensor", 0) if kv_cache in KV_CACHES else None,
     }
 
 

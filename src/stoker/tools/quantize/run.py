@@ -38,14 +38,15 @@ def quantize_model(
         settings = plain_config(stored, quantizer.dtype)
         if any(name.startswith(f"{family.head_name}.") for name in tensors):
             settings["tie_word_embeddings"] = False
-        if any(schemes.values()) or recipe.kv_cache_dtype != "auto":
-            layout = compressed_tensors.write_settings(schemes, recipe.kv_cache_dtype)
-            settings["quantization_config"] = layout
-            settings["quantized_by"] = {
-                "stoker_version": stoker.__version__,
-                "qformat": recipe.qformat,
-                "calibration_tokens": quantizer.num_tokens,
-            }
+        kv_cache = recipe.kv_cache_dtype
+        if any(schemes.values()) or kv_cache in compressed_tensors.KV_CACHES:
+            settings["quantization_config"] = compressed_tensors.write_settings(schemes, kv_cache)
+        settings["quantized_by"] = {
+            "stoker_version": stoker.__version__,
+            "qformat": recipe.qformat,
+            "kv_cache_dtype": kv_cache,
+            "calibration_tokens": quantizer.num_tokens,
+        }
         write_json(folder / "config.json", settings)
     return writer.size_bytes
 
