@@ -14,7 +14,7 @@ from stoker.checkpoint.producers.common import (
     section,
 )
 from stoker.core.errors import ModelError
-from stoker.core.schemes import SCHEMES
+from stoker.core.schemes import KV_CACHE_RANGES, SCHEMES
 
 __all__ = ["StoredQuantization", "read_quantization", "refusing_by_name"]
 
@@ -52,8 +52,8 @@ def read_quantization(folder: Path, config: Settings) -> StoredQuantization | No
         note = section(config, "quantized_by")  # What `stoker quantize` has no other place for.
     if stored.name and str(note.get("qformat")) in SCHEMES:
         stored = replace(stored, name=note["qformat"])
-    if note.get("kv_cache_dtype") == "nvfp4":
-        stored = replace(stored, kv_cache_dtype="nvfp4")
+    if stored.kv_cache_dtype == "auto" and str(note.get("kv_cache_dtype")) in KV_CACHE_RANGES:
+        stored = replace(stored, kv_cache_dtype=note["kv_cache_dtype"])
     return None if stored == StoredQuantization(None) else stored
 
 

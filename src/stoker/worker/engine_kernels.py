@@ -33,17 +33,21 @@ def adopt_tactics(blueprint: Blueprint, ops: ReferenceOps) -> None:
 
     from stoker.ops.cuda.backend import CudaOps
     from stoker.ops.cuda.kernel_cache import target_of
-    from stoker.ops.cuda.tactics import read_table
+    from stoker.ops.cuda.tactics import read_table, user_table_path
 
     assert isinstance(ops, CudaOps)
     target = engine.manifest.target
     if target == target_of(ops.gpu) and TACTICS in engine.manifest.files:
         ops.tactics.sites |= read_table(engine.folder / TACTICS)
+        ops.tactics.sites |= read_table(user_table_path(ops.gpu.name))  # `stoker tune` outranks it.
         return
-    built = f"for {target.gpu}, Triton {target.triton}" if target else "without a GPU"
+    built = "without a GPU"
+    if target is not None:
+        built = (
+            f"for {target.gpu} by Stoker {engine.manifest.stoker_version}, Triton {target.triton}"
+        )
     log.info(
-        "The engine was built %s and Stoker %s, so it runs on this machine's own tactics and "
-        "kernels. `stoker build` makes an engine for this machine from it.",
+        "The engine was built %s, so it runs on this machine's own tactics and kernels. "
+        "`stoker build` makes an engine for this machine from it.",
         built,
-        engine.manifest.stoker_version,
     )

@@ -34,7 +34,7 @@ _NUMBERS = {("float", 8): "fp8", ("int", 8): "int8", ("int", 4): "int4"}
 _PACKED_FORMATS = ("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized")
 _BYTEWIDE_FORMATS = ("float-quantized", "int-quantized", "naive-quantized")
 # It has no agreed way to declare an NVFP4 cache.
-KV_CACHES = ("fp8", "int8")
+_KV_CACHES = ("fp8", "int8")
 
 
 class _Group(NamedTuple):
@@ -208,10 +208,10 @@ def write_settings(schemes: dict[str, Scheme | None], kv_cache: str) -> Settings
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
-        "format": groups[0]["format"] if groups else "dense",
+        "format": groups[0]["format"],
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": [name for name, scheme in schemes.items() if scheme is None],
-        "kv_cache_scheme": _arguments(kv_cache, "tensor", 0) if kv_cache in KV_CACHES else None,
+        "kv_cache_scheme": _arguments(kv_cache, "tensor", 0) if kv_cache in _KV_CACHES else None,
     }
 
 

@@ -176,45 +176,34 @@ def _operands(matrix: PackedMatrix, as_bits: bool = True) -> tuple[tuple[Any, ..
         codes = codes.view(torch.int8)
     if scales.dtype == FP8:
         scales = scales.view(torch.int8)
-    tensors = (codes, scales, matrix.zeros, matrix.row_scales)
-    if not scheme.group_size:
-        tensors = (codes, None, matrix.zeros, scales)  # type: ignore[assignment]
+    by_group, by_row = (scales, matrix.row_scales) if scheme.group_size else (None, scales)
     group = scheme.group_size or triton.cdiv(matrix.num_inputs, CHUNK) * CHUNK
-    return tensors, {
-        "N": len(codes),
-        "K": matrix.num_inputs,
-        "NUMBER": scheme.weights,
-        "GROUP": group,
-    }
+    settings = {"N": len(codes), "K": matrix.num_inputs, "NUMBER": scheme.weights, "GROUP": group}
+    return (codes, by_group, matrix.zeros, by_row), settings
 
 
 def _round_inputs(gpu: Gpu, x: Tensor, matrix: PackedMatrix) -> tuple[Tensor, Tensor | None]:
     """The values, and any scales that were found for them."""
     scheme, (rows, width) = matrix.scheme, x.shape
-    sources = (x, matrix.input_gain, matrix.input_order)
     if scheme.inputs is None and matrix.input_gain is None and matrix.input_order is None:
         return x, None
     group = scheme.group_size if scheme.input_scaling == "group" else width
-    shape, scales = (rows, triton.cdiv(width, group)), None
     warps = min(max(triton.next_power_of_2(width) // 512, 1), 16)
+
+    def launch(kernel: Any, values: Tensor, scales: Tensor | None) -> None:
+        sources = (x, matrix.input_gain, matrix.input_order)
+        targets = (values, matrix.input_scale if scheme.inputs else None, scales)
+        gpu.launch(kernel, (rows,), *sources, *targets, width, group, num_warps=warps)
+
     if matrix.in_pairs:
-        kernel = packed_inputs.round_inputs_to_fp4
-        values, scales = (
-            x.new_empty(rows, width // 2, dtype=torch.uint8),
-            x.new_empty(shape, dtype=torch.uint8),
-        )
-    else:
-        kernel = packed_inputs.round_inputs
-        values = torch.empty_like(x, dtype=_INPUT_DTYPES.get(scheme.inputs or "", x.dtype))
-        if scheme.inputs and scheme.input_scaling != "static":
-            scales = x.new_empty(shape, dtype=torch.float32)
-    fixed_scale = matrix.input_scale if scheme.inputs else None
-    gpu.launch(
-        kernel, (rows,), *sources, values, fixed_scale, scales, width, group, num_warps=warps
-    )
-    return values, scales.view(
-        matrix.scales.dtype
-    ) if scales is not None and matrix.in_pairs else scales
+        pairs, bits = (x.new_empty(rows, width // n, dtype=torch.uint8) for n in (2, group))
+        launch(packed_inputs.round_inputs_to_fp4, pairs, bits)
+        return pairs, bits.view(matrix.scales.dtype)
+    values, scales = torch.empty_like(x, dtype=_INPUT_DTYPES.get(str(scheme.inputs), x.dtype)), None
+    if scheme.inputs and scheme.input_scaling != "static":
+        scales = x.new_empty(rows, triton.cdiv(width, group), dtype=torch.float32)
+    launch(packed_inputs.round_inputs, values, scales)
+    return values, scales
 
 
 def _widened(gpu: Gpu, matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:

@@ -39,7 +39,7 @@ def quantize_model(
         if any(name.startswith(f"{family.head_name}.") for name in tensors):
             settings["tie_word_embeddings"] = False
         kv_cache = recipe.kv_cache_dtype
-        if any(schemes.values()) or kv_cache in compressed_tensors.KV_CACHES:
+        if any(schemes.values()):  # transformers fails on settings that have only a cache.
             settings["quantization_config"] = compressed_tensors.write_settings(schemes, kv_cache)
         settings["quantized_by"] = {
             "stoker_version": stoker.__version__,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from msgspec import structs
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -64,8 +65,7 @@ def verify(config: EngineConfig, trial: Trial) -> Report:
         with closing(StokerSide(config)) as model:
             replays = model.replay(prompts, trial.max_tokens)
             for index, replay in enumerate(with_progress(replays, len(prompts), "Model", "prompt")):
-                tensors = {"ids": torch.tensor(replay.ids), "logits": replay.logits}
-                save_file(tensors, Path(spool, str(index)))
+                _write_spool(Path(spool, str(index)), replay)
             probe = prompts[0][: min(_STAGE_TOKENS, model.capacity.max_num_tokens)]
             sees_both = isinstance(reference, _LocalReference) and reference.has_same_layers
             stages = model.stages(probe) if sees_both and len(probe) > 1 else []
@@ -136,6 +136,16 @@ def _choose_reference(
         )
     is_alike = (ours.num_layers, ours.hidden_size) == (theirs.num_layers, theirs.hidden_size)
     return _LocalReference(blueprint, uses_transformers, is_alike)
+
+
+def _write_spool(path: Path, replay: Replay) -> None:
+    try:
+        save_file({"ids": torch.tensor(replay.ids), "logits": replay.logits}, path)
+    except (OSError, SafetensorError) as error:
+        raise ConfigError(
+            f"Cannot keep logits in {path.parent} ({error}). Give fewer prompts, or set TMPDIR to "
+            "a folder with room."
+        ) from None
 
 
 def _read_spool(spool: str, prompts: list[list[int]]) -> Iterator[Replay]:

@@ -139,10 +139,8 @@ def widen(
     WIDTH: tl.constexpr = K if PLANES == 1 else triton.cdiv(K, 128) * 32
     row = tl.program_id(0).to(tl.int64)
     first = tl.program_id(1) * BLOCK
-    index, runs = (
-        first + tl.arange(0, BLOCK)[None, :],
-        first + tl.arange(0, BLOCK // 16)[None, :] * 16,
-    )
+    index = first + tl.arange(0, BLOCK)[None, :]
+    runs = first + tl.arange(0, BLOCK // 16)[None, :] * 16
     words = tl.load(codes + row * WIDTH + index, index < WIDTH, 0)
     await_inputs(HOPPER)
     for plane in tl.static_range(PLANES):
