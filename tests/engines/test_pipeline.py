@@ -12,9 +12,10 @@ PROMPT = "Once upon a time"
 def test_convert_quantize_build_serve_and_verify(byte_llama, tmp_path):
     checkpoint, quantized, engine = (tmp_path / name for name in ("checkpoint", "int4", "engine"))
     commands = [
-        f"convert --model_dir {byte_llama} --output_dir {checkpoint} --dtype float16 --tp_size 1",
+        f"convert --model_dir {byte_llama} --output_dir {checkpoint} --dtype float16 --tp_size 1 "
+        "--int8_kv_cache --calib_size 2",
         f"quantize --model_dir {checkpoint} --output_dir {quantized} --dtype float16 "
-        "--qformat int4_awq --awq_block_size 64 --kv_cache_dtype int8 --calib_size 4",
+        "--qformat int4_awq --awq_block_size 64 --calib_size 4",
         f"build --checkpoint_dir {quantized} --output_dir {engine} --gemm_plugin auto "
         "--max_batch_size 4 --max_input_len 128 --max_seq_len 256 --remove_input_padding enable",
     ]
@@ -45,6 +46,7 @@ def test_convert_quantize_build_serve_and_verify(byte_llama, tmp_path):
         answer = json.loads(server.fetch("/v1/completions", request)[2])
         assert answer["choices"][0]["text"] == expected.text
         assert "int4_awq layers" in server.log
+        assert "The int8 KV cache" in server.log
         assert "the context is 256 tokens" in server.log
 
         same = verify(quantized, server.url)

@@ -131,5 +131,5 @@ class EngineConfig:
         elif self.load_format != "dummy":  # Random weights need only the layout.
             raise ConfigError(
                 f"{self.quantization} takes too long to be made while a model loads. Run `stoker "
-                f"quantize --qformat {self.quantization}` once, and load its --output_dir."
+                f"quantize --qformat {self.quantization}` once; its result needs no flag."
             )

@@ -50,7 +50,7 @@ def convert_model(
             tensors["lm_head.weight"] = tensors["transformer.vocab_embedding.weight"].clone()
         save_tensors(folder / tensorrt_llm.WEIGHT_FILE, tensors)
 
-        kv_cache = recipe.kv_cache_dtype
+        kv_cache = quantizer.recipe.kv_cache_dtype
         quantization = {
             "quant_algo": algorithm,
             "kv_cache_quant_algo": None if kv_cache == "auto" else kv_cache.upper(),

@@ -1,5 +1,6 @@
 """What a config and a model's small files decide, before any weight is read."""
 
+import logging
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,8 @@ from stoker.layers import engine_weights
 from stoker.layers.decoder import Family
 from stoker.layers.source import CheckpointSource, RandomSource, Source
 from stoker.models.registry import find_family
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ def check_cache_fits(kv_cache_dtype: str, family: Family) -> None:
 def _with_engine_defaults(config: EngineConfig, stored: StoredModel) -> EngineConfig:
     if stored.engine is None:
         if config.trust_engine:
-            raise ConfigError(f"{config.model} is not an engine. Leave out --trust-engine.")
+            log.info("No difference from --trust-engine: %s is not an engine.", config.model)
         return config
     defaults, cache = stored.engine.manifest.defaults, config.kv_cache_config
     limits: dict[str, Any] = {

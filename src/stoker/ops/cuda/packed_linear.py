@@ -65,7 +65,8 @@ def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -> T
     if matrix.in_pairs:
         return Tactic("fp4", 128, 128, 256, 4, 3)
     if rows == 1:
-        return _gemv_tactic(matrix, 8, 4)
+        # Small groups bring four times the scales, and eight outputs' would fill the registers.
+        return _gemv_tactic(matrix, 4 if 0 < matrix.scheme.group_size <= 32 else 8, 4)
     if _is_plain_int8(matrix):
         view = _as_plain_int8(linear)
         if rows <= 64:

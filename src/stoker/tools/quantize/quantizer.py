@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -45,8 +45,10 @@ class Quantizer:
                 f"{config.model} is already quantized as {blueprint.quantization}. "
                 "Give the 16-bit model, or pass this one straight to `stoker build`."
             )
+        if recipe.kv_cache_dtype == "auto":  # A cache that the model declares is calibrated anew.
+            recipe = replace(recipe, kv_cache_dtype=blueprint.kv_cache_dtype)
         check_cache_fits(recipe.kv_cache_dtype, blueprint.family)
-        self._recipe, self._device = recipe, choose_device(config.device)
+        self.recipe, self._device = recipe, choose_device(config.device)
         self.dtype = stored_dtype(recipe.dtype, blueprint.stored.config)
         if recipe.dtype == "auto" and self.dtype == torch.float32:
             self.dtype = torch.float16
@@ -71,7 +73,7 @@ class Quantizer:
 
     def pieces(self) -> Iterator[Piece]:
         """The embedding, each block, and the head."""
-        family, recipe = self.blueprint.family, self._recipe
+        family, recipe = self.blueprint.family, self.recipe
         source = self.blueprint.open_source(self._device, torch.float32)
         embedding = family.embedding(source)
         states = rotary = None
@@ -109,7 +111,7 @@ class Quantizer:
         self, block: Block, states: HiddenStates
     ) -> tuple[dict[Linear, QuantizedMatrix | None], float]:
         """The block's matrices, and what a narrow cache costs its attention."""
-        recipe, sample = self._recipe, states.sample()
+        recipe, sample = self.recipe, states.sample()
         # GPTQ makes up for earlier blocks too, so it takes their output as it will really be.
         is_sequential = recipe.method == "gptq"
         statistics = states.observe(block, advance=not is_sequential)
@@ -131,13 +133,13 @@ class Quantizer:
         return matrices, cache_error
 
     def _smooth(self, block: Block, statistics: BlockStatistics) -> None:
-        method, scheme = self._recipe.method, self._recipe.scheme
+        method, scheme = self.recipe.method, self.recipe.scheme
         if scheme is None or method not in ("smoothquant", "awq"):
             return
         for link in smoothing.links_of(block, statistics):
             inputs = statistics.inputs[link.linear]
             if method == "smoothquant":
-                factors = smoothing.smoothquant_factors(link, inputs, self._recipe.smoothing)
+                factors = smoothing.smoothquant_factors(link, inputs, self.recipe.smoothing)
             else:
                 fitted = scheme.fitted_to(link.linear.num_inputs)
                 factors = smoothing.awq_factors(link, inputs, fitted or scheme)
@@ -162,13 +164,13 @@ class Quantizer:
         products = gptq.damped(inputs.products, inputs.num_tokens)
         clip = smoothing.best_clip(weight, products, scheme, scale_dtype)
         matrix = round_matrix(weight, scheme, scale_dtype, clip=clip)
-        if self._recipe.method == "gptq":
+        if self.recipe.method == "gptq":
             gptq.compensate(weight, products, matrix)
         set_input_scale(matrix, amax)
         return matrix
 
     def _scheme_for(self, width: int) -> Scheme | None:
-        wanted = self._recipe.scheme
+        wanted = self.recipe.scheme
         fitted = wanted and wanted.fitted_to(width)
         if wanted and fitted != wanted and width not in self._misfits:
             self._misfits.add(width)

@@ -38,7 +38,7 @@ def quantize_model(
         settings = plain_config(stored, quantizer.dtype)
         if any(name.startswith(f"{family.head_name}.") for name in tensors):
             settings["tie_word_embeddings"] = False
-        kv_cache = recipe.kv_cache_dtype
+        kv_cache = quantizer.recipe.kv_cache_dtype
         if any(schemes.values()):  # transformers fails on settings that have only a cache.
             settings["quantization_config"] = compressed_tensors.write_settings(schemes, kv_cache)
         settings["quantized_by"] = {

@@ -116,8 +116,8 @@ def _choose_reference(
             raise ConfigError("A URL runs its own model. Leave out --reference-backend.")
         endpoint = Endpoint(url=name, model=trial.served_model_name, api_key=trial.api_key)
         return RemoteSide(endpoint, encoder.text.require_tokenizer("A URL", "reference"))
-    if trial.served_model_name is not None:
-        raise ConfigError("--served-model-name is for a --reference that is a URL.")
+    if trial.served_model_name is not None or trial.api_key is not None:
+        raise ConfigError("--served-model-name and --api-key are for a --reference that is a URL.")
     blueprint = read_blueprint(as_reference(model.config, name))
     if backend == "auto" and trial.reference is None and not blueprint.stored.is_plain:
         raise ConfigError(f"Name the model that {name} was made from, as --reference.")

@@ -94,9 +94,7 @@ def as_cached(x: Tensor, cache: Pointer) -> Tensor:
 
 
 @triton.jit
-def store_nvfp4(
-    heads: Pointer, x: Tensor, valid: Tensor, DIM: tl.constexpr, HOPPER: tl.constexpr
-) -> Tensor:
+def store_nvfp4(heads: Pointer, x: Tensor, valid: Tensor, DIM: tl.constexpr) -> Tensor:
     """Writes `x` [rows, padded DIM] at `heads` [rows, 1], and returns it as it was rounded."""
     ROWS: tl.constexpr = x.shape[0]
     GROUPS: tl.constexpr = x.shape[1] // 16
@@ -104,13 +102,13 @@ def store_nvfp4(
     bits, steps = nvfp4_scales(tl.div_rn(tl.max(tl.abs(groups), 2), 6.0))
     codes = fp4_codes(groups * tl.div_rn(1.0, steps)[:, :, None])
     index = tl.arange(0, GROUPS)[None, :]
-    store_bytes(heads + DIM // 2 + index, bits, valid & (index < DIM // 16), HOPPER)
+    store_bytes(heads + DIM // 2 + index, bits, valid & (index < DIM // 16))
     low, high = tl.split(tl.permute(tl.reshape(codes, (ROWS, GROUPS, 2, 8)), (0, 1, 3, 2)))
     index, pairs = (
         tl.arange(0, GROUPS * 8)[None, :],
         tl.reshape(low | high << 4, (ROWS, GROUPS * 8)),
     )
-    store_bytes(heads + index, pairs, valid & (index < DIM // 2), HOPPER)
+    store_bytes(heads + index, pairs, valid & (index < DIM // 2))
     return tl.reshape(tiny_values(codes, "nvfp4", 0) * 2.0**126 * steps[:, :, None], x.shape)
 
 

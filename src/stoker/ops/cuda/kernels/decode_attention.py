@@ -105,8 +105,8 @@ def decode(
     k, v = as_cached(k * key_gain, keys), as_cached(v * value_gain, values)
     dims = head_dims(DIM)
     if ROW < DIM:
-        k = store_nvfp4(keys + newest + one, k, writes, DIM, HOPPER)
-        v = store_nvfp4(values + newest + one, v, writes, DIM, HOPPER)
+        k = store_nvfp4(keys + newest + one, k, writes, DIM)
+        v = store_nvfp4(values + newest + one, v, writes, DIM)
     else:
         tl.store(keys + newest + dims, k, writes & (dims < DIM))
         tl.store(values + newest + dims, v, writes & (dims < DIM))

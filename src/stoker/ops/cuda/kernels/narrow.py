@@ -10,6 +10,8 @@ import triton.language as tl
 
 from stoker.ops.cuda.kernels.common import Pointer, Tensor
 
+_IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+
 
 @triton.constexpr_function
 def lift_of(number: str, plane: int) -> float:
@@ -55,9 +57,9 @@ def load_bytes(base: Pointer, at: Tensor, inside: Tensor) -> Tensor:
 
 
 @triton.jit
-def store_bytes(at: Pointer, values: Tensor, inside: Tensor, HOPPER: tl.constexpr) -> None:
+def store_bytes(at: Pointer, values: Tensor, inside: Tensor) -> None:
     """From whichever thread holds each value, for the same reason."""
-    if HOPPER:
+    if _IS_COMPILED:
         tl.inline_asm_elementwise(
             """{
             .reg .pred chosen;

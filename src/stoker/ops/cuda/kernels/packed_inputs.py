@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from stoker.ops.cuda.kernels.common import FP8_MAX, Pointer, Tensor, await_inputs, inverse_scale
-from stoker.ops.cuda.kernels.narrow import fp4_codes, nvfp4_scales, round_to_int8
+from stoker.ops.cuda.kernels.narrow import fp4_codes, nvfp4_scales, round_to_int8, store_bytes
 from stoker.ops.fp8 import MIN_AMAX
 
 _MIN_AMAX = tl.constexpr(MIN_AMAX)
@@ -80,8 +80,8 @@ def round_inputs_to_fp4(
     else:
         bits = tl.maximum((wanted * (6.0 / 3.5)).to(tl.int32, bitcast=True) >> 23, 1)
         steps = (bits << 23).to(tl.float32, bitcast=True)
-    tl.store(scales + token * GROUPS + groups, bits, inside)
+    store_bytes(scales + token * GROUPS + groups, bits, inside)
     codes = fp4_codes(x * tl.div_rn(1.0, steps))
     even, odd = tl.split(tl.reshape(codes, (codes.shape[0], GROUP // 2, 2)))
     pairs = groups * (GROUP // 2) + tl.arange(0, GROUP // 2)[None, :]
-    tl.store(out + token * (K // 2) + pairs, even | odd << 4, inside)
+    store_bytes(out + token * (K // 2) + pairs, even | odd << 4, inside)

@@ -67,8 +67,8 @@ def store_kv(
         dims = head_dims(DIM)
         at = cache_offset(page, position, kv_head, KV_HEADS, ROW, PAGE)
         if ROW < DIM:
-            k = store_nvfp4(keys + at, k, valid, DIM, HOPPER)
-            v = store_nvfp4(values + at, v, valid, DIM, HOPPER)
+            k = store_nvfp4(keys + at, k, valid, DIM)
+            v = store_nvfp4(values + at, v, valid, DIM)
         else:
             at += dims
             tl.store(keys + at, k, valid & (dims < DIM))
