@@ -28,7 +28,7 @@ def quantize_model(
         for piece in pieces_of(quantizer, "Quantizing"):
             tensors = piece.tensors
             for name, matrix in piece.matrices.items():
-                schemes[name] = matrix and matrix.scheme
+                schemes[name] = matrix.scheme if matrix else None
                 if matrix is not None:
                     by_suffix = compressed_tensors.layer_tensors(matrix, piece.transposed)
                     tensors |= {f"{name}.{suffix}": x for suffix, x in by_suffix.items()}
@@ -38,14 +38,15 @@ def quantize_model(
         settings = plain_config(stored, quantizer.dtype)
         if any(name.startswith(f"{family.head_name}.") for name in tensors):
             settings["tie_word_embeddings"] = False
-        if any(schemes.values()) or recipe.kv_cache_dtype != "auto":
-            layout = compressed_tensors.write_settings(schemes, recipe.kv_cache_dtype)
-            settings["quantization_config"] = layout
-            settings["quantized_by"] = {
-                "stoker_version": stoker.__version__,
-                "qformat": recipe.qformat,
-                "calibration_tokens": quantizer.num_tokens,
-            }
+        kv_cache = quantizer.recipe.kv_cache_dtype
+        if any(schemes.values()):  # transformers fails on settings that have only a cache.
+            settings["quantization_config"] = compressed_tensors.write_settings(schemes, kv_cache)
+        settings["quantized_by"] = {
+            "stoker_version": stoker.__version__,
+            "qformat": recipe.qformat,
+            "kv_cache_dtype": kv_cache,
+            "calibration_tokens": quantizer.num_tokens,
+        }
         write_json(folder / "config.json", settings)
     return writer.size_bytes
 

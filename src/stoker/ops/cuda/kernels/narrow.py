@@ -10,6 +10,8 @@ import triton.language as tl
 
 from stoker.ops.cuda.kernels.common import Pointer, Tensor
 
+_IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+
 
 @triton.constexpr_function
 def lift_of(number: str, plane: int) -> float:
@@ -49,15 +51,15 @@ def tiny_values(words: Tensor, NUMBER: tl.constexpr, PLANE: tl.constexpr) -> Ten
 
 @triton.jit
 def load_bytes(base: Pointer, at: Tensor, inside: Tensor) -> Tensor:
-    """Signed, and read as whole words: Triton 3.6 can garble bytes that it moves between threads."""
+    """Signed, and read as whole words: Triton 3.6 can garble bytes that change threads."""
     words = tl.load(base.to(tl.pointer_type(tl.int32)) + (at >> 2), inside, 0)
     return words << (24 - (at & 3) * 8).to(tl.int32) >> 24
 
 
 @triton.jit
-def store_bytes(at: Pointer, values: Tensor, inside: Tensor, HOPPER: tl.constexpr) -> None:
+def store_bytes(at: Pointer, values: Tensor, inside: Tensor) -> None:
     """From whichever thread holds each value, for the same reason."""
-    if HOPPER:
+    if _IS_COMPILED:
         tl.inline_asm_elementwise(
             """{
             .reg .pred chosen;
