@@ -76,7 +76,10 @@ def run_extra_rows(run: "Run", rows: list[Row]) -> None:
             for row in rows:
                 timer = _time_rounds if row.metric == "round" else _time_users
                 value, note = timer(run, row, llm, adapters)
-                run.record(row, value, note=note, **context)
+                if value is None:
+                    print(f"{row.name} cannot run: {note}", flush=True)
+                else:
+                    run.record(row, value, note=note, **context)
 
 
 def _time_users(run: "Run", row: Row, llm: "stoker.LLM", adapters: list[Any]) -> tuple[float, str]:
@@ -98,7 +101,7 @@ def _time_users(run: "Run", row: Row, llm: "stoker.LLM", adapters: list[Any]) ->
     return rate, f"{count:,} requests; {accepted} of {drafted} drafts accepted"
 
 
-def _time_rounds(run: "Run", row: Row, llm: "stoker.LLM", _: list[Any]) -> tuple[float, str]:
+def _time_rounds(run: "Run", row: Row, llm: "stoker.LLM", _: list[Any]) -> tuple[float | None, str]:
     """The milliseconds for a step, from the best-drafted of several requests."""
     input_len, output_len = run.lengths(row)
     params = stoker.SamplingParams(max_tokens=output_len, ignore_eos=True, frequency_penalty=-2)
@@ -111,4 +114,6 @@ def _time_rounds(run: "Run", row: Row, llm: "stoker.LLM", _: list[Any]) -> tuple
         seconds = result.metrics.finish_time - result.metrics.first_token_time
         timings.append((num_steps, 1e3 * seconds / num_steps, result.drafted_tokens / num_steps))
     num_steps, step_ms, num_drafts = min(timings)
+    if row.group != "plain" and not num_drafts:
+        return None, "nothing was drafted, so this would time a plain step."
     return step_ms, f"{num_steps} steps of {num_drafts:.1f} drafts"

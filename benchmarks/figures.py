@@ -7,7 +7,7 @@ used real weights and were not rerun.
 from dataclasses import dataclass
 from typing import Literal
 
-Metric = Literal["throughput", "user_rate", "first_token", "peak_memory", "start"]
+Metric = Literal["throughput", "user_rate", "first_token", "peak_memory", "start", "round"]
 
 UNITS: dict[Metric, str] = {
     "throughput": "tokens/s",
@@ -15,6 +15,7 @@ UNITS: dict[Metric, str] = {
     "first_token": "ms",
     "peak_memory": "GiB",
     "start": "s",
+    "round": "ms",
 }
 
 
@@ -107,6 +108,21 @@ ROWS = [
     Row("mxfp4-one-user", "One user, MXFP4", "mxfp4", "user_rate", counts=FEW, concurrency=1),
     Row("start-engine", "Start to ready, a trusted engine", "engine", "start"),
 
+    Row("plain-round", "A plain step, one user", "plain", "round", counts=FEW),
+    Row("plain-one-user", "One user, no drafts", "plain", "throughput", counts=FEW, concurrency=1),
+    Row("plain-64-users", "64 users, no adapters", "plain", "throughput", counts=(1280, 512),
+        concurrency=64),
+    Row("plain-256-users", "256 users, no drafts", "plain", "throughput", counts=USERS,
+        concurrency=256),
+    Row("ngram-round", "A step that verifies 8 drafts", "ngram", "round", counts=FEW),
+    Row("eagle3-round", "An EAGLE-3 round of depth 4", "eagle3", "round", counts=(32, 16)),
+    Row("missing-one-user", "One user, drafts that miss", "eagle3", "throughput", counts=FEW,
+        concurrency=1),
+    Row("missing-256-users", "256 users, drafts that miss", "eagle3", "throughput", counts=USERS,
+        concurrency=256),
+    Row("lora-64-users", "64 users over 32 adapters", "lora", "throughput", counts=(1280, 512),
+        concurrency=64),
+
     Row("transformers-one-user", "transformers, one user", "transformers", "user_rate",
         counts=(2, 1), concurrency=1),
     Row("transformers-batch", "transformers, a static batch", "transformers", "throughput",
@@ -130,6 +146,11 @@ RATIOS = [
     Ratio("int8-over-bf16", "int8-128-128", "bf16-128-128"),
     Ratio("nvfp4-over-fp8", "nvfp4-one-user", "fp8-one-user"),
     Ratio("mxfp4-over-fp8", "mxfp4-one-user", "fp8-one-user"),
+    Ratio("verify-over-plain", "ngram-round", "plain-round"),
+    Ratio("eagle3-over-plain", "eagle3-round", "plain-round"),
+    Ratio("missing-over-plain-one-user", "missing-one-user", "plain-one-user"),
+    Ratio("missing-over-plain-256-users", "missing-256-users", "plain-256-users"),
+    Ratio("lora-over-plain", "lora-64-users", "plain-64-users"),
     Ratio("one-user-over-transformers", "bf16-one-user", "transformers-one-user"),
     Ratio("one-user-over-compiled", "bf16-one-user", "transformers-compiled"),
     Ratio("batch-over-transformers", "bf16-128-128", "transformers-batch"),

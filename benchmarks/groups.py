@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import stoker
+from drafts_and_adapters import run_extra_rows
 from dummy_model import write_dummy_model
 from figures import RECORDS, Row
 from results import record
@@ -273,5 +274,5 @@ def run_group(run: Run, rows: list[Row]) -> None:
         "server": run_server_rows,
         "transformers": run_transformers_rows,
         "engine": run_engine_start_row,
-    }
+    } | dict.fromkeys(("plain", "ngram", "eagle3", "lora"), run_extra_rows)
     runners.get(rows[0].group, run_engine_rows)(run, rows)

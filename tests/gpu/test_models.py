@@ -121,6 +121,18 @@ def test_real_weights(name, dtype, quantization, tmp_path):
     assert_within_rounding(config, "cpu", crowd=70, longest=600)
 
 
+@pytest.mark.parametrize(
+    "name", ["qwen3", "gemma2", "gemma3", "phi", "nemotron", "falcon-7b", "bloom"]
+)
+def test_other_families(name, tmp_path):
+    families = pytest.importorskip("tests.support.families")
+    changes = {"vocab_size": 4096, "initializer_range": 0.05, "max_position_embeddings": 1024}
+    small = families.CONFIGS[name]
+    families.save_random_model(type(small).from_dict(small.to_dict() | changes), tmp_path)
+    config = config_for(tmp_path, "bfloat16", None, max_batch_size=64, max_num_tokens=256)
+    assert_within_rounding(config, "cpu", crowd=70, longest=600)
+
+
 @pytest.fixture
 def three_layers(tmp_path, pytestconfig):
     shape = pytestconfig.rootpath / "benchmarks/configs/llama-3.1-8b/config.json"

@@ -51,10 +51,10 @@ def test_a_step_compiles_within_the_cards_shared_memory(card, form, pytestconfig
 
 
 @pytest.mark.parametrize("card", ["sm_86", "sm_90"])
-def test_trees_adapters_and_masks_compile(card, pytestconfig):
+def test_trees_adapters_masks_and_windows_compile(card, pytestconfig):
     kernels = compile_apart(pytestconfig, "compile_extras", card)
     assert None not in kernels, "a kernel failed to compile"
-    assert {name for name, fits in kernels if fits} >= {"prompt", "shrink", "expand", "apply_masks"}
+    assert {name for name, _ in kernels} >= {"shrink", "expand", "apply_masks", "norm_heads"}
     assert all(fits for _, fits in kernels)
 
 

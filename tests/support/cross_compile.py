@@ -34,11 +34,11 @@ class AbsentDriver:
         self.get_current_device = self.get_current_stream = lambda *_: 0
 
 
-def weightless_runner(gpu, fp8):
+def weightless_runner(gpu, fp8, changes=None):
     """One block of Llama 3.1 8B, on the meta device."""
     triton.runtime.driver.set_active(AbsentDriver(gpu))
     device, dtype = torch.device("meta"), torch.bfloat16
-    family, source = find_family(read_json(CONFIG)), RandomSource(device, dtype)
+    family, source = find_family(read_json(CONFIG) | (changes or {})), RandomSource(device, dtype)
     embedding, block = family.embedding(source), family.block(source, 0)
     block.attention.rotary = family.rotary.table(8192, device)
     shape = (2, 8192, family.heads.num_kv, 64, family.heads.dim)

@@ -180,7 +180,7 @@ def adjust(
     CAP: tl.constexpr,
 ) -> Tensor:
     """A layer's cap, ALiBi and window, on scores that `gain` has yet to multiply."""
-    if CAP:
+    if CAP > 0:
         cap = CAP * LOG2_E / gain
         scores = cap * (2 * tl.sigmoid(2 * scores / cap) - 1)
     if slopes is not None:

@@ -118,7 +118,7 @@ def decode(
         tl.store(values + newest + dims, v, writes & (dims < DIM))
     # The newest token starts the softmax, so the loop reads nothing that this step writes.
     top = tl.where(end == position, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * gain, NO_SCORE)
-    if CAP:
+    if CAP > 0:
         top = tl.where(end == position, adjust(top, 1.0, 0, None, head, 0, CAP), NO_SCORE)
     total = tl.zeros((BLOCK_M,), tl.float32) + (end == position).to(tl.float32)
     mixed = tl.broadcast_to(v.to(tl.float32), q.shape)
@@ -132,7 +132,7 @@ def decode(
     for first in range(begin, end, BLOCK_N):
         old = load_cached(keys, pages, kv_head, first, end, KV_HEADS, DIM, PAGE, BLOCK_N, WIDTH)
         scores = tl.dot(q, old.to(OPERAND).T, input_precision="ieee")
-        if WINDOW or CAP or slopes is not None:
+        if WINDOW > 0 or CAP > 0 or slopes is not None:
             distances, own = (
                 position - first - tl.arange(0, BLOCK_N)[None, :],
                 head * (members < GROUP),

@@ -173,7 +173,7 @@ def prompt(
         total, mixed = tl.zeros((BLOCK_M,), tl.float32), tl.zeros(q.shape, tl.float32)
         columns = tl.arange(0, BLOCK_N)[None, :]
         cached = first_position - (first_token - row_token)
-        ADJUSTS: tl.constexpr = WINDOW or CAP or slopes is not None
+        ADJUSTS: tl.constexpr = WINDOW > 0 or CAP > 0 or slopes is not None
         first_cached, first_fresh, score_gain = 0, row_token, row_gain
         if OPERAND.is_fp8():
             score_gain = row_gain[:, None]
