@@ -7,7 +7,8 @@ from typing import Any
 
 import tokenizers
 
-from stoker.checkpoint.files import read_json, read_text
+from stoker.checkpoint.files import read_json
+from stoker.checkpoint.vocabulary import read_vocabulary, vocabulary_file
 from stoker.core.errors import ModelError, PromptTooLongError, RequestError
 from stoker.text.detokenizer import Detokenizer
 from stoker.text.pieces import Pieces
@@ -95,8 +96,14 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     config = read_optional_json(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # Older folders keep the roles in a second file.
         config |= read_optional_json(folder / "special_tokens_map.json")
-    backend = _load_backend(folder)
-    if not (folder / "tokenizer.json").exists():
+    path = vocabulary_file(folder)
+    if path is None:
+        raise ModelError(
+            f"{folder} has no tokenizer.json. Name a model that has one with --tokenizer "
+            "(tokenizer= in Python), or pass token ids to an LLM with skip_tokenizer_init=True."
+        )
+    backend = read_vocabulary(path)
+    if path.name == "merges.txt":
         config.setdefault("eos_token", _GPT2_END)
     roles = {
         role: content
@@ -115,38 +122,6 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 
 def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
-
-
-def _load_backend(folder: Path) -> tokenizers.Tokenizer:
-    whole, vocab, merges = folder / "tokenizer.json", folder / "vocab.json", folder / "merges.txt"
-    try:
-        if whole.exists():
-            return tokenizers.Tokenizer.from_str(read_text(whole))
-        if vocab.exists() and merges.exists():
-            return _byte_level_bpe(read_json(vocab), read_text(merges))
-    except ModelError:
-        raise
-    except Exception as error:  # The library raises nothing narrower.
-        path = whole if whole.exists() else merges
-        raise ModelError(f"{path} is damaged ({error}). Restore it or download it again.") from None
-    if (folder / "tokenizer.model").exists():
-        raise ModelError(
-            f"{folder} has only a SentencePiece tokenizer.model. Write its tokenizer.json with "
-            "transformers: AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
-        )
-    raise ModelError(
-        f"{folder} has no tokenizer.json. Name a model that has one with --tokenizer "
-        "(tokenizer= in Python), or pass token ids to an LLM with skip_tokenizer_init=True."
-    )
-
-
-def _byte_level_bpe(vocab: dict[str, int], merges: str) -> tokenizers.Tokenizer:
-    lines = [line for line in merges.split("\n") if line and not line.startswith("#version")]
-    pairs = [(left, right) for left, right in (line.split(" ") for line in lines)]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, pairs))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    return backend
 
 
 def _add_configured_tokens(

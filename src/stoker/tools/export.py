@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from stoker.checkpoint.hub import resolve_model
 from stoker.checkpoint.model import StoredModel
+from stoker.checkpoint.vocabulary import vocabulary_file
 from stoker.checkpoint.writing import copy_text_files
 from stoker.core.config import DTYPES
 from stoker.core.errors import ConfigError
@@ -43,7 +44,7 @@ def copy_text(stored: StoredModel, tokenizer: str | None, folder: Path) -> None:
     copy_text_files(stored.folder, folder, only_generation_config=tokenizer is not None)
     if tokenizer is not None:
         copy_text_files(resolve_model(tokenizer, weights=False), folder)
-    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
+    if vocabulary_file(folder) is None:
         if tokenizer is not None:
             raise ConfigError(f"{tokenizer} has no tokenizer.json.")
         log.warning("The model has no tokenizer. Add one with --tokenizer, here or when serving.")

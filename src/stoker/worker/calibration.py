@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer
 from torch import Tensor
 
-from stoker.core.errors import ModelError
+from stoker.checkpoint.vocabulary import read_vocabulary, vocabulary_file
 from stoker.core.schemes import KV_CACHE_RANGES
 from stoker.layers.block import Block
 from stoker.layers.decoder import Embedding, Family
@@ -32,13 +31,10 @@ _HARMFUL_CACHE_ERROR = 0.3
 
 def calibration_ids(folder: Path, vocab_size: int) -> list[int]:
     """The text as the model's own tokens, or random ones when it comes without a tokenizer."""
-    path = folder / "tokenizer.json"
-    if not path.is_file():
+    path = vocabulary_file(folder)
+    if path is None:
         return np.random.default_rng(0).integers(vocab_size, size=_MAX_TOKENS).tolist()
-    try:
-        tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
-    except Exception as error:  # The library raises nothing more specific.
-        raise ModelError(f"{path} is damaged ({error}). Download it again.") from error
+    tokenizer = read_vocabulary(path)
     tokenizer.no_truncation()
     tokenizer.no_padding()
     text = Path(__file__).with_name("calibration.txt").read_text("utf-8")
