@@ -186,6 +186,16 @@ def test_a_grammar_wins_over_whatever_would_spoil_its_output(llm):
         answer(llm, guided_decoding=GuidedDecodingParams(choice=["b"]), stop_token_ids=[b])
 
 
+def chain_of_definitions(length):
+    links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"const": 7}}}
+
+
+def test_a_large_grammar_that_passes_its_trial_is_enforced(llm):
+    wanted = GuidedDecodingParams(json=chain_of_definitions(150))
+    assert answer(llm, guided_decoding=wanted).strip() == "7"
+
+
 @pytest.mark.parametrize(
     ("wanted", "cause"),
     [
@@ -196,6 +206,10 @@ def test_a_grammar_wins_over_whatever_would_spoil_its_output(llm):
         ({"regex": "(a"}, "unclosed group"),
         ({"choice": ["\ud800"]}, "as JSON"),
         ({"grammar": "root ::= missing"}, "missing"),
+        ({"grammar": 'root ::= "a"\n' * 5000}, "4096 rules"),
+        ({"json": chain_of_definitions(20_000)}, "too deeply"),
+        ({"grammar": "start: " + "".join(f"r{i}\nr{i}: " for i in range(50_000))}, "too deeply"),
+        ({"json": chain_of_definitions(200) | {"$ref": "#/$defs/missing"}}, "missing"),
         ({"regex": "a", "json_object": True}, "exactly one"),
     ],
 )

@@ -2,16 +2,17 @@
 
 import json
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from stoker.core.constraints import Grammar, GuidedDecodingParams
 from stoker.core.errors import RequestError
+from stoker.guides.trial import problem_with
 
 MAX_GRAMMAR_BYTES = 2**20
+_MAX_GBNF_RULES = 4096  # Converting them takes time as the square of their number.
 _MAX_ERROR_LENGTH = 400
 
 # Enough to indent, yet a weak model cannot write white space for ever.
@@ -36,8 +37,8 @@ def combine(lark: str, parts: Mapping[str, Part], name: str) -> Grammar:
         raise RequestError(f"{name} cannot be written as JSON: {error}", name) from None
     if size_bytes > MAX_GRAMMAR_BYTES:
         raise RequestError(f"{name} is larger than {MAX_GRAMMAR_BYTES >> 20} MiB.", name)
-    if problem := _problem_with(source):
-        raise RequestError(f"{name} cannot be enforced. {problem}", name)
+    if problem := problem_with(source):
+        raise RequestError(f"{name} cannot be enforced. {_shorten(problem)}", name)
     return Grammar(source)
 
 
@@ -52,7 +53,7 @@ def part_for(wanted: GuidedDecodingParams, name: str) -> Part:
         return {"lark_grammar": f"start: TEXT\nTEXT: {' | '.join(map(literal, wanted.choice))}"}
     try:
         if wanted.grammar is not None:
-            return {"lark_grammar": any_to_lark(wanted.grammar)}
+            return {"lark_grammar": _as_lark(wanted.grammar)}
         schema = {"type": "object"} if wanted.json_object else wanted.json
         schema = json.loads(schema) if isinstance(schema, str) else schema
     except Exception as error:  # The converter raises nothing narrower.
@@ -72,10 +73,10 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-@lru_cache(64)
-def _problem_with(source: str) -> str:
-    limits = LLParserLimits(verbose_errors=False)
-    return _shorten(LLMatcher.validate_grammar(source, limits=limits))
+def _as_lark(grammar: str) -> str:
+    if len(grammar) > MAX_GRAMMAR_BYTES or grammar.count("::=") > _MAX_GBNF_RULES:
+        raise ValueError(f"It passes {MAX_GRAMMAR_BYTES >> 20} MiB or {_MAX_GBNF_RULES} rules.")
+    return any_to_lark(grammar)
 
 
 def _shorten(message: str) -> str:
