@@ -186,6 +186,18 @@ def test_a_grammar_wins_over_whatever_would_spoil_its_output(llm):
         answer(llm, guided_decoding=GuidedDecodingParams(choice=["b"]), stop_token_ids=[b])
 
 
+def test_any_character_can_be_in_a_choice(llm):
+    text = "".join(map(chr, range(128))) + "\u2028😀"
+    assert answer(llm, guided_decoding=GuidedDecodingParams(choice=[text])) == text
+
+
+def test_a_schemas_own_options_keep_the_limit_on_white_space(llm):
+    schema = {"type": "array", "maxItems": 0, "x-guidance": {"lenient": True}}
+    (space,) = llm._text.tokenizer.encode(" ")
+    text = answer(llm, guided_decoding=GuidedDecodingParams(json=schema), logit_bias={space: 100})
+    assert text == f"[{' ' * 32}]"
+
+
 def chain_of_definitions(length):
     links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(length)}
     return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"const": 7}}}
@@ -204,6 +216,7 @@ def test_a_large_grammar_that_passes_its_trial_is_enforced(llm):
         ({"json": {"enum": ["x" * 2**20]}}, "larger than 1 MiB"),
         ({"json": {"const": float("nan")}}, "as JSON"),
         ({"regex": "(a"}, "unclosed group"),
+        ({"regex": "\ud800"}, "cannot be read"),
         ({"choice": ["\ud800"]}, "as JSON"),
         ({"grammar": "root ::= missing"}, "missing"),
         ({"grammar": 'root ::= "a"\n' * 5000}, "4096 rules"),

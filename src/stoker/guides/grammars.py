@@ -47,11 +47,11 @@ def grammar_of(part: Part, name: str) -> Grammar:
 
 
 def part_for(wanted: GuidedDecodingParams, name: str) -> Part:
-    if wanted.regex is not None:
-        return {"lark_grammar": f"start: /{regex_to_lark(wanted.regex, 'dw')}/"}
     if wanted.choice is not None:
         return {"lark_grammar": f"start: TEXT\nTEXT: {' | '.join(map(literal, wanted.choice))}"}
     try:
+        if wanted.regex is not None:
+            return {"lark_grammar": f"start: /{regex_to_lark(wanted.regex, 'dw')}/"}
         if wanted.grammar is not None:
             return {"lark_grammar": _as_lark(wanted.grammar)}
         schema = {"type": "object"} if wanted.json_object else wanted.json
@@ -66,11 +66,12 @@ def part_for(wanted: GuidedDecodingParams, name: str) -> Part:
 def json_part(schema: Mapping[str, Any], *, is_exact: bool = True) -> Part:
     """Unless exact, keywords that cannot be enforced are passed over."""
     options = _JSON_OPTIONS if is_exact else _JSON_OPTIONS | _LOOSE_JSON_OPTIONS
-    return {"json_schema": {"x-guidance": options, **schema}}
+    own = schema.get("x-guidance", {})
+    return {"json_schema": {**schema, "x-guidance": options | own if type(own) is dict else own}}
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark bars a bare DEL.
 
 
 def _as_lark(grammar: str) -> str:
