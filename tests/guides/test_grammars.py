@@ -8,7 +8,14 @@ import numpy as np
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from stoker import LLM, GuidedDecodingParams, OutputError, RequestError, SamplingParams
+from stoker import (
+    LLM,
+    GuidedDecodingParams,
+    OutputError,
+    RequestError,
+    SamplingParams,
+    ThinkingParams,
+)
 from stoker.core.request import Request
 from stoker.core.rules import Rules, Thinking
 from stoker.guides import compiler
@@ -184,6 +191,22 @@ def test_a_grammar_wins_over_whatever_would_spoil_its_output(llm):
     assert text == "bbbc"
     with pytest.raises(OutputError, match="stop id"):
         answer(llm, guided_decoding=GuidedDecodingParams(choice=["b"]), stop_token_ids=[b])
+
+
+def test_no_stop_id_slips_in_before_the_answer(llm):
+    ids = llm._text.tokenizer.encode("\n<think></think><|end|>")
+    line_break, opener, closer, end = ids
+    spent = ThinkingParams(budget=0, is_open=True)
+
+    def stopping_at(token, thinking):
+        options = {"stop_token_ids": [token], "logit_bias": {token: 100}, "thinking": thinking}
+        return answer(llm, guided_decoding=GuidedDecodingParams(choice=["yes"]), **options)
+
+    assert stopping_at(line_break, spent) == stopping_at(opener, ThinkingParams()) == "yes"
+    with pytest.raises(OutputError, match="stop id"):
+        stopping_at(closer, spent)
+    any_token_first = GuidedDecodingParams(grammar='start: <[*]> "yes"')
+    assert answer(llm, guided_decoding=any_token_first, logit_bias={end: 100}).endswith("yes")
 
 
 def test_any_character_can_be_in_a_choice(llm):

@@ -20,6 +20,8 @@ from stoker.guides.compiler import Compiled
 
 Mask = NDArray[np.uint32]
 
+_NEEDS_STOP_ID = "The grammar needs a token that is a stop id. Change stop_token_ids."
+
 
 class _Phase(Enum):
     OPENING = auto()  # Thinking may yet open.
@@ -95,6 +97,8 @@ class Guide:
         if self._forced:
             mask[:] = 0
             _allow(mask, [self._forced[0]])
+            if self._matcher is not None and self._forced[0] in request.stop_ids:
+                self.fail(_NEEDS_STOP_ID)
             return
         if self._matcher is not None:
             self._finish_grammar(mask, self._matcher)
@@ -109,15 +113,17 @@ class Guide:
 
     def _finish_grammar(self, mask: Mask, matcher: LLMatcher) -> None:
         stop_ids, words = self.request.stop_ids, mask.data
-        if words[self._vocab_size >> 5] >> (self._vocab_size & 31) & 1:
-            _forbid(mask, [self._vocab_size])
-            _allow(mask, stop_ids)
-        elif _forbid(mask, stop_ids) and not mask.any():
-            self.fail("The grammar needs a token that is a stop id. Change stop_token_ids.")
         if self._phase is _Phase.OPENING:
             _allow(mask, self._opener_ids[:1])
         elif self._phase is _Phase.GAP:
             _allow(mask, self._compiled.vocabulary.line_break_ids)
+        has_end = words[self._vocab_size >> 5] >> (self._vocab_size & 31) & 1
+        if has_end:
+            _forbid(mask, [self._vocab_size])
+        if has_end and matcher.is_accepting():  # A range of token ids can set that bit as well.
+            _allow(mask, stop_ids)
+        elif (_forbid(mask, stop_ids) or has_end) and not matcher.is_error() and not mask.any():
+            self.fail(_NEEDS_STOP_ID)
         if matcher.is_error():
             self.fail(f"The grammar cannot go on: {matcher.get_error()}")
 
