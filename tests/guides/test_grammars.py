@@ -117,7 +117,7 @@ def test_forced_and_strict_calls_are_valid_in_every_format(model, name):
     frame, special_ids = call_format.frame, model.tokenizer.special_ids
 
     def answers(toolbox, wish=""):
-        grammar = call_grammar(toolbox, frame, special_ids, None)
+        grammar = call_grammar(toolbox, call_format, special_ids, None)
         return [calls_in(model.write(grammar, seed, wish), call_format) for seed in range(8)]
 
     required = answers(toolbox_of("required"))
@@ -135,6 +135,19 @@ def test_forced_and_strict_calls_are_valid_in_every_format(model, name):
         names[0] == "get" and text == preamble for names, text in answers(toolbox_of("auto"), wrong)
     )
     assert answers(toolbox_of("auto"), "No need.<eos>")[0] == ([], "No need.")
+
+
+@pytest.mark.parametrize(
+    ("name", "wish"),
+    [
+        ("QWEN_XML", "<function=get><parameter=on>7</parameter></function>"),
+        ("LLAMA3", '<|python_tag|>{"name": "get", "parameters": {}}'),
+        ("DEEPSEEK_V3_1", "<｜tool▁call▁begin｜>get<｜tool▁sep｜>{}"),
+    ],
+)
+def test_a_strict_tool_cannot_be_called_by_another_opener(model, name, wish):
+    grammar = call_grammar(toolbox_of("auto"), FORMATS[name], model.tokenizer.special_ids, None)
+    assert calls_in(model.write(grammar, 0, f"So {wish}<eos>"), FORMATS[name])[0] == []
 
 
 @pytest.mark.parametrize("is_open", [False, True])

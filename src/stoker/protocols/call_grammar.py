@@ -3,22 +3,23 @@
 import re
 from collections.abc import Mapping
 
-from llguidance import regex_to_lark
-
 from stoker.core.constraints import Grammar
 from stoker.guides.grammars import combine, json_part, literal
 from stoker.protocols.output_formats import OutputFormat
 from stoker.protocols.toolbox import Toolbox
-from stoker.text.answers.formats import CallFrame
+from stoker.text.answers.formats import CallFormat
 
-_ANY_TEXT = "/(?s:.*)/"
 _BARE_CALL = r'/\s*\{\s*"(name|type)"(?s:.*)/'
 
 
 def call_grammar(
-    toolbox: Toolbox, frame: CallFrame, special_ids: Mapping[str, int], answer: OutputFormat | None
+    toolbox: Toolbox,
+    call_format: CallFormat,
+    special_ids: Mapping[str, int],
+    answer: OutputFormat | None,
 ) -> Grammar:
     """Unless a call is forced, the model may give `answer` instead, or else write any text."""
+    frame = call_format.frame
     frame_text = "".join(frame)
     specials = sorted((each for each in special_ids if each in frame_text), key=len, reverse=True)
     splitter = re.compile(f"({'|'.join(map(re.escape, specials)) or '(?!)'})")
@@ -52,21 +53,20 @@ def call_grammar(
         parts["answer"] = answer.part
         rules.append(f"start: @answer | {' '.join(opener)} calls")
     else:
-        rules += _after_any_text(frame.opener, opener)
+        rules += _after_any_text(call_format, opener)
     return combine(
         "\n".join(rules), parts, "tools" if answer is None else f"{answer.name} or tools"
     )
 
 
-def _after_any_text(opener: str, atoms: list[str]) -> list[str]:
+def _after_any_text(call_format: CallFormat, atoms: list[str]) -> list[str]:
+    """The text holds nothing that the parser would take for a call, unchecked."""
+    opener = call_format.frame.opener
+    openers = " | ".join(map(literal, filter(None, (opener, *call_format.openers))))
+    text = f"TEXT: /(?s:.*)/ & ~(/(?s:.*)/ ({openers}) /(?s:.*)/)"
     if not opener:
-        return ["start: TEXT | calls", f"TEXT: {_ANY_TEXT} & ~{_BARE_CALL}"]
+        return ["start: TEXT | calls", f"{text} & ~{_BARE_CALL}"]
     for index, atom in enumerate(atoms):
         if atom.startswith("<["):  # Whatever comes before it is just text.
-            return [f"start: TEXT ({' '.join(atoms[index:])} calls)?", f"TEXT: {_ANY_TEXT}"]
-    pattern = regex_to_lark(re.sub(r"([\[\]|])", r"\\\1", opener))
-    return [
-        "start: TEXT | opened calls",
-        f"TEXT: {_ANY_TEXT}",
-        f"opened[lazy]: /(?s:.*){pattern}/",
-    ]
+            return [f"start: TEXT ({' '.join(atoms[index:])} calls)?", text]
+    return ["start: TEXT | opened calls", text, f"opened[lazy]: TEXT {literal(opener)}"]

@@ -88,7 +88,7 @@ class Conversation:
         is_strict = any(tool.is_strict for tool in toolbox.tools.values())
         if toolbox.must_call or is_strict or (toolbox.tools and answer):
             special_ids = model.text.require_tokenizer("Chat", "messages").special_ids
-            grammar = call_grammar(toolbox, self._call_format(model).frame, special_ids, answer)
+            grammar = call_grammar(toolbox, self._call_format(model), special_ids, answer)
             params = with_grammar(params, grammar, unused)
         elif answer is not None:
             params = with_grammar(params, grammar_of(*answer), unused)
