@@ -159,6 +159,8 @@ QUERY = "base_model.model.model.layers.0.self_attn.q_proj.lora_"
         ({"r": 65}, {}, RequestError, "max_lora_rank"),
         ({"r": "4"}, {}, RequestError, "whole number"),
         ({"rank_pattern": {"(": 2}}, {}, RequestError, "regular expressions"),
+        ({"alpha_pattern": {"(?i)q_proj": 2}}, {}, RequestError, "regular expressions"),
+        ({}, {f"{QUERY}B.weight": torch.full((64, 4), 3e38)}, OutputError, "not finite"),
         ({"r": 8}, {}, OutputError, r"imply \[8, 64\]"),
         ({}, {"base_model.model.model.norm.weight": torch.ones(64)}, OutputError, "model.norm"),
         ({}, {"base_model.model.lm_head.weight": torch.ones(256, 64)}, OutputError, "lm_head"),

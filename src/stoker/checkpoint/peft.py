@@ -90,12 +90,17 @@ def _pattern(path: Path, config: dict[str, Any], name: str, kind: type) -> dict[
     try:
         for key in pattern.keys():  # noqa: SIM118
             re.compile(key)
-    except (AttributeError, re.error):
+            _ending_with(key)
+    except (AttributeError, re.error, OverflowError, RecursionError):
         raise ModelError(f"{name} in {path} must map regular expressions to numbers.") from None
     return {key: _number(path, name, value, kind) for key, value in pattern.items()}
 
 
 def _for_module(pattern: dict[str, Any], module: str, default: Any) -> Any:
     """As in PEFT, the first key that matches the end of the name, from a dot on."""
-    found = (value for key, value in pattern.items() if re.fullmatch(rf"(.*\.)?(?:{key})", module))
+    found = (value for key, value in pattern.items() if _ending_with(key).fullmatch(module))
     return next(found, default)
+
+
+def _ending_with(key: str) -> re.Pattern[str]:
+    return re.compile(rf"(.*\.)?(?:{key})")

@@ -124,9 +124,9 @@ class Banks:
                 f"The adapter's matrices for {module} are {list(down.shape)} and {list(up.shape)}, "
                 f"where its config and this model imply {list(wanted[0])} and {list(wanted[1])}."
             )
-        if not (down.isfinite().all() and up.isfinite().all()):
-            raise ModelError(f"The adapter's matrices for {module} are not finite.")
         scaled = up.float().T * folder.scale_of(module)
+        if not all(x.to(self._like.dtype).isfinite().all() for x in (down, scaled)):
+            raise ModelError(f"The adapter's matrices for {module} are not finite.")
         merged = torch.cat(
             [scaled if name == module else torch.zeros(rank, n) for name, n in widths.items()], 1
         )

@@ -75,12 +75,15 @@ class Adapters:
 
     @torch.inference_mode()
     def _read(self, adapter: Adapter) -> AdapterWeights:
-        folder = read_peft_folder(Path(adapter.folder))
         try:
+            folder = read_peft_folder(Path(adapter.folder))
             weights = self.banks.arrange(folder, open_weight_file(folder.weights_path))
-        except (OSError, RuntimeError, MemoryError) as error:  # It must fail only its own requests.
+            key = read_peft_folder(Path(adapter.folder)).key
+        except ModelError:
+            raise
+        except Exception as error:  # Whatever its files hold, it must fail only its own requests.
             raise ModelError(f"Cannot load the adapter {adapter.folder}: {error}") from None
-        if read_peft_folder(Path(adapter.folder)).key != adapter.key:
+        if key != adapter.key:
             raise ModelError(
                 f"{adapter.folder} changed while it was in use. Send the request again."
             )
