@@ -66,6 +66,21 @@ def test_a_mixed_batch_equals_peft(tiny_llama, adapters, max_loras):
         assert (reused.outputs[0].token_ids, reused.cached_tokens) == (output.token_ids, 16)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
+def test_other_families_take_an_adapter_on_every_layer(tmp_path, family):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 256}
+    wide = {"n_inner" if family == "gpt2" else "intermediate_size": 64, "initializer_range": 0.2}
+    base = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes, **wide))
+    base.save_pretrained(tmp_path / "base")
+    targets = r".*(wte|embed_in|lm_head|embed_out|\.c_\w+|query_key_value|dense\w*)"
+    model = save_adapter(tmp_path / "base", tmp_path / "adapter", seed=0, target_modules=targets)
+    with start_llm(tmp_path / "base", enable_lora=True) as llm:
+        got = llm.generate(PROMPT, SCORED, False, LoRARequest("a", 1, tmp_path / "adapter"))
+    torch.testing.assert_close(got.context_logits, oracle_logits(model, PROMPT), atol=2e-3, rtol=0)
+
+
 @pytest.mark.parametrize("quantization", ["fp8", "int8_wo"])
 def test_an_adapter_works_on_a_quantized_base(tiny_llama, adapters, quantization):
     request = list(adapters)[2]

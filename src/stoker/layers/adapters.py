@@ -53,6 +53,8 @@ class Banks:
     def __init__(self, model: Decoder, targets: Sequence[str]) -> None:
         self._shapes = _shapes(model)
         self._modules = {name: x for x, s in self._shapes.items() for name in s.origin.widths}
+        # transformers 5 gives every family's head this name, whatever its checkpoint has.
+        self._modules.setdefault("lm_head", model.head)
         self._adapted = self._choose_layers(targets) if targets else list(self._shapes)
         self._like = model.embedding.tokens
         self.by_layer: dict[Layer, Bank] = {}
@@ -118,7 +120,8 @@ class Banks:
             raise ModelError(f"The adapter changes {module}. Add that to lora_target_modules.")
         shape, rank = self._shapes[layer], folder.rank_of(module)
         widths = shape.origin.widths
-        wanted = [(rank, shape.num_inputs), (widths[module], rank)]
+        part = module if module in widths else next(iter(widths))
+        wanted = [(rank, shape.num_inputs), (widths[part], rank)]
         if [down.shape, up.shape] != wanted:
             raise ModelError(
                 f"The adapter's matrices for {module} are {list(down.shape)} and {list(up.shape)}, "
@@ -128,7 +131,7 @@ class Banks:
         if not all(x.to(self._like.dtype).isfinite().all() for x in (down, scaled)):
             raise ModelError(f"The adapter's matrices for {module} are not finite.")
         merged = torch.cat(
-            [scaled if name == module else torch.zeros(rank, n) for name, n in widths.items()], 1
+            [scaled if name == part else torch.zeros(rank, n) for name, n in widths.items()], 1
         )
         order = shape.origin.order
         return layer, down, merged if order is None else merged[:, order.cpu()]
