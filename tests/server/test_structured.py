@@ -118,6 +118,11 @@ def test_a_budget_closes_the_thinking(openai_client, anthropic_client):
         "Let me",
         "It is four.",
     )
+    endless = {"thinking_token_budget": 10**30}
+    reply = openai_client.chat.completions.create(
+        model="m", messages=ask(THINK), extra_body=endless
+    )
+    assert reply.choices[0].message.reasoning == "Let me see."
     thinking = {"type": "enabled", "budget_tokens": 1}
     message = anthropic_client.messages.create(
         model="m", messages=ask(THINK), max_tokens=50, thinking=thinking

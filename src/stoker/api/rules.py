@@ -12,6 +12,7 @@ from stoker.guides.grammars import grammar_of, part_for
 from stoker.text.model_text import ModelText
 
 _MAX_BIAS = 1e9  # Stands in for infinity, which would turn logits into NaN.
+_MAX_BUDGET = 2**31  # Past any context, and MessagePack can carry it.
 
 CheckId = Callable[[object, str], int]
 
@@ -33,7 +34,8 @@ def rules_for(
     if guided is not None:
         rules.grammar = guided.source
     if (wanted := params.thinking) and (rules.grammar or wanted.budget is not None):
-        rules.thinking = Thinking(wanted.opener, wanted.closer, wanted.is_open, wanted.budget)
+        budget = wanted.budget and min(wanted.budget, _MAX_BUDGET)
+        rules.thinking = Thinking(wanted.opener, wanted.closer, wanted.is_open, budget)
     if rules.grammar or rules.thinking:
         name = "guided_decoding" if rules.grammar else "thinking"
         text.require_tokenizer(name, name)
