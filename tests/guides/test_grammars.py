@@ -176,6 +176,14 @@ def test_a_budget_alone_touches_only_thinking(model):
     assert model.write(None, 0, "<think>abcdef", thinking).startswith("<think>abc</think>")
 
 
+def test_a_tag_whose_token_the_model_lacks_is_spelled_out(tmp_path):
+    model = Model(tmp_path, "added")
+    model.size, model.compiler = EOS + 1, compiler.Compiler(EOS + 1)
+    assert model.write(None, 0, "", Thinking("<think>", "</think>", True, 0)).startswith("</think>")
+    with pytest.raises(RequestError, match="closer"):
+        ThinkingParams(closer="\ud800")
+
+
 @pytest.fixture(scope="module")
 def llm(scripted):
     with LLM(scripted, max_seq_len=256) as llm:

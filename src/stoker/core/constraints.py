@@ -67,4 +67,6 @@ class ThinkingParams:
             tag = getattr(self, name)
             if not isinstance(tag, str) or not 0 < len(tag.strip()) == len(tag) <= 64:
                 raise _check.refuse(name, "a tag of 1 to 64 characters", tag)
+            if tag.encode(errors="ignore").decode() != tag:
+                raise _check.refuse(name, "valid Unicode", tag)
         _check.flag("is_open", self.is_open)

@@ -23,9 +23,11 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         ids = self._tokenizer.encode(text, add_special_tokens=False)
-        if b"".join(self.pieces[token_id] for token_id in ids) == text.encode():
+        has_logits = all(token_id < len(self.pieces) - 1 for token_id in ids)
+        if has_logits and b"".join(self.pieces[token_id] for token_id in ids) == text.encode():
             return ids
-        return self.for_matchers.greedy_tokenize(text)  # The tokenizer added a space in front.
+        # The tokenizer added a space in front, or has tokens that the model lacks.
+        return self.for_matchers.greedy_tokenize(text)
 
 
 class _Spelling:
