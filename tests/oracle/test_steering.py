@@ -120,12 +120,20 @@ def test_a_processor_sees_each_token_and_changes_the_next(llm):
     assert ours(llm, logits_processor=count_up) == [(PROMPT[-1] + i) % 256 for i in range(1, 31)]
 
 
-def test_a_failing_processor_fails_its_request_alone(llm):
+def test_a_processor_may_return_an_array(llm):
+    def only_seven(request_id, logits, token_ids, stream, client_id):
+        return (torch.arange(256) == 7).float().numpy()
+
+    assert set(ours(llm, logits_processor=only_seven)) == {7}
+
+
+@pytest.mark.parametrize("error", [KeyError, SystemExit])
+def test_a_failing_processor_fails_its_request_alone(llm, error):
     def fail_later(request_id, logits, token_ids, stream, client_id):
         if len(token_ids[0]) > 5:
-            raise KeyError("mine")
+            raise error("mine")
 
     neighbour = llm.generate_async(PROMPT, SamplingParams(max_tokens=30))
-    with pytest.raises(OutputError, match=r"KeyError.*mine"):
+    with pytest.raises(OutputError, match=f"{error.__name__}.*mine"):
         llm.generate([1, 2], SamplingParams(logits_processor=fail_later), use_tqdm=False)
     assert neighbour.result().outputs[0].token_ids == ours(llm)

@@ -175,7 +175,7 @@ def _run_processors(guide: Guide, logits: Tensor) -> None:
     try:
         for process in request.rules.processors:
             result = process(request_id, view, [guide.tokens.tolist()], stream, None)
-            if isinstance(result, Tensor):
-                view.copy_(result)
-    except Exception as error:
+            if isinstance(result, Tensor | np.ndarray):
+                view.copy_(torch.as_tensor(result))
+    except BaseException as error:  # Even sys.exit(), which would end the loop without a word.
         guide.fail(f"A logits processor raised {error!r}.")
