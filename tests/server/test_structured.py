@@ -128,3 +128,16 @@ def test_a_budget_closes_the_thinking(openai_client, anthropic_client):
         model="m", messages=ask(THINK), max_tokens=50, thinking=thinking
     )
     assert (message.content[0].thinking, message.content[1].text) == ("Let me", "It is four.")
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"bad_words": ["x" * 1000] * 4000}, "characters in all"),
+        ({"bad_words": ["x" * 1000] * 60, "prompt": ["1"] * 2000}, "Split it up"),
+        ({"prompt": "x" * 4000, "n": 128, "echo": True, "logprobs": 100}, "Split it up"),
+    ],
+)
+def test_a_small_request_cannot_take_all_the_memory(scripted_server, fields, cause):
+    status, _, body = scripted_server.fetch("/v1/completions", {"prompt": "1", **fields})
+    assert status == 400 and cause in body

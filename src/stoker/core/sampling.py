@@ -12,6 +12,7 @@ from stoker.core.lora import LoRARequest
 MAX_STOP_STRINGS = 64
 MAX_STRING_LENGTH = 1024
 MAX_BAD_WORDS = 4096
+MAX_TOTAL_LENGTH = 2**16  # Of a list's strings together.
 MAX_SEQUENCES = 128
 MAX_LOGPROBS = 100
 
@@ -166,6 +167,8 @@ def _checked_strings(name: str, value: object) -> tuple[str, ...]:
     for string in strings:
         if not isinstance(string, str) or not 0 < len(string) <= MAX_STRING_LENGTH:
             raise _check.refuse(name, f"strings of 1 to {MAX_STRING_LENGTH} characters", string)
+    if (total := sum(map(len, strings))) > MAX_TOTAL_LENGTH:
+        raise _check.refuse(name, f"at most {MAX_TOTAL_LENGTH} characters in all", total)
     return tuple(strings)
 
 
