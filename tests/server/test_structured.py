@@ -141,3 +141,9 @@ def test_a_budget_closes_the_thinking(openai_client, anthropic_client):
 def test_a_small_request_cannot_take_all_the_memory(scripted_server, fields, cause):
     status, _, body = scripted_server.fetch("/v1/completions", {"prompt": "1", **fields})
     assert status == 400 and cause in body
+
+
+@pytest.mark.parametrize(("has_beams", "idle"), [(True, "temperature"), (False, "length_penalty")])
+def test_options_that_beams_or_their_absence_void_are_reported(scripted_server, has_beams, idle):
+    fields = {"prompt": PLAIN, "use_beam_search": has_beams, "temperature": 1, "length_penalty": 2}
+    assert scripted_server.fetch("/v1/completions", fields)[1]["X-Stoker-Ignored-Fields"] == idle

@@ -39,7 +39,7 @@ class ChatBody(ChoicesBody, kw_only=True):
 
     def prepare(self, model: ServedModel, unused: list[str]) -> Job:
         limit = token_limit("max_completion_tokens", self.max_completion_tokens) or self.max_tokens
-        params = self.choices_params(model, limit, logprobs=self._num_top_logprobs())
+        params = self.choices_params(model, limit, unused, logprobs=self._num_top_logprobs())
         toolbox = read_toolbox(
             self.tools,
             self.tool_choice,

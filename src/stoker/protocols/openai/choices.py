@@ -18,6 +18,9 @@ TEXT_MARK = "\0"
 
 _DONE = b"data: [DONE]\n\n"
 _ENCODED_MARK = encode_json(TEXT_MARK)
+# Each with a value that asks for nothing.
+_IDLE_WITH_BEAMS = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "seed": None}
+_IDLE_WITHOUT_BEAMS = {"length_penalty": 1, "early_stopping": False}
 
 
 class StreamOptions(Struct):
@@ -37,7 +40,11 @@ class ChoicesBody(GenerationBody, kw_only=True):
     early_stopping: bool | Literal["never"] = False
     response_format: Json | None = None
 
-    def choices_params(self, model: ServedModel, limit: int | None, **more: Any) -> SamplingParams:
+    def choices_params(
+        self, model: ServedModel, limit: int | None, unused: list[str], **more: Any
+    ) -> SamplingParams:
+        idle = _IDLE_WITH_BEAMS if self.use_beam_search else _IDLE_WITHOUT_BEAMS
+        unused += [name for name, usual in idle.items() if getattr(self, name) not in (None, usual)]
         return self.sampling_params(
             model,
             limit,

@@ -31,6 +31,7 @@ class CompletionBody(ChoicesBody, kw_only=True):
         params = self.choices_params(
             model,
             limit,
+            unused,
             logprobs=num_top,
             prompt_logprobs=num_top if self.echo else None,
             exclude_input_from_output=not self.echo,
