@@ -7,6 +7,9 @@ from typing import Literal
 import pydantic
 import pytest
 
+from stoker import LLM, RequestError
+from stoker.protocols.job import ServedModel
+from stoker.protocols.openai.completions import CompletionBody
 from tests.support.scripted import CALLS, PLAIN, THINK
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -147,3 +150,10 @@ def test_a_small_request_cannot_take_all_the_memory(scripted_server, fields, cau
 def test_options_that_beams_or_their_absence_void_are_reported(scripted_server, has_beams, idle):
     fields = {"prompt": PLAIN, "use_beam_search": has_beams, "temperature": 1, "length_penalty": 2}
     assert scripted_server.fetch("/v1/completions", fields)[1]["X-Stoker-Ignored-Fields"] == idle
+
+
+def test_logprobs_are_refused_where_there_is_no_tokenizer(tiny_llama):
+    with LLM(tiny_llama, skip_tokenizer_init=True) as llm:
+        model = ServedModel.of("m", llm._text, llm.info)
+    with pytest.raises(RequestError, match="needs a tokenizer"):
+        CompletionBody(prompt=[1], logprobs=0).prepare(model, [])

@@ -28,6 +28,8 @@ class CompletionBody(ChoicesBody, kw_only=True):
     def prepare(self, model: ServedModel, unused: list[str]) -> Job:
         limit = max(16, self.min_tokens or 0) if self.max_tokens is None else self.max_tokens
         num_top = None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
+        if num_top is not None:
+            model.text.require_tokenizer("logprobs", "logprobs")  # They are keyed by text.
         params = self.choices_params(
             model,
             limit,
