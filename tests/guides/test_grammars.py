@@ -242,6 +242,10 @@ def test_a_schemas_own_options_keep_the_limit_on_white_space(llm):
     assert text == f"[{' ' * 32}]"
 
 
+def nested_rule(index):
+    return f"{'(' * 25}r{index}{')' * 25}\nr{index}:"
+
+
 def chain_of_definitions(length):
     links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(length)}
     return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"const": 7}}}
@@ -266,6 +270,7 @@ def test_a_large_grammar_that_passes_its_trial_is_enforced(llm):
         ({"grammar": 'root ::= "a"\n' * 5000}, "4096 rules"),
         ({"json": chain_of_definitions(20_000)}, "too deeply"),
         ({"grammar": "start: " + "".join(f"r{i}\nr{i}: " for i in range(50_000))}, "too deeply"),
+        ({"grammar": "start:" + "".join(map(nested_rule, range(240))) + '"a"'}, "too deeply"),
         ({"json": chain_of_definitions(200) | {"$ref": "#/$defs/missing"}}, "missing"),
         ({"regex": "a", "json_object": True}, "exactly one"),
     ],

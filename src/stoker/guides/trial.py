@@ -13,15 +13,16 @@ from functools import lru_cache
 from llguidance import LLMatcher, LLParserLimits
 
 _MAX_SECONDS = 20
-# Each rule of a grammar and each definition in a schema has a colon.
-_HARMLESS_COLONS, _HARMLESS_LENGTH = 256, 2**14
+_NESTING_MARKS = ":(["  # Each level of a grammar or a schema has one.
+_HARMLESS_DEPTH, _HARMLESS_LENGTH = 256, 2**14
 _LEAST_STACK_BYTES = 2**21  # What a thread gets where the limit is "unlimited".
 
 
 @lru_cache(64)
 def problem_with(source: str) -> str:
     """Empty if it compiles."""
-    if len(source) <= _HARMLESS_LENGTH and source.count(":") <= _HARMLESS_COLONS:
+    most_levels = sum(map(source.count, _NESTING_MARKS))
+    if len(source) <= _HARMLESS_LENGTH and most_levels <= _HARMLESS_DEPTH:
         return _validate(source)
     command = [sys.executable, "-P", __file__]
     try:
