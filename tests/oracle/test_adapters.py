@@ -176,6 +176,7 @@ QUERY = "base_model.model.model.layers.0.self_attn.q_proj.lora_"
         ({"rank_pattern": {"(": 2}}, {}, RequestError, "regular expressions"),
         ({"alpha_pattern": {"(?i)q_proj": 2}}, {}, RequestError, "regular expressions"),
         ({}, {f"{QUERY}B.weight": torch.full((64, 4), 3e38)}, OutputError, "not finite"),
+        ({"use_rslora": "false"}, {}, RequestError, "true or false"),
         ({"r": 8}, {}, OutputError, r"imply \[8, 64\]"),
         ({}, {"base_model.model.model.norm.weight": torch.ones(64)}, OutputError, "model.norm"),
         ({}, {"base_model.model.lm_head.weight": torch.ones(256, 64)}, OutputError, "lm_head"),

@@ -64,6 +64,8 @@ def read_peft_folder(folder: Path) -> PeftFolder:
             f"{path} sets {refused[0]} to {quoted(config[refused[0]])}, which Stoker cannot apply. "
             "Merge the adapter into its model with PEFT, and serve that."
         )
+    if (use_rslora := config.get("use_rslora", False)) not in (False, True):
+        raise ModelError(f"use_rslora in {path} must be true or false, not {quoted(use_rslora)}.")
     file = weights.stat()
     identity = (str(weights.resolve()), file.st_size, file.st_mtime_ns, file.st_ctime_ns, config)
     return PeftFolder(
@@ -71,7 +73,7 @@ def read_peft_folder(folder: Path) -> PeftFolder:
         sha256(ascii(identity).encode()).digest(),
         _number(path, "r", config.get("r", 8), int),
         _number(path, "lora_alpha", config.get("lora_alpha", 8), float),
-        bool(config.get("use_rslora")),
+        bool(use_rslora),
         _pattern(path, config, "rank_pattern", int),
         _pattern(path, config, "alpha_pattern", float),
     )
