@@ -31,7 +31,9 @@ def problem_with(source: str) -> str:
         )
     except subprocess.TimeoutExpired:
         return f"It takes more than {_MAX_SECONDS} seconds to compile. Make it smaller."
-    if child.returncode:
+    if child.returncode > 0:
+        return f"The compiler failed: {child.stderr.decode(errors='replace')[-200:]}"
+    if child.returncode < 0:  # A signal.
         return "Its rules or definitions refer to each other too deeply. Make it smaller."
     return child.stdout.decode()
 
