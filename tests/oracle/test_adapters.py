@@ -55,8 +55,9 @@ def test_a_mixed_batch_equals_peft(tiny_llama, adapters, max_loras):
     requests = list(adapters) * 2
     with start_llm(tiny_llama, lora_config=config, max_num_tokens=50, page_size=4) as llm:
         results = llm.generate([PROMPT] * 10, SCORED, use_tqdm=False, lora_request=requests)
-        assert (llm.stats().total_steps < 16) == (max_loras == 8)
+        steps_before = llm.stats().total_steps  # Those depend on how fast the adapters were read.
         again = llm.generate([PROMPT] * 10, SamplingParams(max_tokens=8), False, requests)
+        assert (llm.stats().total_steps - steps_before < 16) == (max_loras == 8)
     assert len({tuple(result.outputs[0].token_ids) for result in results}) == 5
     for request, result, reused in zip(requests, results, again, strict=True):
         (output,) = result.outputs
