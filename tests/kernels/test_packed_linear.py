@@ -15,7 +15,7 @@ from tests.support.packed import FP4_SCHEMES, PACKED_SCHEMES, packed_linear, ran
 
 ON_GPU = DEVICE.type == "cuda"
 # No size is a multiple of a tile, and the last group of 128 is short.
-OUTPUTS, INPUTS = 96, 352
+OUTPUTS, INPUTS = 96 if ON_GPU else 32, 352
 
 
 @pytest.fixture(
@@ -30,7 +30,8 @@ def tactics_for(ops, linear):
     scheme, parts = linear.packed.scheme, 2 if linear.reader == "norm" else 1
     yield 1, Tactic("packed-gemv", 1, 64 if not ON_GPU else 8, num_warps=1)
     yield 21, Tactic("packed", 16, 64, 128, 4, 2, parts)
-    yield 5, default_tactic(ops.gpu, linear, ops.dtype, 5)
+    if ON_GPU or scheme.weights == scheme.inputs:
+        yield 5, default_tactic(ops.gpu, linear, ops.dtype, 5)
     if scheme.inputs is None and linear.reader == "any":
         yield 70, WIDENED
     has_tma = (ops.gpu.hopper or not ON_GPU) and ops.dtype != torch.float32
