@@ -16,13 +16,16 @@ from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError, ModelError
 from stoker.core.schemes import SCHEMES, Scheme
 from stoker.ops.numbers import real_weights, round_matrix, steps_of
-from stoker.tools.quantize import gptq
+from stoker.ops.operands import Norm
+from stoker.tools.quantize import gptq, smoothing
 from stoker.tools.quantize.calibration_text import calibration_rows
+from stoker.tools.quantize.quantizer import Quantizer
 from stoker.tools.quantize.recipe import CalibrationText, recipe_for
 from stoker.tools.quantize.run import quantize_model
 from stoker.worker.blueprint import read_blueprint
 from tests.support.commands import BRIEF_CALIBRATION, error, logits_of, stoker
-from tests.support.folders import edit_json, edit_weights, edited_copy
+from tests.support.families import CONFIGS, save_random_model
+from tests.support.folders import edit_weights, edited_copy
 
 TEXT = CalibrationText(num_rows=32, row_length=64)
 PROSE = list(b"Nothing here was seen in calibration, but it is the same kind of text.")
@@ -94,35 +97,48 @@ def test_gptq_equals_the_papers_update_of_one_column_at_a_time():
     torch.testing.assert_close(real_weights(matrix), left.float(), atol=1e-4, rtol=0)
 
 
-FAMILIES = {
-    "llama": {"num_key_value_heads": 2, "attention_bias": True, "mlp_bias": True},
-    "gpt_neox": {},
-    "gpt2": {"n_embd": 96, "n_layer": 2, "n_head": 4, "n_positions": 128},
-}
+def random_model(name, folder):
+    """And a file of token ids to go with it."""
+    save_random_model(CONFIGS[name], folder / "model")
+    (folder / "ids.jsonl").write_text(json.dumps({"input_ids": list(range(100))}))
+    return folder / "model", folder / "ids.jsonl"
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_smoothing_and_writing_keep_each_familys_function(family, tmp_path):
-    """8 bits leave a mistake nowhere to hide, and 96 inputs leave groups of 128 no room."""
-    sizes = {"vocab_size": 128, "hidden_size": 96, "intermediate_size": 80, "num_hidden_layers": 2}
-    config = {"model_type": family, "num_attention_heads": 4, "tie_word_embeddings": True}
-    edit_json(tmp_path / "config.json", **sizes | config | FAMILIES[family])
-    (tmp_path / "ids.jsonl").write_text(json.dumps({"input_ids": list(range(128))}))
-    text = CalibrationText(dataset=str(tmp_path / "ids.jsonl"))
-    source = tmp_path / "source"
-    quantize_model(
-        EngineConfig(model=tmp_path, load_format="dummy"), recipe_for("full_prec"), text, source
-    )
-    exact = logits_of(source)
-    for qformat, most in [("int8_sq", 0.06), ("fp8_block", 0.16), ("int4_awq", 0.35)]:
-        flags = ("--calib_dataset", text.dataset, "--quantize_lm_head", "--kv_cache_dtype", "int8")
-        folder = quantize(source, tmp_path / qformat, "--qformat", qformat, *flags)
+FAMILIES = ["llama-biases", "neox-parallel", "gpt2", "gemma2", "phi3", "gptj", "falcon-40b"]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_smoothing_and_writing_change_no_familys_function(name, tmp_path, monkeypatch):
+    """Nothing is rounded here, so transformers must find the original in what is written."""
+    model, ids = random_model(name, tmp_path)
+    monkeypatch.setattr(Quantizer, "_scheme_for", lambda *_: None)
+    flags = ("--qformat", "int8_sq", "--dtype", "float32", "--calib_dataset", ids)
+    smoothed = quantize(model, tmp_path / "smoothed", *flags)
+    stoker("build", "--model_dir", smoothed, "--output_dir", tmp_path / "engine", "--device", "cpu")
+    flags = ("--prompts", ids, "--max_tokens", 0, "--max_kl", 1e-6, "--dtype", "float32")
+    for ours, theirs in [(model, smoothed), (tmp_path / "engine", model)]:
+        report = stoker("verify", ours, "--reference", theirs, "--device", "cpu", *flags)
+    assert "Top-1 agreement   100.00%" in report
+
+
+@pytest.mark.parametrize("name", ["neox-tied-no-bias", "gpt2-unscaled"])
+def test_reordered_transposed_and_tied_layers_are_quantized_too(name, tmp_path):
+    model, ids = random_model(name, tmp_path)
+    for qformat in ("int8_wo", "int8_sq"):
+        flags = ("--qformat", qformat, "--calib_dataset", ids, "--quantize_lm_head")
+        folder = quantize(model, tmp_path / qformat, *flags)
         logits = logits_of(folder)
-        assert error(logits, exact) < most
-        stoker(
-            "build", "--checkpoint_dir", folder, "--output_dir", tmp_path / "e", "--device", "cpu"
-        )
+        assert 1e-3 < error(logits, logits_of(model)) < 0.15
+        stoker("build", "--model_dir", folder, "--output_dir", tmp_path / "e", "--device", "cpu")
         assert torch.equal(logits_of(tmp_path / "e"), logits)
+
+
+def test_a_norm_with_an_offset_takes_only_factors_that_16_bits_can_hold():
+    norm, factors = Norm(torch.tensor([1.0, 3.0, 0.0]), 1e-6, offset=1), torch.tensor([150, 0.3, 9])
+    fitted = smoothing._storable(norm, torch.bfloat16, factors)
+    stored = (norm.weight / fitted - 1).bfloat16().float() + 1
+    torch.testing.assert_close(stored * fitted, norm.weight)
+    torch.testing.assert_close(fitted[:2], factors[:2], rtol=0.2, atol=0)
 
 
 def test_a_calibrated_cache_travels_with_the_model(byte_llama, tmp_path):

@@ -138,7 +138,7 @@ class Quantizer:
         method, scheme = self.recipe.method, self.recipe.scheme
         if scheme is None or method not in ("smoothquant", "awq"):
             return
-        for link in smoothing.links_of(block, statistics):
+        for link in smoothing.links_of(block, statistics, self.dtype):
             inputs = statistics.inputs[link.linear]
             if method == "smoothquant":
                 factors = smoothing.smoothquant_factors(link, inputs, self.recipe.smoothing)

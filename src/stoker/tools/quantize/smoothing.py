@@ -33,14 +33,16 @@ class Link:
     divide: Callable[[Tensor], None]
     # Gives channels that have one source their largest value, so that they get one factor.
     share: Callable[[Tensor], Tensor] = lambda by_channel: by_channel
+    fit: Callable[[Tensor], Tensor] = lambda factors: factors  # The nearest that can be folded.
 
     def smooth(self, factors: Tensor, statistics: InputStatistics) -> None:
+        factors = self.fit(factors)
         self.linear.weight *= factors
         self.divide(factors)
         statistics.divide(factors)
 
 
-def links_of(block: Block, statistics: BlockStatistics) -> Iterator[Link]:
+def links_of(block: Block, statistics: BlockStatistics, dtype: torch.dtype) -> Iterator[Link]:
     """Those that rescale another layer's rows come first, so that it is searched as it will be."""
     heads = block.attention.heads
 
@@ -52,11 +54,18 @@ def links_of(block: Block, statistics: BlockStatistics) -> Iterator[Link]:
     yield Link(block.attention_out, divide_values, partial(_share_in_groups, heads))
     if block.mlp_in.gated:
         yield Link(block.mlp_out, partial(_divide_rows, block.mlp_in, slice(1, None, 2)))
-    if (
-        block.attention_norm.name != block.mlp_norm.name
-    ):  # One norm cannot take two layers' factors.
-        yield Link(block.qkv, partial(_divide_norm, block.attention_norm))
-        yield Link(block.mlp_in, partial(_divide_norm, block.mlp_norm))
+    # One norm cannot take two layers' factors.
+    if block.attention_norm.name != block.mlp_norm.name:
+        for linear, norm in [(block.qkv, block.attention_norm), (block.mlp_in, block.mlp_norm)]:
+            yield Link(linear, partial(_divide_norm, norm), fit=partial(_storable, norm, dtype))
+
+
+def _storable(norm: Norm, dtype: torch.dtype, factors: Tensor) -> Tensor:
+    """A small weight that is stored less an offset keeps few digits, so factors are made to fit."""
+    if not norm.offset:
+        return factors
+    stored = (norm.weight / factors - norm.offset).to(dtype).float() + norm.offset
+    return torch.where(stored * norm.weight > 0, norm.weight / stored, 1.0)
 
 
 def _divide_rows(linear: Linear, rows: slice, factors: Tensor) -> None:

@@ -148,7 +148,11 @@ class TransformersSide:
         folder = resolve_model(config.model, config.revision)
         try:
             model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-                folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+                folder,
+                dtype=torch.float32,
+                attn_implementation="eager",  # The default drops Gemma 2's cap on scores.
+                trust_remote_code=False,
+                output_loading_info=True,
             )
         except Exception as error:  # It passes on the errors of every package that it uses.
             cause = " ".join(str(error).split())[:400]
