@@ -80,7 +80,7 @@ class Residual(nn.Module):
 
 
 class Medusa(Drafter):
-    file, config = "medusa_lm_head.pt", {"medusa_num_heads": 2, "medusa_num_layers": 1}  # noqa: RUF012
+    file, config = "medusa_lm_head.pt", {"medusa_num_heads": 2, "medusa_num_layers": 1}
 
     def __init__(self, target):
         super().__init__(target)
@@ -100,8 +100,11 @@ class Medusa(Drafter):
 class ReDrafter(Drafter):
     config = {  # noqa: RUF012
         "model_type": "recurrent_drafting_drafter",
-        **{"vocab_size": VOCAB, "hidden_size": HIDDEN},
-        **{"exit_dim": 48, "num_draft_layers": 2, "rnn": True},
+        "vocab_size": VOCAB,
+        "hidden_size": HIDDEN,
+        "exit_dim": 48,
+        "num_draft_layers": 2,
+        "rnn": True,
     }
 
     def __init__(self, target):

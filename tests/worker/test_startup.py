@@ -139,7 +139,7 @@ def test_a_containers_room_leaves_out_mapped_files(tmp_path, monkeypatch, limits
 def test_running_out_is_explained_and_the_error_holds_no_weights(tmp_path, monkeypatch, failure):
     weights = []
 
-    def fail(model, ops, capacity):
+    def fail(model, *_, **__):
         weights.append(weakref.ref(model.embedding.tokens))
         raise failure
 
