@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from stoker import StokerError
 from stoker.core.config import EngineConfig
+from stoker.ops.cpu.backend import CpuOps
 from stoker.tools.quantize.recipe import CalibrationText, Recipe, recipe_for
 from stoker.tools.quantize.run import quantize_model
 from stoker.tools.verify.run import Trial, verify
@@ -29,6 +30,7 @@ class Row(NamedTuple):
     recipe: Recipe
     allowed_rise: float = math.inf
     beats: str | None = None
+    as_on_blackwell: bool = False
 
 
 def recipe(qformat: str, **changes: str) -> Recipe:
@@ -47,6 +49,7 @@ ROWS = {
     "w4a8_awq": Row(recipe("w4a8_awq"), 0.17),
     "int4_wo": Row(recipe("int4_wo"), 0.20),
     "nvfp4": Row(recipe("nvfp4"), 0.12),
+    "nvfp4_activations": Row(recipe("nvfp4"), as_on_blackwell=True),
     "mxfp4": Row(recipe("mxfp4"), 0.30),
     "fp8_cache": Row(recipe("full_prec", kv_cache_dtype="fp8"), 0.035),
     "int8_cache": Row(recipe("full_prec", kv_cache_dtype="int8")),
@@ -56,6 +59,7 @@ ROWS = {
 
 def measure(name: str, model: str, text: Path) -> float:
     """Prints the row, and returns its rise in perplexity."""
+    CpuOps.multiplies_fp4 = ROWS[name].as_on_blackwell
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, name)
         size = quantize_model(EngineConfig(model=model), ROWS[name].recipe, CALIBRATION, folder)
