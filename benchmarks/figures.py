@@ -123,6 +123,11 @@ ROWS = [
     Row("lora-64-users", "64 users over 32 adapters", "lora", "throughput", counts=(1280, 512),
         concurrency=64),
 
+    Row("mixtral-128-128", "Mixtral 8x7B, FP8, 128/128", "mixtral-8x7b", "throughput", counts=MANY,
+        published=15_883),
+    Row("qwen3-moe-one-user", "Qwen3-30B-A3B, FP8, one user", "qwen3-30b-a3b", "user_rate",
+        counts=FEW, concurrency=1),
+
     Row("transformers-one-user", "transformers, one user", "transformers", "user_rate",
         counts=(2, 1), concurrency=1),
     Row("transformers-batch", "transformers, a static batch", "transformers", "throughput",

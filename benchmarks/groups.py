@@ -37,6 +37,11 @@ FORMATS = {
     "int8": "int8_sq",
     "nvfp4": "nvfp4",
     "mxfp4": "mxfp4",
+    "mixtral-8x7b": "fp8",
+    "qwen3-30b-a3b": "fp8",
+}
+OTHER_MODELS = {
+    name: Path(__file__).with_name("configs") / name for name in ("mixtral-8x7b", "qwen3-30b-a3b")
 }
 FP8_FLAGS = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 
@@ -68,7 +73,7 @@ class Run:
 
 def run_engine_rows(run: Run, rows: list[Row]) -> None:
     group = rows[0].group
-    model = run.untuned_model if group == "untuned" else run.model
+    model = run.untuned_model if group == "untuned" else OTHER_MODELS.get(group, run.model)
     options = {"dtype": "bfloat16"} if group == "bf16" else {"quantization": FORMATS[group]}
     options |= run.overrides
     kv_cache = stoker.KvCacheConfig(

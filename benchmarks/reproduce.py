@@ -20,7 +20,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from figures import RATIOS, ROWS, Row
-from groups import FORMATS, Run, run_group
+from groups import FORMATS, OTHER_MODELS, Run, run_group
 from results import format_entry, read_results
 from stoker import StokerError
 
@@ -94,6 +94,7 @@ def plan_run(arguments: argparse.Namespace) -> Run:
 def check_reference(rows: list[Row]) -> None:
     formats = sorted({FORMATS.get(row.group, "fp8") for row in rows} - {"fp8"})
     tests = ["llama_8b_shape", *(f"(packed_8b_layers and {name})" for name in formats)]
+    tests += ["other_families"] * any(row.group in OTHER_MODELS for row in rows)
     command = [sys.executable, "-m", "pytest", *REFERENCE_CHECK, " or ".join(tests)]
     check = subprocess.run(command, cwd=HERE.parent, stdout=subprocess.PIPE, text=True)
     print(check.stdout, flush=True)

@@ -122,7 +122,8 @@ def test_real_weights(name, dtype, quantization, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3", "gemma2", "gemma3", "phi", "nemotron", "falcon-7b", "bloom"]
+    "name",
+    ["qwen3", "gemma2", "gemma3", "phi", "nemotron", "falcon-7b", "bloom", "mixtral", "qwen3-moe"],
 )
 def test_other_families(name, tmp_path):
     families = pytest.importorskip("tests.support.families")

@@ -51,10 +51,16 @@ def test_a_step_compiles_within_the_cards_shared_memory(card, form, pytestconfig
 
 
 @pytest.mark.parametrize("card", ["sm_86", "sm_90"])
-def test_trees_adapters_masks_and_windows_compile(card, pytestconfig):
+def test_what_plain_llama_leaves_out_compiles(card, pytestconfig):
     kernels = compile_apart(pytestconfig, "compile_extras", card)
     assert None not in kernels, "a kernel failed to compile"
-    assert {name for name, _ in kernels} >= {"shrink", "expand", "apply_masks", "norm_heads"}
+    assert {name for name, _ in kernels} >= {
+        "shrink",
+        "expand",
+        "apply_masks",
+        "norm_heads",
+        "grouped_gemm",
+    }
     assert all(fits for _, fits in kernels)
 
 

@@ -69,8 +69,8 @@ def test_padded_steps_give_the_references_tokens(config):
     assert tokens == generate(config, ReferenceOps)
 
 
-# Between them: windows, capped scores, normed heads and results, ALiBi and a squared ReLU.
-@pytest.mark.parametrize("name", ["gemma2", "gemma3", "bloom", "nemotron"])
+# Between them: windows, capped scores, normed heads and results, ALiBi, ReLU squared, experts.
+@pytest.mark.parametrize("name", ["gemma2", "gemma3", "bloom", "nemotron", "mixtral"])
 def test_other_families_give_the_references_logits(config, name, tmp_path):
     save_random_model(CONFIGS[name], tmp_path)
     config, ids = replace(config, model=str(tmp_path)), list(range(5, 27))

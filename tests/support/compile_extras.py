@@ -24,6 +24,7 @@ trees = Drafting(max_depth=2, max_size=4, max_step_tokens=8, **costs)
 capacity = structs.replace(plain.capacity, drafting=trees)
 runner = Runner(plain.model, plain.ops, capacity, adapters=Adapters(banks, config, 1))
 gemma = weightless_runner(card, fp8=False, changes=GEMMA)
+moe = weightless_runner(card, fp8=card.hopper, changes={"architectures": ["MixtralForCausalLM"]})
 attention = gemma.model.blocks[0].attention
 attention.score_cap, attention.slopes = 50.0, alibi_slopes(32, attention.cache.device)
 
@@ -34,6 +35,7 @@ def work():
     runner.ops.mask_logits(runner.logits, step.sample_slots, step.sample_slots[:, None])
     for size in StepSize(1, 1, False), StepSize(512, 512, True):
         gemma.trunk(gemma.model, gemma.stage(empty_plan(), size))
+        moe.tail(moe.model, moe.stage(empty_plan(), size), size.max_rows)
 
 
 kernels = runner.ops.gpu.compile(work)

@@ -50,6 +50,11 @@ def phi3_long(original):
     return kin("phi3", rope_parameters=rope, original_max_position_embeddings=original)
 
 
+def qwen3_moe(**changes):
+    sizes = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+    return kin("qwen3_moe", **sizes | changes)
+
+
 def falcon(**changes):
     sizes = {key: value for key, value in SHAPE.items() if key != "intermediate_size"}
     return AutoConfig.for_model("falcon", **COMMON | sizes | changes)
@@ -89,6 +94,10 @@ CONFIGS = {
     "gpt2-untied": gpt2(tie_word_embeddings=False, layer_norm_epsilon=0.01),
     "mistral": kin("mistral", sliding_window=11),
     "mistral-no-window": kin("mistral", sliding_window=None, head_dim=32),
+    "mixtral": kin("mixtral", num_local_experts=4),
+    "mixtral-window": kin("mixtral", num_local_experts=3, num_experts_per_tok=1, sliding_window=9),
+    "qwen3-moe": qwen3_moe(norm_topk_prob=True),
+    "qwen3-moe-raw-shares": qwen3_moe(),
     "qwen2": kin("qwen2", tie_word_embeddings=True),
     "qwen2-window": kin("qwen2", use_sliding_window=True, sliding_window=5, max_window_layers=1),
     "qwen3": kin("qwen3", head_dim=32),

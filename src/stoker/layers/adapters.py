@@ -45,7 +45,8 @@ def _shapes(model: Decoder) -> dict[Layer, _Shape]:
     shapes: dict[Layer, _Shape] = {model.embedding: _Shape(Origin({name: hidden_size}), vocab_size)}
     for linear in [*(x for block in model.blocks for x in block.linears), model.head]:
         assert linear.origin is not None
-        shapes[linear] = _Shape(linear.origin, linear.num_inputs)
+        if not linear.num_experts:
+            shapes[linear] = _Shape(linear.origin, linear.num_inputs)
     return shapes
 
 

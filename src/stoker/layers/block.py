@@ -6,13 +6,21 @@ output travels as `(delta, residual)`, so that the next norm does the addition.
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from stoker.layers.rotary import Rotary
-from stoker.ops.operands import Activations, Attention, Batch, Fp8Input, Linear, Norm
+from stoker.ops.operands import Activations, Attention, Batch, Fp8Input, Linear, Norm, Router
 from stoker.ops.reference import ReferenceOps
+
+
+class Mlp(NamedTuple):
+    """The fields of a `Block` that follow its second norm."""
+
+    mlp_in: Linear
+    mlp_out: Linear
+    router: Router | None = None
 
 
 @dataclass(eq=False)
@@ -28,6 +36,11 @@ class Block:
     head_norms: tuple[Norm, Norm] | None = None  # For each head of the queries, and of the keys.
     result_norms: tuple[Norm, Norm] | None = None  # For attention's result, and the MLP's.
     rotary: Rotary | None = None  # In place of the family's.
+    router: Router | None = None  # With it, `mlp_in` and `mlp_out` each stack all the experts.
+
+    def __post_init__(self) -> None:
+        if self.router and (self.parallel or self.result_norms):
+            raise NotImplementedError("Experts cannot be parallel, or have their results normed.")
 
     @property
     def norms(self) -> tuple[Norm, ...]:
@@ -40,7 +53,17 @@ class Block:
 
     @property
     def linears(self) -> tuple[Linear, ...]:
+        """Those that a weight format applies to."""
         return self.qkv, self.attention_out, self.mlp_in, self.mlp_out
+
+    @property
+    def gates(self) -> tuple[Linear, ...]:
+        """Never quantized: a small error here sends a token to another expert."""
+        return (self.router.gate,) if self.router else ()
+
+    def share_used(self, linear: Linear) -> float:
+        """Of a layer's rows, by one token."""
+        return self.router.top_k / linear.num_experts if self.router and linear.num_experts else 1
 
     @property
     def kind(self) -> Hashable:
@@ -70,17 +93,18 @@ class Block:
             first, second = self.result_norms
             delta: Tensor | None = _normed(ops.linear(mixed, self.attention_out), first, ops)
             x, residual = ops.add_norm(delta, residual, self.mlp_norm)
-            return _normed(
-                ops.linear(ops.linear(x, self.mlp_in), self.mlp_out), second, ops
-            ), residual
+            delta = _normed(ops.linear(ops.linear(x, self.mlp_in), self.mlp_out), second, ops)
+            return delta, residual
         delta = ops.linear_onto(mixed, self.attention_out, residual)
         x, residual = ops.add_norm(delta, residual, self.mlp_norm)
+        if self.router is not None:
+            return ops.experts(x, self.router, self.mlp_in, self.mlp_out), residual
         return ops.linear_onto(ops.linear(x, self.mlp_in), self.mlp_out, residual), residual
 
     def fuse(self) -> None:
         """Have each op write what the next one reads, once the layers' formats are final."""
         self.attention_norm.output_format = self.qkv.input_format
-        self.mlp_norm.output_format = self.mlp_in.input_format
+        self.mlp_norm.output_format = None if self.router else self.mlp_in.input_format
         self.attention.output_format = _if_static(self.attention_out.input_format)
         self.mlp_in.output_format = _if_static(self.mlp_out.input_format)
         if not self.parallel and self.result_norms is None:

@@ -60,7 +60,7 @@ class Decoder:
 
     @property
     def size_bytes(self) -> int:
-        linears = [self.head, *(linear for block in self.blocks for linear in block.linears)]
+        linears = [self.head, *(x for block in self.blocks for x in block.linears + block.gates)]
         tokens, positions = self.embedding.tokens, self.embedding.positions
         size_bytes = sum(x.size_bytes for x in linears if x.weight is not tokens)
         return size_bytes + tokens.nbytes + (0 if positions is None else positions.nbytes)
@@ -106,6 +106,7 @@ class Family(ABC):
     max_seq_len: int
     heads: Heads
     rotary: Rotary | None = None
+    num_experts = 0
     tied: bool
     head_name = "lm_head"
     head_bias = False

@@ -10,7 +10,7 @@ from stoker.checkpoint.producers.common import LayerReader, StoredLayer, read_un
 from stoker.checkpoint.weights import Weights
 from stoker.core.errors import ModelError
 from stoker.layers.formats import merge_linears, reorder_outputs, set_matrix
-from stoker.ops.operands import Activation, Attention, Heads, Linear, Norm, Origin
+from stoker.ops.operands import Activation, Attention, Heads, Linear, Norm, Origin, Router
 
 _MASKS = (".attn.bias", ".attention.bias")  # Causal masks, which older checkpoints saved.
 
@@ -64,6 +64,31 @@ class Source(ABC):
         merged = self.linear({gate: outputs, up: outputs}, inputs, bias=bias, activation=activation)
         merged.gated = True
         return reorder_outputs(merged, torch.arange(2 * outputs).view(2, -1).T.flatten())
+
+    def experts(
+        self,
+        names: list[str],
+        parts: tuple[str, str, str],
+        size: int,
+        hidden: int,
+        activation: Activation,
+    ) -> tuple[Linear, Linear]:
+        """Gated MLPs, stacked. `parts` is what each calls its gate, up and down layers."""
+        firsts = {f"{name}.{part}": size for name in names for part in parts[:2]}
+        mlp_in = self.linear(firsts, hidden, activation=activation)
+        rows = torch.arange(len(mlp_in.weight)).view(len(names), 2, size)
+        mlp_in.gated = True
+        mlp_in = reorder_outputs(mlp_in, rows.transpose(1, 2).flatten())
+        mlp_out = self.linear({f"{name}.{parts[2]}": hidden for name in names}, size)
+        mlp_in.num_experts = mlp_out.num_experts = len(names)
+        return mlp_in, mlp_out
+
+    def router(self, name: str, count: int, hidden: int, top_k: int, normalizes: bool) -> Router:
+        if top_k > count:
+            raise ModelError(f"config.json sends each token to {top_k} of only {count} experts.")
+        gate = self.linear({name: count}, hidden)
+        gate.reader = "sampler"  # For float32, since rounding would make ties.
+        return Router(gate, top_k, normalizes)
 
     def grouped_qkv(self, name: str, heads: Heads, inputs: int, *, bias: bool) -> Linear:
         """From a layer that keeps each KV head's queries, key and value together."""

@@ -1,6 +1,16 @@
 """Llama: RMSNorm, grouped-query attention with RoPE, and a gated MLP. Its kin override a part."""
 
-from stoker.layers import Block, Embedding, Family, Norm, Settings, Source, read_rotary, split_heads
+from stoker.layers import (
+    Block,
+    Embedding,
+    Family,
+    Mlp,
+    Norm,
+    Settings,
+    Source,
+    read_rotary,
+    split_heads,
+)
 from stoker.ops.operands import Linear
 
 
@@ -46,7 +56,7 @@ class Llama(Family):
         return self.norm(source, f"{self.base_prefix}norm", self.hidden_size)
 
     def layer(self, source: Source, layer: str, attention_norm: Norm, qkv_inputs: int) -> Block:
-        attn, mlp, hidden = f"{layer}.self_attn", f"{layer}.mlp", self.hidden_size
+        attn, hidden, mlp = f"{layer}.self_attn", self.hidden_size, self.mlp(source, layer)
         mixed = self.heads.widths[0]
         return Block(
             attention_norm=attention_norm,
@@ -56,9 +66,13 @@ class Llama(Family):
                 {f"{attn}.o_proj": hidden}, mixed, bias=self.attention_bias
             ),
             mlp_norm=self.norm(source, f"{layer}.{self.mlp_norm_name}", hidden),
-            mlp_in=self.mlp_in(source, mlp),
-            mlp_out=source.linear({f"{mlp}.down_proj": hidden}, self.mlp_size, bias=self.mlp_bias),
+            **mlp._asdict(),
         )
+
+    def mlp(self, source: Source, layer: str) -> Mlp:
+        down = {f"{layer}.mlp.down_proj": self.hidden_size}
+        mlp_in = self.mlp_in(source, f"{layer}.mlp")
+        return Mlp(mlp_in, source.linear(down, self.mlp_size, bias=self.mlp_bias))
 
     def norm(self, source: Source, name: str, width: int) -> Norm:
         return source.norm(name, width, self.eps)

@@ -1,6 +1,9 @@
-"""Qwen2 adds biases to Llama's queries, keys and values. Qwen3 norms each head instead."""
+"""Qwen2 adds biases to Llama's queries, keys and values. Qwen3 norms each head instead.
 
-from stoker.layers import Block, Settings, Source
+Qwen3-MoE has experts in place of each MLP.
+"""
+
+from stoker.layers import Block, Mlp, Settings, Source
 from stoker.models.llama import Llama
 
 
@@ -27,3 +30,26 @@ class Qwen3(_Qwen):
         block = super().block(source, index)
         block.head_norms = self.head_norms(source, block)
         return block
+
+
+class Qwen3Moe(Qwen3):
+    defaults = Qwen2.defaults | {"num_key_value_heads": 4}
+
+    def __init__(self, config: Settings) -> None:
+        config.refuse("mlp_only_layers", "use_sliding_window")
+        if config.count("decoder_sparse_step", 1) != 1:
+            config.refuse("decoder_sparse_step")
+        super().__init__(config)
+        key = "num_local_experts" if "num_local_experts" in config else "num_experts"
+        self.num_experts, self.top_k = config.count(key), config.count("num_experts_per_tok", 8)
+        self.mlp_size = config.count("moe_intermediate_size")
+        self.normalizes = config.flag("norm_topk_prob", False)
+
+    def mlp(self, source: Source, layer: str) -> Mlp:
+        name, hidden = f"{layer}.mlp", self.hidden_size
+        experts = [f"{name}.experts.{index}" for index in range(self.num_experts)]
+        parts = ("gate_proj", "up_proj", "down_proj")
+        return Mlp(
+            *source.experts(experts, parts, self.mlp_size, hidden, self.activation),
+            source.router(f"{name}.gate", self.num_experts, hidden, self.top_k, self.normalizes),
+        )

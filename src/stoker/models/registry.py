@@ -13,9 +13,10 @@ from stoker.models.gpt_neox import GptNeox
 from stoker.models.gptj import GptJ
 from stoker.models.llama import Llama
 from stoker.models.mistral import Mistral
+from stoker.models.mixtral import Mixtral
 from stoker.models.nemotron import Nemotron
 from stoker.models.phi import Phi, Phi3
-from stoker.models.qwen import Qwen2, Qwen3
+from stoker.models.qwen import Qwen2, Qwen3, Qwen3Moe
 
 ENTRY_POINT_GROUP = "stoker.models"
 
@@ -23,8 +24,10 @@ ENTRY_POINT_GROUP = "stoker.models"
 _BUILT_IN: dict[str, tuple[type[Family], list[str]]] = {
     "llama": (Llama, ["LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel"]),
     "mistral": (Mistral, ["MistralForCausalLM", "MistralModel"]),
+    "mixtral": (Mixtral, ["MixtralForCausalLM"]),
     "qwen2": (Qwen2, ["Qwen2ForCausalLM", "Qwen2Model"]),
     "qwen3": (Qwen3, ["Qwen3ForCausalLM", "Qwen3Model"]),
+    "qwen3_moe": (Qwen3Moe, ["Qwen3MoeForCausalLM"]),
     "gemma": (Gemma, ["GemmaForCausalLM"]),
     "gemma2": (Gemma2, ["Gemma2ForCausalLM"]),
     "gemma3_text": (Gemma3, ["Gemma3ForCausalLM"]),

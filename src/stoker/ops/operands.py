@@ -1,6 +1,6 @@
 """What ops take: a layer's tensors with the fusions chosen for it, and a step's inputs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -59,6 +59,14 @@ class Linear:
     # Any other format. It brings its own scales, and rounds its own input.
     packed: "PackedMatrix | None" = None
     origin: Origin | None = None
+    num_experts: int = 0  # If any, the rows are in equal bands, and a token meets only some.
+
+    def expert(self, index: int) -> "Linear":
+        """One band, which shares this layer's memory."""
+        size = len(self.weight) // self.num_experts
+        rows, scale = slice(index * size, (index + 1) * size), self.weight_scale
+        scale = scale if scale is None or len(scale) == 1 else scale[rows]
+        return replace(self, weight=self.weight[rows], weight_scale=scale, num_experts=0)
 
     @property
     def num_inputs(self) -> int:
@@ -75,6 +83,14 @@ class Linear:
     @property
     def output_width(self) -> int:
         return self.weight.shape[0] // 2 if self.gated else self.weight.shape[0]
+
+
+class Router(NamedTuple):
+    """Sends each token to its `top_k` experts, and weighs them by the softmax of their logits."""
+
+    gate: Linear
+    top_k: int
+    normalizes: bool  # The chosen experts' weights add up to one.
 
 
 @dataclass(eq=False)
@@ -119,9 +135,7 @@ class Attention:
     name: str = ""  # What a checkpoint keeps its KV scales under.
     window: int | None = None  # The positions that a token sees, its own among them.
     score_cap: float | None = None  # Scores become `cap * tanh(score / cap)`.
-    slopes: Tensor | None = (
-        None  # [query heads], float32: what a score loses for each position back
-    )
+    slopes: Tensor | None = None  # [query heads]: what a score loses for each position back
 
     @property
     def is_plain(self) -> bool:

@@ -29,6 +29,7 @@ from stoker.ops.operands import (
     Linear,
     Norm,
     Quantized,
+    Router,
     SlotTables,
 )
 from stoker.ops.scores import attend_row
@@ -152,6 +153,21 @@ class ReferenceOps:
     def linear_onto(self, x: Activations, linear: Linear, residual: Tensor) -> Tensor | None:
         """What is left for `add_norm` to add to `residual`: None if this has added it in place."""
         return self.linear(x, linear)
+
+    def experts(self, x: Any, router: Router, mlp_in: Linear, mlp_out: Linear) -> Tensor:
+        """The weighted sum of each token's experts, for `add_norm` to read."""
+        shares, chosen = self.linear(x, router.gate).softmax(1).topk(router.top_k)
+        if router.normalizes:
+            shares = shares / shares.sum(1, keepdim=True)
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for index in chosen.unique().tolist():
+            rows, ranks = (chosen == index).nonzero(as_tuple=True)
+            y = self.expert(self.expert(x[rows], mlp_in, index), mlp_out, index)
+            total.index_add_(0, rows, y * shares[rows, ranks, None])
+        return total.to(self.dtype)
+
+    def expert(self, x: Activations, linear: Linear, index: int) -> Any:
+        return self.activate(self.product(x, band := linear.expert(index)), band)
 
     def logits(self, x: Activations, head: Linear, out: Tensor) -> None:
         out.copy_(self.linear(x, head))

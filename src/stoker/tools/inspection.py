@@ -26,7 +26,7 @@ from stoker.worker.memory import describe_bytes
 from stoker.worker.startup import DEFAULT_LIMITS
 
 _ROWS = (1, 16, 128, 2048)
-_ROLES = ("qkv", "attention_out", "mlp_in", "mlp_out")
+_ROLES = ("qkv", "attention_out", "mlp_in", "mlp_out", "router")
 _check = Checks(lambda message, _name: ConfigError(message))
 
 
@@ -49,7 +49,7 @@ def describe_model(config: EngineConfig, card: str | None = None) -> str:
     layers = [
         (role, linear, counts[kind])
         for kind, block in examples.items()
-        for role, linear in zip(_ROLES, block.linears, strict=True)
+        for role, linear in zip(_ROLES, block.linears + block.gates, strict=False)
     ] + [("head", head, 1)]
 
     heads, cache_dtype = family.heads, CACHE_DTYPES.get(blueprint.kv_cache_dtype, dtype)
@@ -142,6 +142,8 @@ def _format(linear: Linear) -> str:
 def _fusions(block: Block, ops: ReferenceOps) -> Iterator[tuple[str, str]]:
     def merged(linear: Linear) -> str:
         names = [name.rpartition(".")[2] for name in linear.origin.widths] if linear.origin else []
+        if linear.num_experts:
+            return f"{linear.num_experts} experts as one matrix"
         return f"{' + '.join(names)} as one matrix" if len(names) > 1 else ""
 
     def rounding(op: Any) -> str:
@@ -162,7 +164,9 @@ def _fusions(block: Block, ops: ReferenceOps) -> Iterator[tuple[str, str]]:
 
 
 def _linear_kernels(role: str, linear: Linear, ops: ReferenceOps) -> Iterator[tuple[str, str, str]]:
-    if ops.is_capturable:
+    if linear.num_experts:
+        yield role, "any", "one grouped product" if ops.is_capturable else "one for each expert"
+    elif ops.is_capturable:
         from stoker.ops.cuda.backend import CudaOps, linear_op_for
 
         assert isinstance(ops, CudaOps)

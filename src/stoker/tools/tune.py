@@ -127,8 +127,9 @@ class Tuner:
     def _linear_contests(self) -> Iterator[Contest]:
         by_site: dict[str, list[Linear]] = {}
         for linear in [*(x for b in self._model.blocks for x in b.linears), self._model.head]:
-            site = linear_op_for(linear).site_of(linear, self.ops.dtype)
-            by_site.setdefault(site, []).append(linear)
+            if not linear.num_experts:
+                site = linear_op_for(linear).site_of(linear, self.ops.dtype)
+                by_site.setdefault(site, []).append(linear)
         for site, linears in by_site.items():
             is_head = linears[0].reader == "sampler"
             most = self._capacity.max_batch_size if is_head else self._capacity.max_num_tokens

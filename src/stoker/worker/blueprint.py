@@ -20,6 +20,8 @@ from stoker.models.registry import find_family
 
 log = logging.getLogger(__name__)
 
+EXPERT_FORMATS = "A mixture of experts runs only in 16 or 32 bits, or as fp8 or fp8_pc_pt."
+
 
 @dataclass(frozen=True)
 class Blueprint:
@@ -81,6 +83,7 @@ def read_blueprint(config: EngineConfig, config_path: Path | None = None) -> Blu
     wanted_cache = config.kv_cache_config.dtype
     kv_cache_dtype = declared.kv_cache_dtype if wanted_cache == "auto" else wanted_cache
     check_cache_fits(kv_cache_dtype, family)
+    check_schemes_fit(schemes, family)
     return Blueprint(
         config,
         stored,
@@ -90,6 +93,11 @@ def read_blueprint(config: EngineConfig, config_path: Path | None = None) -> Blu
         schemes[0] if schemes and applies else None,
         kv_cache_dtype,
     )
+
+
+def check_schemes_fit(schemes: tuple[Scheme, ...], family: Family) -> None:
+    if family.num_experts and not all(scheme.is_plain_fp8 for scheme in schemes):
+        raise ConfigError(EXPERT_FORMATS)
 
 
 def check_cache_fits(kv_cache_dtype: str, family: Family) -> None:

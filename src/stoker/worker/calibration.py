@@ -50,6 +50,11 @@ class _ObservingOps(ReferenceOps):
         self.input_amax[linear] = real_values(x).abs().amax()
         return super().linear(x, linear)
 
+    def expert(self, x: Activations, linear: Linear, index: int) -> Activations:
+        amax = real_values(x).abs().amax()
+        self.input_amax[linear] = self.input_amax.get(linear, amax).maximum(amax)
+        return super().expert(x, linear, index)
+
 
 def text_batch(ops: ReferenceOps, rows: list[list[int]]) -> Batch:
     """Whole sequences for the reference to run, each in a page of its own."""

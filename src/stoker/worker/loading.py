@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from stoker.checkpoint.quantization import StoredQuantization
+from stoker.core.errors import ModelError
 from stoker.core.schemes import KV_CACHE_RANGES, Scheme
 from stoker.layers.block import Block
 from stoker.layers.decoder import Decoder, Embedding, Family
@@ -16,7 +17,7 @@ from stoker.layers.source import CountingSource, Source
 from stoker.ops.cpu.matmul import has_half_weight_gemm
 from stoker.ops.operands import Attention, Linear
 from stoker.ops.reference import ReferenceOps
-from stoker.worker.blueprint import Blueprint
+from stoker.worker.blueprint import EXPERT_FORMATS, Blueprint
 from stoker.worker.calibration import (
     HEADROOM,
     ROW_LENGTH,
@@ -77,6 +78,8 @@ def load_blocks(
         for linear in block.linears:
             if scheme and not linear.is_quantized:
                 _quantize(linear, scheme, input_amax.get(linear), warn=index == 0)
+        if block.router and (block.mlp_in.packed or block.mlp_out.packed):
+            raise ModelError(EXPERT_FORMATS)
         block.fuse()
         yield block
     if calibration:
@@ -90,7 +93,7 @@ def load_decoder(blueprint: Blueprint, source: Source, ops: ReferenceOps) -> Dec
     embedding = family.embedding(source)
     blocks: list[Block] = []
     for block in load_blocks(blueprint, source, embedding, multiplies_fp4=ops.multiplies_fp4):
-        for linear in block.linears:
+        for linear in block.linears + block.gates:
             ops.prepare(linear)
         # Only the values show that weights need all 32 bits, and Linux kills rather than refuses.
         if not blocks and all(linear.weight.dtype == torch.float32 for linear in block.linears):

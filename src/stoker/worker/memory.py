@@ -79,10 +79,11 @@ def workspace_bytes(model: Decoder, max_num_tokens: int, max_batch_size: int) ->
     """An upper estimate of the largest step's activations and logits."""
     tokens = model.embedding.tokens
     vocab_size, hidden_size = tokens.shape
-    width = sum(len(linear.weight) for linear in model.blocks[0].linears) * 3 // 2 + hidden_size
+    block = model.blocks[0]
+    width = int(1.5 * sum(len(x.weight) * block.share_used(x) for x in block.linears)) + hidden_size
     activations = max_num_tokens * width * (tokens.itemsize if tokens.is_cuda else 4)
     # For many rows, a GPU may widen one packed layer at a time.
-    widened = (len(x.weight) * x.num_inputs for x in model.blocks[0].linears if x.packed)
+    widened = (len(x.weight) * x.num_inputs for x in block.linears if x.packed)
     reserve = (
         _GPU_RESERVE_BYTES + max(widened, default=0) * tokens.itemsize if tokens.is_cuda else 0
     )

@@ -167,11 +167,11 @@ def _kv_bytes(heads: Heads, dtype: torch.dtype) -> int:
 
 
 def _cost_of(model: Decoder, cache_dtype: torch.dtype) -> ModelCost:
-    linears = [linear for block in model.blocks for linear in block.linears]
+    linears = [(x, block.share_used(x)) for block in model.blocks for x in block.linears]
     heads = [block.attention.heads for block in model.blocks]
     return ModelCost(
-        layer_params=sum(len(linear.weight) * linear.num_inputs for linear in linears),
-        layer_bytes=sum(linear.size_bytes for linear in linears),
+        layer_params=round(sum(len(x.weight) * x.num_inputs * share for x, share in linears)),
+        layer_bytes=round(sum(x.size_bytes * share for x, share in linears)),
         head_params=len(model.head.weight) * model.head.num_inputs,
         head_bytes=model.head.size_bytes,
         kv_bytes_per_token=sum(_kv_bytes(each, cache_dtype) for each in heads),

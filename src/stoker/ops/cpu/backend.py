@@ -31,11 +31,18 @@ class CpuOps(ReferenceOps):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self._products: dict[Linear, Callable[[Tensor], Tensor]] = {}
+        self._experts: dict[Linear, list[Linear]] = {}
 
     def prepare(self, linear: Linear) -> None:
         """May leave only the weight's shape and size in `linear`, so that it is not held twice."""
         weight, bias = linear.weight, linear.bias
         if linear.is_quantized or linear.output_format:
+            return
+        if linear.num_experts:
+            bands = self._experts[linear] = [linear.expert(i) for i in range(linear.num_experts)]
+            for band in bands:
+                self.prepare(band)
+            linear.weight = torch.empty_like(weight, dtype=bands[0].weight.dtype, device="meta")
             return
         if linear.gated:
             # All gates, then all ups: strided activations are five times slower.
@@ -80,6 +87,11 @@ class CpuOps(ReferenceOps):
             return super().product(x, linear)
         y = multiply(x)
         return torch.stack(y.chunk(2, 1), 2).flatten(1) if linear.gated else y
+
+    def expert(self, x: Activations, linear: Linear, index: int) -> Any:
+        if (bands := self._experts.get(linear)) is None:
+            return super().expert(x, linear, index)
+        return self.linear(x, bands[index])
 
     def move_tokens(self, attention: Attention, source: Places, target: Places) -> None:
         if attention.cache.dtype != torch.float32:

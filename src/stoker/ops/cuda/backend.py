@@ -13,6 +13,7 @@ from stoker.core.lora import LoraConfig
 from stoker.core.plan import Plan
 from stoker.core.schemes import FP4_GROUP_SIZES
 from stoker.ops.cuda import attention as attention_op
+from stoker.ops.cuda import experts as experts_op
 from stoker.ops.cuda import linear as linear_op
 from stoker.ops.cuda import low_rank, packed_linear
 from stoker.ops.cuda.attention import AttentionLauncher, DecodeWork, PromptWork
@@ -31,6 +32,7 @@ from stoker.ops.operands import (
     Linear,
     Norm,
     Quantized,
+    Router,
     SlotTables,
 )
 from stoker.ops.reference import ReferenceOps, StepSize
@@ -110,10 +112,7 @@ class CudaOps(ReferenceOps):
         self.gpu.launch(rowwise.norm_heads, grid, qkv, *weights, query_norm.eps, *heads, 8)
 
     def linear(self, x: Activations, linear: Linear, out: Tensor | None = None) -> Any:
-        if linear.input_format is not None and not isinstance(x, Quantized):
-            source, settings = x, _row_settings(x.shape[1])
-            x, targets = self._row_targets(source, linear.input_format)
-            self.gpu.launch(rowwise.quantize, (len(source),), source, *targets, **settings)
+        x = self._as_input(x, linear)
         tactic = self._linear_tactic(x, linear)
         values = linear_op_for(linear).run_linear(self.gpu, tactic, x, linear, self.dtype, out)
         return _labelled(values, linear.output_format)
@@ -123,6 +122,16 @@ class CudaOps(ReferenceOps):
             return self.linear(x, linear)
         self.linear(x, linear, residual)
         return None
+
+    def experts(self, x: Any, router: Router, mlp_in: Linear, mlp_out: Linear) -> Tensor:
+        routes = experts_op.route(self.gpu, self.linear(x, router.gate), router)
+        for linear in (mlp_in, mlp_out):
+            x = self._as_input(x, linear)
+            y = experts_op.run_experts(
+                self.gpu, x, linear, routes, self.dtype, weighs=linear is mlp_out
+            )
+            x = _labelled(y, linear.output_format)
+        return y.unflatten(0, (router.top_k, -1))
 
     def logits(self, x: Activations, head: Linear, out: Tensor) -> None:
         self.linear(x, head, out)
@@ -198,6 +207,13 @@ class CudaOps(ReferenceOps):
         self.gpu.launch(
             sampler.sample, (rows,), *inputs, *outputs, vocab_size, block, num_warps=warps
         )
+
+    def _as_input(self, x: Activations, linear: Linear) -> Activations:
+        if linear.input_format is None or isinstance(x, Quantized):
+            return x
+        result, targets = self._row_targets(x, linear.input_format)
+        self.gpu.launch(rowwise.quantize, (len(x),), x, *targets, **_row_settings(x.shape[1]))
+        return result
 
     def _linear_tactic(self, x: Activations, linear: Linear) -> Tactic:
         rows = len(x.values if isinstance(x, Quantized) else x)

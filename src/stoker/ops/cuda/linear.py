@@ -137,6 +137,17 @@ def new_output(x: Tensor, linear: Linear, dtype: torch.dtype, parts: int) -> Ten
     return x.new_empty(*[parts] * (parts > 1), len(x), linear.output_width, dtype=out_dtype)
 
 
+def product_options(linear: Linear, tactic: Tactic) -> dict[str, Any]:
+    return {
+        "PER_TOKEN": _per_token(linear),
+        "PER_CHANNEL": _per_channel(linear),
+        "ACTIVATION": linear.activation,
+        "GATED": linear.gated,
+        "num_warps": tactic.num_warps,
+        "num_stages": tactic.num_stages,
+    }
+
+
 def run_linear(
     gpu: Gpu,
     tactic: Tactic,
@@ -158,14 +169,7 @@ def run_linear(
         out = new_output(values, linear, dtype, tactic.parts)
 
     factors = (x_scale, linear.weight_scale, linear.bias, out_scale)
-    options: dict[str, Any] = {
-        "PER_TOKEN": _per_token(linear),
-        "PER_CHANNEL": _per_channel(linear),
-        "ACTIVATION": linear.activation,
-        "GATED": linear.gated,
-        "num_warps": tactic.num_warps,
-        "num_stages": tactic.num_stages,
-    }
+    options = product_options(linear, tactic)
     down, across = triton.cdiv(rows, tactic.block_m), triton.cdiv(outputs, tactic.block_n)
     if tactic.kernel == "tiled":
         store_n = min(tactic.block_n // (1 + linear.gated), 128)

@@ -100,7 +100,8 @@ def _write_weights(
     for block in export.with_progress(blocks, family.num_layers, "Packing"):
         tensors = export.norm_tensors(*block.norms)
         tensors |= export.kv_scale_tensors(block.attention)
-        writer.add(tensors | dict(x for y in block.linears for x in _layer_tensors(y, manifest)))
+        linears = block.linears + block.gates
+        writer.add(tensors | dict(x for y in linears for x in _layer_tensors(y, manifest)))
     tensors, head = export.norm_tensors(family.final_norm(source)), family.head(source, embedding)
     if head.weight is not embedding.tokens:
         tensors |= dict(_layer_tensors(head, manifest))

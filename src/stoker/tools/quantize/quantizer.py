@@ -22,7 +22,7 @@ from stoker.tools.quantize.calibration_text import calibration_rows
 from stoker.tools.quantize.recipe import CalibrationText, Recipe
 from stoker.tools.quantize.statistics import BlockStatistics, HiddenStates, InputStatistics
 from stoker.worker import calibration
-from stoker.worker.blueprint import check_cache_fits, read_blueprint
+from stoker.worker.blueprint import check_cache_fits, check_schemes_fit, read_blueprint
 from stoker.worker.device import choose_device
 
 log = logging.getLogger(__name__)
@@ -49,6 +49,7 @@ class Quantizer:
         if recipe.kv_cache_dtype == "auto":  # A cache that the model declares is calibrated anew.
             recipe = replace(recipe, kv_cache_dtype=blueprint.kv_cache_dtype)
         check_cache_fits(recipe.kv_cache_dtype, blueprint.family)
+        check_schemes_fit((recipe.scheme,) if recipe.scheme else (), blueprint.family)
         self.recipe, self._device = recipe, choose_device(config.device)
         self.dtype = stored_dtype(recipe.dtype, blueprint.stored.config)
         if recipe.dtype == "auto" and self.dtype == torch.float32:
@@ -94,7 +95,7 @@ class Quantizer:
             else:
                 matrices, cache_error = self._calibrate(block, states)
                 worst_cache_error = max(worst_cache_error, cache_error)
-            piece = self._piece(norm_tensors(*block.norms), matrices)
+            piece = self._piece(norm_tensors(*block.norms), matrices | dict.fromkeys(block.gates))
             piece.tensors |= kv_scale_tensors(block.attention)
             yield piece
         calibration.warn_of_harmful_cache(worst_cache_error, recipe.kv_cache_dtype)

@@ -61,6 +61,10 @@ class _RecordingOps(ReferenceOps):
         self.record(x, linear)
         return super().linear(x, linear)
 
+    def expert(self, x: Activations, linear: Linear, index: int) -> Activations:
+        self.record(x, linear)
+        return super().expert(x, linear, index)
+
 
 class HiddenStates:
     """The text between two blocks. It waits in host memory, and visits the device in batches."""

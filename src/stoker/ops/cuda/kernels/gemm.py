@@ -18,7 +18,7 @@ from stoker.ops.cuda.kernels.common import (
 
 
 @triton.jit
-def _tensor_scale(
+def tensor_scale(
     x_scale: Pointer, weight_scale: Pointer, PER_TOKEN: tl.constexpr, PER_CHANNEL: tl.constexpr
 ) -> Tensor:
     scale = 1.0
@@ -91,7 +91,7 @@ def gemv(
         for i in tl.static_range(BLOCK_N):
             column = tl.minimum(tl.program_id(0) * BLOCK_N + i, N - 1).to(tl.int64)
             prefetch(weight + column * K, min(K * itemsize, PREFETCH), 1)
-    scale = _tensor_scale(x_scale, weight_scale, PER_TOKEN, PER_CHANNEL)
+    scale = tensor_scale(x_scale, weight_scale, PER_TOKEN, PER_CHANNEL)
     out_gain = inverse_scale(out_scale)
     await_inputs(HOPPER)
 
@@ -154,7 +154,7 @@ def skinny_gemm(
         itemsize: tl.constexpr = weight.dtype.element_ty.primitive_bitwidth // 8
         size_bytes = tl.minimum(tl.minimum(K - part * span, span) * itemsize, PREFETCH)
         prefetch(weight_rows, tl.maximum(size_bytes, 0), BLOCK_N)
-    scale = _tensor_scale(x_scale, weight_scale, PER_TOKEN, PER_CHANNEL)
+    scale = tensor_scale(x_scale, weight_scale, PER_TOKEN, PER_CHANNEL)
     out_gain = inverse_scale(out_scale)
     await_inputs(HOPPER)
 
@@ -212,7 +212,7 @@ def tiled_gemm(
     STORE_N: tl.constexpr = out.block_shape[1]
     BAND: tl.constexpr = 2048 // BLOCK_M  # Row tiles that share each weight tile while it is in L2.
     tiles_down, tiles_across = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
-    scale = _tensor_scale(x_scale, weight_scale, PER_TOKEN, PER_CHANNEL)
+    scale = tensor_scale(x_scale, weight_scale, PER_TOKEN, PER_CHANNEL)
     out_gain = inverse_scale(out_scale)
     await_inputs(HOPPER)
 

@@ -1,0 +1,68 @@
+"""Launching a mixture of experts. Routing stays on the device, so a graph can hold all of it."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from stoker.ops.cuda.gpu import Gpu
+from stoker.ops.cuda.kernels import experts
+from stoker.ops.cuda.linear import product_options
+from stoker.ops.cuda.tactics import Tactic
+from stoker.ops.operands import FP8, Activations, Linear, Quantized, Router
+
+
+class Routes(NamedTuple):
+    shares: Tensor  # [top k, tokens]
+    members: Tensor  # [experts, tokens]
+    counts: Tensor  # [experts]
+
+
+def route(gpu: Gpu, logits: Tensor, router: Router) -> Routes:
+    tokens, num_experts = logits.shape
+    shares = logits.new_empty(router.top_k, tokens)
+    chosen, members, counts = (
+        logits.new_empty(shape, dtype=torch.int32)
+        for shape in (shares.shape, (num_experts, tokens), (num_experts,))
+    )
+    settings = (num_experts, router.top_k, router.normalizes)
+    gpu.launch(experts.route, (tokens,), logits, chosen, shares, tokens, *settings, num_warps=1)
+    block = 128 if shares.numel() <= 256 else 2048
+    gpu.launch(experts.group, (num_experts,), chosen, members, counts, tokens, router.top_k, block)
+    return Routes(shares, members, counts)
+
+
+def default_tactic(gpu: Gpu, linear: Linear, num_pairs: int) -> Tactic:
+    """Tiles that hold twice an expert's mean share, so that most read their weights once."""
+    itemsize, mean = linear.weight.itemsize, num_pairs / linear.num_experts
+    if mean <= 32 or itemsize == 4:
+        depth_bytes = 256 if gpu.hopper else 128
+        return Tactic("grouped", 16 if mean <= 8 else 64, 64, depth_bytes // itemsize, 4, 4)
+    return Tactic("grouped", 128, 128, 128 // itemsize, 8, 4 if gpu.hopper else 3)
+
+
+def run_experts(
+    gpu: Gpu, x: Activations, linear: Linear, routes: Routes, dtype: torch.dtype, *, weighs: bool
+) -> Tensor:
+    """A row for each pair, from a row for each token or for each pair."""
+    values, x_scale = x if isinstance(x, Quantized) else (x, None)
+    num_experts, tokens = routes.members.shape
+    num_pairs, outputs = routes.shares.numel(), len(linear.weight) // num_experts
+    out_scale = linear.output_format.scale if linear.output_format else None
+    out_dtype = dtype if out_scale is None else FP8
+    out = values.new_empty(num_pairs, linear.output_width // num_experts, dtype=out_dtype)
+    tactic = default_tactic(gpu, linear, num_pairs)
+    most_tiles = min(num_pairs, num_pairs // tactic.block_m + num_experts)
+    gpu.launch(
+        experts.grouped_gemm,
+        (most_tiles, triton.cdiv(outputs, tactic.block_n)),
+        *(values, linear.weight, out, x_scale, linear.weight_scale, out_scale),
+        *(routes.shares if weighs else None, routes.members, routes.counts),
+        *(tokens, len(values), num_pairs, num_experts, outputs, linear.num_inputs),
+        BLOCK_M=tactic.block_m,
+        BLOCK_N=tactic.block_n,
+        BLOCK_K=tactic.block_k,
+        **product_options(linear, tactic),
+    )
+    return out
