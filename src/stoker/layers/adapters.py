@@ -116,7 +116,9 @@ class Banks:
         self, folder: PeftFolder, module: str, down: Tensor, up: Tensor
     ) -> tuple[Layer, Tensor, Tensor]:
         if (layer := self._modules.get(module)) is None:
-            raise ModelError(f"The adapter changes {module}, which this model does not have.")
+            raise ModelError(
+                f"The adapter changes {module}, which this model does not have, or cannot adapt."
+            )
         if layer not in self._adapted:
             raise ModelError(f"The adapter changes {module}. Add that to lora_target_modules.")
         shape, rank = self._shapes[layer], folder.rank_of(module)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from stoker.core.errors import ModelError
 from stoker.layers.rotary import Rotary
 from stoker.ops.operands import Activations, Attention, Batch, Fp8Input, Linear, Norm, Router
 from stoker.ops.reference import ReferenceOps
@@ -40,7 +41,7 @@ class Block:
 
     def __post_init__(self) -> None:
         if self.router and (self.parallel or self.result_norms):
-            raise NotImplementedError("Experts cannot be parallel, or have their results normed.")
+            raise ModelError("Experts cannot be parallel, or have their results normed.")
 
     @property
     def norms(self) -> tuple[Norm, ...]:
