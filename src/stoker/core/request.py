@@ -46,6 +46,15 @@ class Fork(Struct, frozen=True, array_like=True):
     parent_id: int | None  # None for the first of its family.
 
 
+class Sender(Struct, frozen=True, array_like=True):
+    """Whose a server's request is, which decides its turn and what it may share."""
+
+    tenant: str = ""
+    weight: float = 1.0  # The tenant's share of tokens, relative to the others'.
+    priority: int = 0  # Among the tenant's own requests, lower starts sooner.
+    cache_scope: bytes = b""  # Empty or 32 bytes. Nothing is shared across scopes.
+
+
 class Request(Struct, array_like=True):
     """A prompt to continue. The prompt and the output together never pass the context."""
 
@@ -62,6 +71,11 @@ class Request(Struct, array_like=True):
     fork: Fork | None = None
     adapter: Adapter | None = None
     draft_ids: list[int] = []  # A guess at the output.
+    sender: Sender | None = None
+
+    @property
+    def cache_scope(self) -> bytes:
+        return self.sender.cache_scope if self.sender else b""
 
 
 class Finish(Struct, array_like=True):
@@ -73,6 +87,7 @@ class Finish(Struct, array_like=True):
     error: str | None = None
     num_drafted_tokens: int = 0
     num_accepted_tokens: int = 0
+    num_pauses: int = 0
 
 
 class Deltas(Struct, array_like=True):

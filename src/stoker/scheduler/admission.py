@@ -1,6 +1,7 @@
 """The queue, and the decision of who leaves it for a slot.
 
-Requests are admitted in order of arrival, while the forecast of page use stays within the cache.
+Requests are admitted in order of arrival, or a server's in the order that `Turns` gives, while the
+forecast of page use stays within the cache.
 A much smaller request may overtake the head of the queue, but only while the head is held up by
 something that must end: a long prompt being computed, or sequences older than itself. So nobody
 starves. The work for a step does not depend on the queue's length.
@@ -23,6 +24,7 @@ from stoker.scheduler.forecast import Forecast, OutputHistory
 from stoker.scheduler.safety import is_safe
 from stoker.scheduler.sequence import Sequence
 from stoker.scheduler.slots import Indexes, SlotTable
+from stoker.scheduler.turns import Turns, may_overtake
 
 # The forecast reserves at most this share of the cache for one sequence's growth.
 MAX_RESERVED_SHARE = 1 / 32
@@ -49,6 +51,7 @@ class Admission:
         self._capacity = capacity
         self._never_pause = never_pause
         self._arrivals = count()
+        self._turns = Turns()
         reserved_tokens = int(capacity.num_pages * capacity.page_size * MAX_RESERVED_SHARE)
         self._horizon = min(max(reserved_tokens, MIN_HORIZON), MAX_HORIZON)
         self._forecast: Forecast | None = None
@@ -65,6 +68,17 @@ class Admission:
         limit = prompt_length + max_output
         return Sequence(request, next(self._arrivals), length, limit, stated_output)
 
+    def enqueue(self, sequence: Sequence) -> None:
+        self.waiting[sequence.request.id] = sequence
+        if sequence.request.sender and not sequence.is_forked:
+            self._turns.add(sequence)
+
+    def retire(self, sequence: Sequence) -> bool:
+        """Called for each sequence that ends. Whether it was waiting."""
+        if sequence.request.sender and not self._turns.discard(sequence):
+            self._turns.charge(sequence, sequence.output_length - len(sequence.request.output_ids))
+        return self.waiting.pop(sequence.request.id, None) is not None
+
     def admit(
         self, budget: Budget, unfinished: Sequence | None, behind_long_prompt: bool
     ) -> list[Sequence]:
@@ -72,22 +86,26 @@ class Admission:
         table, waiting = self._table, self.waiting
         self._forecast = None
         admitted: list[Sequence] = []
-        aside: list[Sequence] = []
+        aside: list[tuple[Sequence, bool]] = []  # Each with whether it awaits its turn.
         promised = {self._next_key(unfinished)} if unfinished else set()
         while waiting and self._is_open(budget) and len(aside) < MAX_ASIDE:
             head = next(iter(waiting.values()))
+            if self._turns.lanes and head in self._turns:  # One that was paused goes before all.
+                self.put_first(head := self._turns.next())
             cached = self._match(head)
             key = table.index.wanted_key(head, len(cached))
             if (key and key in promised) or not self._has_adapter(head):
-                aside.append(waiting.pop(head.request.id))
+                aside.append((waiting.pop(head.request.id), self._turns.discard(head)))
             elif self._try_seat(head, cached, budget):
                 admitted.append(head)
                 promised.add(self._next_key(head))
             else:
                 admitted += self._overtake(head, budget, behind_long_prompt)
                 break
-        for sequence in reversed(aside):
+        for sequence, awaits_turn in reversed(aside):
             self.put_first(sequence)
+            if awaits_turn:
+                self._turns.add(sequence, is_first=True)
         return admitted
 
     def put_first(self, sequence: Sequence) -> None:
@@ -124,6 +142,8 @@ class Admission:
         max_length, max_limit = head.length // 2, head.limit // 2
         for sequence in list(islice(self.waiting.values(), 1, OVERTAKING_WINDOW)):
             if sequence.length > max_length and sequence.limit > max_limit:
+                continue
+            if not may_overtake(sequence, head):
                 continue
             permitted = permitted or self._is_held_up_by_elders(head, budget)
             if not permitted or not self._is_open(budget):
@@ -174,6 +194,8 @@ class Admission:
                 return False
 
         del self.waiting[sequence.request.id]
+        if sequence.request.sender:
+            self._turns.start(sequence)
         table.seat(sequence, cached, num_borrowed)
         budget.num_tokens -= min(num_pending, budget.num_tokens)
         return True

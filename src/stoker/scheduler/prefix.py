@@ -84,6 +84,7 @@ class PrefixIndex:
 
     def _root(self, sequence: Sequence) -> bytes:
         """Whatever shapes a page besides its tokens."""
-        fork, adapter = sequence.request.fork, sequence.request.adapter
+        request = sequence.request
+        fork, adapter, scope = request.fork, request.adapter, request.cache_scope or bytes(32)
         family = 0 if self._enabled or fork is None else fork.family
-        return family.to_bytes(32, signed=True) + (adapter.key if adapter else bytes(32))
+        return family.to_bytes(32, signed=True) + (adapter.key if adapter else bytes(32)) + scope

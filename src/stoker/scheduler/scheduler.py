@@ -99,7 +99,8 @@ class Scheduler:
             if sequence.length >= sequence.limit:
                 self._deltas.finishes.append(Finish(request.id, "length"))
                 continue
-            self._sequences[request.id] = self._admission.waiting[request.id] = sequence
+            self._sequences[request.id] = sequence
+            self._admission.enqueue(sequence)
             self._pacer.add(sequence)
             if sequence.is_forked:  # Its family has queued and been counted already.
                 sequence.num_cached_tokens = 0
@@ -210,6 +211,7 @@ class Scheduler:
             self._unseat(sequence)
             self._admission.put_first(sequence)
             self._totals.total_pauses += 1
+            sequence.num_pauses += 1
 
     def _choose_chunks(self, num_decodes: int, may_admit: bool) -> list[Chunk]:
         num_tokens = tokens_per_step = self._capacity.max_num_tokens - num_decodes
@@ -285,12 +287,12 @@ class Scheduler:
         request_id = sequence.request.id
         del self._sequences[request_id]
         self._pacer.remove(sequence)
-        if self._admission.waiting.pop(request_id, None) is None:
+        if not self._admission.retire(sequence):
             self._unseat(sequence)
         if sequence.output_length and not (sequence.stated_output or sequence.request.fork):
             self._admission.history.record(sequence.output_length)
-        drafts = sequence.num_drafted_tokens, sequence.num_accepted_tokens
-        finish = Finish(request_id, reason, sequence.num_cached_tokens or 0, error, *drafts)
+        counts = sequence.num_drafted_tokens, sequence.num_accepted_tokens, sequence.num_pauses
+        finish = Finish(request_id, reason, sequence.num_cached_tokens or 0, error, *counts)
         self._deltas.finishes.append(finish)
         if self._speculation:
             self._speculation.retire(sequence)

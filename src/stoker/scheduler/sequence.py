@@ -19,6 +19,7 @@ class Sequence:
     num_cached_tokens: int | None = None  # Set by its first admission.
     num_drafted_tokens: int = 0
     num_accepted_tokens: int = 0
+    num_pauses: int = 0
     # Both stay empty until it nears the head of the queue, so a long queue costs little.
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
     page_keys: list[bytes] = field(default_factory=list)
