@@ -55,7 +55,8 @@ class Plan:
         default_factory=list
     )  # Units, weights.
     wishes: dict[int, Wish] = field(default_factory=dict)  # By row. No other step is in flight.
-    ended_outputs: "list[array[int]]" = field(default_factory=list)  # For drafters to learn from.
+    # For drafters to learn from, each with its cache scope.
+    ended_outputs: "list[tuple[bytes, array[int]]]" = field(default_factory=list)
     # By row, once the worker has added drafts: each token's parent in the row, or -1. Such a row
     # samples at every token.
     trees: dict[int, list[int]] = field(default_factory=dict)

@@ -35,7 +35,7 @@ class Speculation:
         self._num_blanks = np.zeros(capacity.max_batch_size, np.int32)
         self._may_draft = np.zeros(capacity.max_batch_size, np.bool_)
         self._num_steps = 0
-        self._ended_outputs: deque[array[int]] = deque(maxlen=_MAX_SEQUENCES)
+        self._ended_outputs: deque[tuple[bytes, array[int]]] = deque(maxlen=_MAX_SEQUENCES)
 
     def admit(self, sequence: Sequence) -> None:
         slot = sequence.slot
@@ -45,7 +45,8 @@ class Speculation:
 
     def retire(self, sequence: Sequence) -> None:
         if sequence.output_length and sequence.request.fork is None:
-            self._ended_outputs.append(sequence.tokens[-sequence.output_length :])
+            output = sequence.tokens[-sequence.output_length :]
+            self._ended_outputs.append((sequence.request.cache_scope, output))
 
     def wants_turn(self, decodes: Indexes) -> bool:
         """Whether the next step should wait until none is in flight."""

@@ -8,6 +8,7 @@ from stoker.worker.verification import Draft
 
 _TOKEN_BYTES = array("i").itemsize
 _RECENT_BYTES = 2**16 * _TOKEN_BYTES
+_MAX_SCOPES = 64
 _END = array("i", [-1]).tobytes()
 
 
@@ -17,25 +18,29 @@ class NgramDrafter(Drafter):
         self.max_depth = self.max_size = max_depth
         self._sizes = range(max_ngram_size, min(max_ngram_size, 2) - 1, -1)
         self._shares_outputs = shares_outputs
-        self._recent = bytearray()
+        self._recent: dict[bytes, bytearray] = {}  # By cache scope, least recent first.
 
     def take_changes(self, plan: Plan) -> None:
         super().take_changes(plan)
-        if self._shares_outputs and plan.ended_outputs:
-            for output in plan.ended_outputs:
-                self._recent += output.tobytes() + _END
-            del self._recent[:-_RECENT_BYTES]
+        for scope, output in plan.ended_outputs if self._shares_outputs else ():
+            recent = self._recent[scope] = self._recent.pop(scope, bytearray())
+            recent += output.tobytes() + _END
+            del recent[:-_RECENT_BYTES]
+            if len(self._recent) > _MAX_SCOPES:
+                del self._recent[next(iter(self._recent))]
 
     def propose(self, wishes: list[Wish]) -> list[Draft]:
-        return [Draft.chain(self._look_up(wish.tokens.tobytes(), wish.depth)) for wish in wishes]
+        return [Draft.chain(self._look_up(wish)) for wish in wishes]
 
-    def _look_up(self, own: bytes, count: int) -> list[int]:
+    def _look_up(self, wish: Wish) -> list[int]:
+        own, count = wish.tokens.tobytes(), wish.depth
+        recent = self._recent.get(self.requests[wish.slot].cache_scope, b"")
         for size in self._sizes:
             ngram = own[-size * _TOKEN_BYTES :]
             # A match near the end is a loop, which goes round again.
             if following := _after_last(own, ngram, count):
                 return (following * count)[:count]
-            if following := _after_last(self._recent, ngram, count):
+            if following := _after_last(recent, ngram, count):
                 end = following.index(-1) if -1 in following else count
                 if end:
                     return following[:end]
