@@ -42,6 +42,10 @@ class Adapters:
         reading = self._ahead.get(key)
         return reading.result() if reading is not None and reading.done() else None
 
+    def check(self, adapter: Adapter) -> None:
+        """Raises `ModelError` unless it fits the model. Any thread may call it."""
+        self._read(adapter)
+
     def end_turn(self) -> None:
         """Called after each attempt to plan a step."""
         for key in [key for key, x in self._ahead.items() if x.done() and key not in self._wanted]:
