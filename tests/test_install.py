@@ -15,7 +15,8 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-RUNTIME = PROJECT["dependencies"] + PROJECT["optional-dependencies"]["tritonserver"]
+EXTRAS = PROJECT["optional-dependencies"]
+RUNTIME = PROJECT["dependencies"] + EXTRAS["tritonserver"] + EXTRAS["otel"]
 
 
 def run(*command, **options):

@@ -139,7 +139,7 @@ def test_sigterm_lets_open_requests_finish(foxes):
 @pytest.mark.parametrize(("victim", "status"), [("engine", 1), ("supervisor", 0)])
 def test_open_requests_get_an_error_on_engine_death_and_ctrl_c(foxes, victim, status):
     with (
-        Server(foxes, *FLAGS) as server,
+        Server(foxes, *FLAGS, "--max-restarts", "0") as server,
         server.client() as client,
         server.anthropic_client() as anthropic_client,
     ):

@@ -27,6 +27,7 @@ def wait_for(condition, seconds=20):
 
 class Server:
     def __init__(self, model, *flags):
+        self.headers, self.opener = {}, _direct
         self._folder = tempfile.TemporaryDirectory()
         self._log_path = Path(self._folder.name, "log")
         command = [sys.executable, "-m", "stoker", "serve", str(model), "--port", "0", *flags]
@@ -63,11 +64,13 @@ class Server:
 
         return anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0)
 
-    def fetch(self, path, body=None):
+    def fetch(self, path, body=None, headers=None, method=None):
         """The status, headers and body of a reply, on a connection of its own."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        headers = self.headers if headers is None else headers
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
         try:
-            reply = _direct.open(self.url + path, data, timeout=60)
+            reply = self.opener.open(request, timeout=60)
         except urllib.error.HTTPError as error:
             reply = error
         with reply:
@@ -81,5 +84,5 @@ class Server:
 
     def _announced_url(self):
         assert self.process.poll() is None, self.log
-        found = re.search(r"Ready: .* at (http://\S+)/v1", self.log)
+        found = re.search(r"Ready: .* at (https?://\S+)/v1", self.log)
         return found and found[1]

@@ -94,7 +94,7 @@ class TritonServer(Server):
         super().__enter__()
         self.http_target = self.url.removeprefix("http://")
         self.grpc_target = re.search(r"grpc://([^,]+)", self.log)[1]
-        self.metrics_url = re.search(r"http://\S+/metrics", self.log)[0]
+        self.metrics_url = re.search(r"http://[^ ,]+/metrics", self.log)[0]
         return self
 
     def engines(self):

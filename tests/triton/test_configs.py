@@ -94,7 +94,7 @@ def test_a_config_reads_the_same_however_it_was_saved(config, save):
         ("max_bach_size: 3", r"config\.pbtxt, line \d+, 'max_bach_size: 3'.*no field named"),
         ("platform: \u201cx\u201d", "curly quotes"),
         ("batch_input { }", "batch_input is not supported"),
-        (parameter("decoding_mode", "medusa"), "decoding_mode .* needs speculation"),
+        (parameter("decoding_mode", "medusa"), "medusa needs the draft's weights"),
         (parameter("gpu_device_ids", "0,1"), "several GPUs"),
         (parameter("max_queue_size", "many"), "max_queue_size must be a whole number, not 'many'"),
         (parameter("gpu_memory_budget", "24"), "a size such as 24GiB"),
@@ -139,7 +139,7 @@ def test_other_kinds_of_model_are_refused(root):
     (root / "resnet").mkdir()
     (root / "resnet" / "config.pbtxt").write_text('backend: "onnxruntime"')
     for name, message in {
-        "tensorrt_llm_bls": "needs a draft model",
+        "tensorrt_llm_bls": "has no model 'small'",
         "llmapi": "'pipeline_parallel_size': 2 is not supported",
         "ensemble": "'x' is mapped to no step",
         "postprocessing": "--allow-hooks",

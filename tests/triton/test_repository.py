@@ -59,10 +59,10 @@ def test_an_ensemble_loads_its_steps_and_has_the_tensors_that_it_declares(server
 
 
 def test_what_cannot_be_honoured_is_refused_by_name(server, client):
-    for model, body, name in (("tensorrt_llm", IDS, "lora_task_id"), ("ensemble", ASK, "style")):
-        value = 0 if name == "lora_task_id" else "w9"
-        status, reply = server.call(f"/v2/models/{model}/generate", body | {name: value})
-        assert status == 501 and name in reply["error"]
+    status, reply = server.call("/v2/models/ensemble/generate", ASK | {"style": "w9"})
+    assert status == 501 and "style" in reply["error"]
+    status, reply = server.call("/v2/models/tensorrt_llm/generate", IDS | {"lora_task_id": 0})
+    assert status == 400 and "--enable-lora" in reply["error"]
     with pytest.raises(InferenceServerException, match="decoupled transaction policy"):
         client.infer("ensemble", tensors(grpcclient, **ASK))
 

@@ -6,6 +6,8 @@ It belongs to one event loop, and imports no tensor library.
 import asyncio
 import itertools
 from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any
 
 import msgspec
 import zmq
@@ -14,7 +16,8 @@ from stoker.api.choices import make_choices
 from stoker.api.generation import Dispatcher, Generation, TextReader
 from stoker.api.translator import Translator
 from stoker.core.config import EngineConfig
-from stoker.core.errors import EngineError
+from stoker.core.errors import EngineError, RequestError
+from stoker.core.request import Sender
 from stoker.core.sampling import SamplingParams
 from stoker.core.status import EngineInfo
 from stoker.engine import wire
@@ -77,7 +80,9 @@ class EngineClient:
         self.info: EngineInfo | None = None  # Set once the engine is ready.
         self._loop = asyncio.get_running_loop()
         self.failure: asyncio.Future[EngineError] = self._loop.create_future()
+        self.last_heard_time = perf_counter()
         self._config = config
+        self._asked: dict[int, asyncio.Future[wire.Answer]] = {}
         self._on_update = on_update  # Called before the update's tokens are delivered.
         self._request_ids = itertools.count(index, wiring.num_frontends)
         self._translator: Translator | None = None
@@ -109,6 +114,7 @@ class EngineClient:
         arrival_time: float,
         streaming: bool,
         markup: tuple[str, ...] = (),
+        sender: Sender | None = None,
     ) -> list[TextStream]:
         """Returns `params.n` streams for each prompt in turn, or raises `RequestError`.
 
@@ -127,9 +133,23 @@ class EngineClient:
             for requests in self._translator.translate(prompts, [params] * len(prompts))
         ]
         running = [generation for each in choices for generation in each[0].running]
+        for generation in running:
+            generation.request.sender = sender
         self._dispatcher.add(running)
         self._outbox.send(self._encode(wire.Submit([each.request for each in running])))
         return [TextStream(generation, self._cancel) for each in choices for generation in each]
+
+    async def ask(self, errand: wire.CheckAdapter | wire.Profile) -> None:
+        """Returns once it is done. Raises `RequestError` if it cannot be."""
+        self._dispatcher.raise_if_failed()
+        number = next(self._request_ids)
+        answer = self._asked[number] = self._loop.create_future()
+        self._outbox.send(self._encode(wire.Ask(number, errand)))
+        awaited: list[asyncio.Future[Any]] = [answer, self.failure]
+        await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
+        self._dispatcher.raise_if_failed()
+        if (error := answer.result().error) is not None:
+            raise RequestError(error)
 
     def fail(self, message: str) -> None:
         """Ends every open request with this error, and refuses new ones."""
@@ -150,6 +170,8 @@ class EngineClient:
         if self._inbox.closed:
             return
         messages = list(wire.waiting_messages(self._inbox))
+        if messages:
+            self.last_heard_time = perf_counter()
         if len(messages) == wire.MAX_MESSAGES_PER_TURN:
             self._loop.call_soon(self._receive)  # ZeroMQ signals again only once it is drained.
         for message in map(self._decode, messages):
@@ -160,5 +182,7 @@ class EngineClient:
                 self.info = info = message.info
                 self._translator = Translator(self.text, self._config, info, self._request_ids)
                 self._started.set()
-            else:
+            elif isinstance(message, wire.Answer):
+                self._asked.pop(message.id).set_result(message)
+            elif isinstance(message, wire.Failed):
                 self.fail(message.message)

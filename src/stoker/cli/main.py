@@ -1,5 +1,6 @@
 """The `stoker` command. Commands import what is heavy only once they run."""
 
+import logging
 import sys
 from typing import Annotated
 
@@ -16,7 +17,7 @@ from stoker.cli.serve import serve
 from stoker.cli.tune import tune
 from stoker.cli.verify import verify
 from stoker.core.errors import StokerError
-from stoker.core.logs import show_logs
+from stoker.core.logs import is_json_log, show_logs
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -28,7 +29,7 @@ app = typer.Typer(
         "help_option_names": ["-h", "--help"],
     },
 )
-app.command()(serve)
+app.command(context_settings={"auto_envvar_prefix": "STOKER"})(serve)
 app.command()(generate)
 app.command()(chat)
 app.command()(batch)
@@ -63,4 +64,7 @@ def main() -> None:
     try:
         app(prog_name="stoker")
     except StokerError as error:
+        if is_json_log():
+            logging.getLogger(__name__).error("%s", error)
+            sys.exit(1)
         sys.exit(f"stoker: error: {error}")

@@ -4,43 +4,56 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
+import msgspec
 import typer
 
+from stoker.cli.operator_flags import OperatorFlags
 from stoker.cli.options import NO_MODEL, ChatTemplateFlag, TokenizerFlag, with_engine_flags
+from stoker.cli.settings_file import SettingsFlag
 from stoker.cli.triton_flags import TritonFlags
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError
+from stoker.core.lora import LoraConfig
+from stoker.core.speculative import SpeculativeConfig
+
+_GROUPS = {"operator": OperatorFlags, "triton": TritonFlags}
 
 
-def _with_triton_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces the parameter `triton` by tritonserver's flags, and makes MODEL optional."""
-    flags = inspect.signature(TritonFlags).parameters
-    own = dict(inspect.signature(command).parameters)
-    del own["triton"]
+def _with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces the parameters in `_GROUPS` by their flags, and makes MODEL optional."""
+    groups = {name: inspect.signature(kind).parameters for name, kind in _GROUPS.items()}
+    own = {k: v for k, v in inspect.signature(command).parameters.items() if k not in groups}
     argument = typer.Argument(
-        metavar="MODEL", help="A Hugging Face name, a folder or an engine.", show_default=False
+        metavar="MODEL",
+        help="A Hugging Face name, a folder or an engine.",
+        show_default=False,
+        envvar="STOKER_MODEL",
     )
     own["model"] = own["model"].replace(default=NO_MODEL, annotation=Annotated[str, argument])
-    parameters = [*own.values(), *flags.values()]
+    parameters = [*own.values(), *(flag for flags in groups.values() for flag in flags.values())]
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
-        triton = TritonFlags(**{name: values.pop(name) for name in flags})
-        command(triton=triton, **values)
+        for group, flags in groups.items():
+            values[group] = _GROUPS[group](**{name: values.pop(name) for name in flags})
+        command(**values)
 
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in parameters}
     return run
 
 
-@_with_triton_flags
+@_with_flag_groups
 @with_engine_flags
 def serve(
     config: EngineConfig,
     triton: TritonFlags,
+    operator: OperatorFlags,
+    settings_file: SettingsFlag = None,
     host: Annotated[
         str, typer.Option(help="The address to listen on; 0.0.0.0 is every interface.")
     ] = "127.0.0.1",
@@ -65,13 +78,16 @@ def serve(
     """Serve a model, or a Triton repository, over OpenAI's, Anthropic's and Triton's APIs."""
     from stoker.server.supervisor import serve_model, serve_repository
 
+    operator.set_log_format()
     if (config.model == NO_MODEL) != bool(triton.model_repository):
         raise ConfigError("Give either a MODEL or --model-repository DIR.")
     if triton.log_file:
         _send_log_to(triton.log_file)
     repository = triton.repository_options()
-    options = triton.server_options(host, port, num_frontends)
+    options = operator.apply(triton.server_options(host, port, num_frontends))
     if repository is None:
+        if operator.wants_lora:
+            config = replace(config, lora_config=config.lora_config or LoraConfig())
         serve_model(
             config,
             options,
@@ -84,7 +100,21 @@ def serve(
             "--served-model-name, --tokenizer, --chat-template and --revision are for one MODEL. "
             "A repository's models have their own."
         )
+    elif operator.wants_lora:
+        raise ConfigError(
+            "--lora, --lora-dir and --allow-lora-loading are for one MODEL. A repository's models "
+            "take lora_prefetch_dir and lora_task_id."
+        )
     else:
+        if target := triton.target_model:
+            drafting = config.speculative_config
+            if not drafting or drafting != SpeculativeConfig(draft_model=drafting.draft_model):
+                raise ConfigError(
+                    "--target-model needs --draft-model. Other settings for speculation go in "
+                    "the target's parameters."
+                )
+            repository = msgspec.structs.replace(repository, drafts={target: drafting.draft_model})
+            config = replace(config, speculative_config=None)
         serve_repository(config, options, repository)
 
 

@@ -18,7 +18,7 @@ _check = Checks(lambda message, _name: ConfigError(message))
 _TRUTHS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 _REPOSITORY_ONLY = (
     *("model_control_mode", "load_model", "repository_poll_secs"),
-    *("exit_on_error", "strict_readiness", "allow_hooks"),
+    *("exit_on_error", "strict_readiness", "allow_hooks", "target_model"),
 )
 _NO_EFFECT = (
     *("backend_config", "backend_directory", "disable_auto_complete_config", "strict_model_config"),
@@ -98,7 +98,7 @@ class TritonFlags:
     log_file: Annotated[Path | None, _flag("Append the log here.", metavar="FILE")] = None
     log_verbose: _Idle = None
     trace_config: _Idle = None
-    target_model: _Idle = None
+    target_model: Annotated[str | None, _flag("The model that --draft-model drafts for.")] = None
     backend_config: _Idle = None
     backend_directory: _Idle = None
     strict_model_config: _Idle = None
@@ -108,11 +108,10 @@ class TritonFlags:
     disable_auto_complete_config: Annotated[bool, typer.Option(hidden=True)] = False
 
     def server_options(self, host: str, port: int, num_frontends: int | None) -> ServerOptions:
-        from stoker.server.restrictions import read_restrictions
+        from stoker.server.access.restrictions import read_restrictions
 
-        for name in ("trace_config", "target_model"):
-            if getattr(self, name):
-                raise ConfigError(f"{_spelt(name)} is not supported. Leave it out.")
+        if self.trace_config:
+            raise ConfigError("--trace-config is not supported. Use --otlp-traces-endpoint.")
         if idle := [_spelt(name) for name in _NO_EFFECT if getattr(self, name)]:
             logger.info("These flags make no difference here: %s.", ", ".join(idle))
         http = Address(self.http_address or host, port) if self._is_on("allow_http", True) else None

@@ -11,3 +11,12 @@ def require_triton_extra(feature: str) -> None:
             f"{feature} needs Stoker's `tritonserver` extra. Install it, or just its one package: "
             "pip install 'tritonclient[grpc]'"
         )
+
+
+def require_extra(feature: str, extra: str, *modules: str) -> None:
+    try:
+        is_installed = all(map(find_spec, modules))
+    except ModuleNotFoundError:  # Of a parent package.
+        is_installed = False
+    if not is_installed:
+        raise ConfigError(f"{feature} needs Stoker's `{extra}` extra: pip install '.[{extra}]'")

@@ -1,7 +1,12 @@
 """Shows Stoker's log on stderr in programs that have not set up logging themselves."""
 
+import json
 import logging
+import os
 import sys
+from datetime import UTC, datetime
+
+FORMAT_VARIABLE = "STOKER_LOG_FORMAT"  # Children inherit it.
 
 
 class _FallbackHandler(logging.Handler):
@@ -9,11 +14,25 @@ class _FallbackHandler(logging.Handler):
         # Decided for each record, since a program may configure logging or swap stderr later.
         if logging.getLogger().handlers:
             return
-        label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
         try:
-            print(f"stoker: {label}{self.format(record)}", file=sys.stderr, flush=True)
+            sys.stderr.write(self._line(record) + "\n")  # One write, since processes share it.
+            sys.stderr.flush()
         except (OSError, ValueError):
             self.handleError(record)
+
+    def _line(self, record: logging.LogRecord) -> str:
+        fields, level = getattr(record, "fields", {}), record.levelname.lower()
+        if is_json_log():
+            time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+            head = {"time": time, "level": level, "pid": record.process}
+            return json.dumps(head | {"message": self.format(record)} | fields)
+        label = f"{level}: " if record.levelno > logging.INFO else ""
+        tail = "".join(f" {name}={json.dumps(value)}" for name, value in fields.items())
+        return f"stoker: {label}{self.format(record)}{tail}"
+
+
+def is_json_log() -> bool:
+    return os.environ.get(FORMAT_VARIABLE) == "json"
 
 
 def show_logs(level: int | None = None) -> None:

@@ -23,6 +23,8 @@ _POLL_SECONDS = 0.002
 class AdapterSource(Protocol):
     def fetch(self, adapter: Adapter) -> Any | None: ...
 
+    def check(self, adapter: Adapter) -> None: ...
+
     def end_turn(self) -> None: ...
 
 
@@ -51,6 +53,7 @@ class Engine:
     def __init__(self, worker: Worker, config: EngineConfig) -> None:
         self.info = worker.info
         self.trace = worker.trace
+        self.adapters = worker.adapters
         self.plan: Plan | None = None  # What the latest `step` launched.
         self._worker = worker
         self._overlap = not config.disable_overlap_scheduler

@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 import threading
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -19,6 +19,7 @@ from stoker.core.plan import LAST_SAMPLED, Plan
 from stoker.core.request import Deltas
 from stoker.engine import wire
 from stoker.engine.children import Child, start_child, wait_for_parent
+from stoker.engine.errands import Errands
 
 if TYPE_CHECKING:
     from stoker.engine.loop import Engine
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger("stoker.engine.process")  # __name__ is "__main__" in the child.
 
 _STATS_INTERVAL_SECONDS = 0.05
+_BEAT_MS = 500
+_LAST_WORDS_SECONDS = 0.5
 
 
 def start_engine_process(
@@ -38,7 +41,8 @@ def start_engine_process(
 
 class _Host:
     def __init__(self, wiring: wire.Wiring, batching: wire.Batching) -> None:
-        self._batching = batching
+        self.has_started = False
+        self._wiring, self._batching = wiring, batching
         context = zmq.Context()
         self._inbox = wire.open_inbox(context, wiring.engine_address)
         self._outboxes = [
@@ -54,7 +58,9 @@ class _Host:
             outbox.send(self._encode(message))
 
     def run(self, engine: "Engine") -> None:
+        self._errands = errands = Errands(engine, self._wiring)
         self.broadcast(wire.Ready(engine.info))
+        self.has_started = True
         while True:
             if not engine.has_work:
                 self._wait_for_work(engine)
@@ -64,8 +70,13 @@ class _Host:
             deltas, plan = (engine.step(), engine.plan) if engine.has_work else (Deltas(), None)
             with engine.trace("deliver"):
                 self._report(engine, deltas, plan, start_time)
+            if errands.profile_end:
+                errands.end_profile_if_due()
 
     def _wait_for_work(self, engine: "Engine") -> None:
+        while not self._inbox.poll(_BEAT_MS):
+            self.broadcast(wire.Beat())
+            self._errands.end_profile_if_due()
         self._obey(engine, self._inbox.recv())
         deadline = perf_counter() + self._batching.delay_seconds
         while 0 < engine.stats().num_waiting < self._batching.num_requests:
@@ -78,8 +89,10 @@ class _Host:
         message = self._decode(data)
         if isinstance(message, wire.Submit):
             engine.submit(message.requests)
-        else:
+        elif isinstance(message, wire.Cancel):
             engine.cancel(message.request_ids)
+        else:
+            self._errands.take(message)
 
     def _report(self, engine: "Engine", deltas: Deltas, plan: Plan | None, began: float) -> None:
         # Sent with every finish, so that a client's next scrape already counts its request.
@@ -140,6 +153,9 @@ def _main() -> None:
     except BaseException as error:
         logger.exception("The engine has failed.")
         host.broadcast(wire.Failed(f"The engine failed: {str(error) or type(error).__name__}"))
+    if host.has_started:  # The supervisor starts another in its place.
+        sleep(_LAST_WORDS_SECONDS)
+        os._exit(1)
     threading.Event().wait()
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import zmq
 from msgspec import Struct
 
+from stoker.core.lora import Adapter
 from stoker.core.request import Deltas, Request
 from stoker.core.status import EngineInfo, EngineStats
 
@@ -55,8 +56,33 @@ class Failed(Struct, array_like=True, tag=4):
     message: str
 
 
-ToEngine = Submit | Cancel
-FromEngine = Ready | Update | Failed
+class Beat(Struct, array_like=True, tag=5):
+    """An idle loop's sign of life."""
+
+
+class CheckAdapter(Struct, array_like=True, tag=6):
+    adapter: Adapter
+
+
+class Profile(Struct, array_like=True, tag=7):
+    seconds: float
+    path: str
+
+
+class Ask(Struct, array_like=True, tag=8):
+    """Gets one `Answer`. Its id comes from the same series as the front end's requests'."""
+
+    id: int
+    errand: CheckAdapter | Profile
+
+
+class Answer(Struct, array_like=True, tag=9):
+    id: int
+    error: str | None = None
+
+
+ToEngine = Submit | Cancel | Ask
+FromEngine = Ready | Update | Failed | Beat | Answer
 
 
 class Batching(Struct, frozen=True):

@@ -55,6 +55,8 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "prompt_embeds": (),
     "cache_salt": (),
     "priority": (0,),
+    "deadline_seconds": (),
+    "return_perf_metrics": (False,),
     "lora_request": (),
 }
 # Objects whose own unknown fields are reported as well.

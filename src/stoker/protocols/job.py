@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import msgspec
 from stoker.api.client import EngineClient, TextStream
 from stoker.api.generation import Generation
 from stoker.core.errors import RequestError
+from stoker.core.request import Sender
 from stoker.core.sampling import SamplingParams
 from stoker.core.status import EngineInfo
 from stoker.text.answers.parser import AnswerParser
@@ -49,6 +50,7 @@ class Reply(ABC):
     """Renders one request's reply, whole or as server-sent events. Each generation has an index."""
 
     generations: Sequence[Generation]  # Set once they have been submitted.
+    timings: Callable[[], Json] | None = None  # Set by a server, if the request asks for them.
 
     @abstractmethod
     def whole(self, texts: Sequence[str]) -> Json: ...
@@ -79,7 +81,12 @@ class Job:
     markup: tuple[str, ...] = ()  # Special tokens that the reply needs in the text.
 
     def start(
-        self, client: EngineClient, arrival_time: float, *, streaming: bool
+        self,
+        client: EngineClient,
+        arrival_time: float,
+        *,
+        streaming: bool,
+        sender: Sender | None = None,
     ) -> list[TextStream]:
         streams = client.start(
             self.prompts,
@@ -87,6 +94,7 @@ class Job:
             arrival_time=arrival_time,
             streaming=streaming,
             markup=self.markup,
+            sender=sender,
         )
         self.reply.generations = [stream.generation for stream in streams]
         return streams

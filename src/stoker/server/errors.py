@@ -7,6 +7,7 @@ from stoker.core.errors import EngineError, OutputError, RequestError, StokerErr
 from stoker.protocols.anthropic import errors as anthropic
 from stoker.protocols.job import UnknownModelError, encode_json, sendable
 from stoker.protocols.openai import errors as openai
+from stoker.protocols.refusals import AuthenticationError, DeadlineError, ForbiddenError, QueueError
 from stoker.protocols.triton import errors as triton
 
 
@@ -21,6 +22,10 @@ def response_for(error: Exception, request: web.Request) -> web.Response:
     response = web.Response(status=status, body=body, content_type="application/json")
     if isinstance(error, web.HTTPMethodNotAllowed):
         response.headers["Allow"] = error.headers["Allow"]
+    elif isinstance(error, QueueError):
+        response.headers["Retry-After"] = str(error.retry_seconds)
+    elif isinstance(error, AuthenticationError):
+        response.headers["WWW-Authenticate"] = "Bearer"
     return response
 
 
@@ -33,8 +38,14 @@ def _explain(error: Exception, request: web.Request) -> tuple[int, str]:
     match error:
         case UnknownModelError():
             return 404, str(error)
-        case triton.RestrictedError():
+        case AuthenticationError():
+            return 401, str(error)
+        case triton.RestrictedError() | ForbiddenError():
             return 403, str(error)
+        case QueueError():
+            return 429, str(error)
+        case DeadlineError():
+            return 504, str(error)
         case RequestError() | OutputError():
             return 400, str(error)
         case EngineError():

@@ -6,33 +6,35 @@ import logging
 import signal
 import socket
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
-from aiohttp.typedefs import Handler
 
 from stoker.core.errors import EngineError, StokerError
 from stoker.core.logs import show_logs
 from stoker.protocols.unused_fields import UnusedFields
 from stoker.server.activity import Activity
-from stoker.server.errors import response_for
-from stoker.server.listener import BACKLOG
+from stoker.server.admin import AdminRoutes
+from stoker.server.gate import Gate, Table
+from stoker.server.listener import BACKLOG, tls_context
 from stoker.server.metrics.scrape import Scraper
 from stoker.server.models.control import SHUTTING_DOWN
 from stoker.server.models.directory import Directory
-from stoker.server.restrictions import check_access
 from stoker.server.routes import Routes
-from stoker.server.settings import ServerSettings
+from stoker.server.settings import ServerSettings, Tls
+from stoker.server.stalls import drop_stalled_clients
+from stoker.server.status_page import page_routes
 from stoker.server.triton.http import TritonRoutes
 from stoker.server.triton.service import Service
 
 if TYPE_CHECKING:
     from stoker.server.triton.grpc import GrpcServer
 
-_MAX_BODY_BYTES = 32 * 2**20
 _LAST_WORDS_SECONDS = 1.0  # For the errors that end open requests to be sent.
 
 logger = logging.getLogger("stoker.server.frontend")  # __name__ may be "__main__".
@@ -48,6 +50,19 @@ class Frontend:
         self._runners: list[web.AppRunner] = []
         self._grpc: GrpcServer | None = None
         self.directory.failure.add_done_callback(lambda _: self._leaving.set())
+        self._sweeps: list[asyncio.Task[None]] = []
+        unused_fields = UnusedFields()
+        self._service = Service(self.directory, unused_fields)
+        self._scraper = Scraper(settings, self.directory)
+        self._routes = Routes(settings, self.directory, unused_fields)
+        self.table: Table = [
+            *page_routes(),
+            *self._probes(),
+            *self._scraper.table(),
+            *self._routes.table(),
+            *AdminRoutes(settings, self.directory, unused_fields).table(),
+            *TritonRoutes(self._service, settings.options.max_input_bytes).table(),
+        ]
 
     @property
     def was_asked_to_stop(self) -> bool:
@@ -64,27 +79,29 @@ class Frontend:
         self.directory.fail(SHUTTING_DOWN)
 
     async def open(self, to_supervisor: socket.socket) -> None:
-        settings, unused_fields = self._settings, UnusedFields()
+        settings = self._settings
         logger.addFilter(_is_our_fault)
-        service = Service(self.directory, unused_fields)
-        scraper = Scraper(settings, self.directory)
-        self._routes = Routes(settings, self.directory, unused_fields)
         if settings.grpc_target is not None:
             from stoker.server.triton.grpc import GrpcServer  # It needs an extra.
 
-            self._grpc = GrpcServer(service, settings.options, self._activity)
+            self._grpc = GrpcServer(self._service, settings.options, self._activity)
             await self._grpc.start(settings.grpc_target)
         if settings.http_fd is not None:
-            app = web.Application(middlewares=[self._guard], client_max_size=_MAX_BODY_BYTES)
-            triton = TritonRoutes(service, settings.options.max_input_bytes)
-            table = [("health", web.get("/health", self._health))]
-            table += [*self._routes.table(), *triton.table()]
-            app.add_routes([*scraper.table(), *(self._restricted(*row) for row in table)])
-            await self._listen(app, settings.http_fd)
+            listener, tls = socket.socket(fileno=settings.http_fd), settings.options.http_tls
+            gate = Gate(
+                settings.options,
+                listener,
+                self._activity,
+                has_keys=True,
+                on_rejection=self._routes.count_rejection,
+            )
+            await self._listen(gate.application(self.table), listener, tls)
         if settings.metrics_fd is not None:
-            app = web.Application()
-            app.add_routes(scraper.table())
-            await self._listen(app, settings.metrics_fd)
+            listener = socket.socket(fileno=settings.metrics_fd)
+            gate = Gate(settings.options, listener, self._activity, has_keys=False)
+            await self._listen(
+                gate.application([*self._probes(), *self._scraper.table()]), listener, None
+            )
         gc.freeze()  # Keeps full collections, which pause every stream, short.
         await self.directory.supervisor.open(to_supervisor)
 
@@ -108,46 +125,31 @@ class Frontend:
             await asyncio.gather(self._grpc.stop(_LAST_WORDS_SECONDS), *closing)
         self.directory.close()
 
-    async def _listen(self, app: web.Application, fd: int) -> None:
+    async def _listen(self, app: web.Application, listener: socket.socket, tls: Tls | None) -> None:
         runner = web.AppRunner(
             app, handler_cancellation=True, access_log=None, logger=logger, shutdown_timeout=1
         )
         await runner.setup()
-        await web.SockSite(runner, socket.socket(fileno=fd), backlog=BACKLOG).start()
+        context = tls_context(tls) if tls else None
+        await web.SockSite(runner, listener, backlog=BACKLOG, ssl_context=context).start()
+        assert runner.server is not None
+        sweep = drop_stalled_clients(runner.server, self._settings.options.limits.max_stall_seconds)
+        self._sweeps.append(asyncio.create_task(sweep))
         self._runners.append(runner)
 
     def _is_working(self) -> bool:
         return not self.directory.is_starting and not self.directory.failure.done()
 
-    def _restricted(self, api: str, route: web.RouteDef) -> web.RouteDef:
-        restrictions = self._settings.options.http_restrictions
+    def _probes(self) -> Table:
+        async def answer(why_not: Callable[[], str | None], request: web.Request) -> web.Response:
+            if problem := why_not():
+                raise EngineError(problem)
+            return web.json_response({"status": "ok"})
 
-        async def check_first(request: web.Request) -> web.StreamResponse:
-            check_access(restrictions, api, request.headers)
-            return await route.handler(request)
-
-        return web.route(route.method, route.path, check_first) if restrictions else route
-
-    @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        try:
-            with self._activity:
-                return await handler(request)
-        except Exception as error:
-            response = response_for(error, request)
-            if response.status == 500 and not isinstance(error, StokerError):
-                logger.exception("A request to %r failed.", request.path)
-            elif request.method == "POST" and response.status < 500:
-                self._routes.count_rejection(request)
-            return response
-
-    async def _health(self, request: web.Request) -> web.Response:
-        self.directory.raise_if_failed()
-        if self.directory.is_starting:
-            raise EngineError("The model is still loading.")
-        if not self.directory.is_ready:
-            raise EngineError("A model has failed to load. The server's log has the cause.")
-        return web.json_response({"status": "ok"})
+        return [
+            ("health", web.get("/health", partial(answer, self.directory.why_not_ready))),
+            ("health", web.get("/health/live", partial(answer, self.directory.why_not_live))),
+        ]
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:

@@ -4,10 +4,11 @@ import contextlib
 import errno
 import resource
 import socket
+import ssl
 
 from stoker.core.checks import quoted
 from stoker.core.errors import ConfigError
-from stoker.server.settings import Address
+from stoker.server.settings import Address, Tls
 
 BACKLOG = 4096
 
@@ -57,6 +58,24 @@ def _bind(wanted: Address, flag: str) -> socket.socket:
         else:
             problem = f"Cannot listen on {host}, port {port}: {error.strerror}."
         raise ConfigError(problem) from None
+
+
+def tls_context(tls: Tls) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    files = f"{tls.certificate} and {tls.key}"
+    try:
+        context.load_cert_chain(tls.certificate, tls.key, password=lambda: "")  # Never prompt.
+        if files := tls.root or "":
+            context.load_verify_locations(tls.root)
+            context.verify_mode = ssl.CERT_REQUIRED
+    except ssl.SSLError as error:
+        raise ConfigError(
+            f"TLS cannot use {files} ({error.reason or 'not PEM'}). Give PEM files that belong "
+            "together, and a key with no passphrase."
+        ) from None
+    except OSError as error:
+        raise ConfigError(f"TLS cannot read {files}: {error.strerror}.") from None
+    return context
 
 
 def target_of(listener: socket.socket) -> str:

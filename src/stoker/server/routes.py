@@ -1,6 +1,7 @@
 """OpenAI's and Anthropic's routes. Whatever can be refused is, before a stream begins."""
 
 import contextlib
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 
@@ -13,12 +14,16 @@ from stoker.protocols.body import GenerationBody
 from stoker.protocols.fields import decode_object, read_body
 from stoker.protocols.job import Json, ServedModel, UnknownModelError, encode_json
 from stoker.protocols.openai.chat import ChatBody
+from stoker.protocols.openai.choices import ChoicesBody
 from stoker.protocols.openai.completions import CompletionBody
 from stoker.protocols.openai.responses import InputTokensBody, ResponsesBody
+from stoker.protocols.terms import take_terms
 from stoker.protocols.tokens import DetokenizeBody, TokenizeBody
 from stoker.protocols.unused_fields import UnusedFields
+from stoker.server.access.quotas import sender_for
 from stoker.server.encoding import compute
 from stoker.server.errors import is_triton_route
+from stoker.server.gate import caller_of
 from stoker.server.metrics.counters import OUTCOMES
 from stoker.server.models.directory import Directory
 from stoker.server.models.loaded import Route
@@ -67,30 +72,41 @@ class Routes:
 
     async def _list_models(self, request: web.Request) -> web.Response:
         await self._directory.wait_until_started()
-        cards = [self._model_card(self._served_model(route)) for route in self._offered().values()]
+        routes = [*self._offered().values(), *map(self._directory.find, self._directory.adapters)]
+        cards = list(map(self._model_card, routes))
         return _json_response({"object": "list", "data": cards}, {})
 
     async def _get_model(self, request: web.Request) -> web.Response:
         await self._directory.wait_until_started()
-        model = self._served_model(self._find(request.match_info["name"]))
-        return _json_response(self._model_card(model), {})
+        return _json_response(self._model_card(self._find(request.match_info["name"])), {})
 
     async def _generate(
         self, kind: type[GenerationBody], request: web.Request
     ) -> web.StreamResponse:
         arrival_time = perf_counter()
         data = await request.read()
-        body, unused = read_body(decode_object(data), kind)
-        with await self._directory.admit(partial(self._find, body.model), arrival_time) as ticket:
+        fields, caller = decode_object(data), caller_of(request)
+        terms = take_terms(fields, has_timings=issubclass(kind, ChoicesBody))
+        body, unused = read_body(fields, kind)
+        find, seconds = partial(self._find, body.model), terms.deadline_seconds
+        admission = self._directory.admit(find, caller, arrival_time, deadline_seconds=seconds)
+        with await admission as ticket:
             model = self._served_model(ticket.route)
             try:
                 prepare = partial(body.prepare, model, unused)
                 job = await compute(prepare, len(data), is_slow=body.may_have_grammar)
-                streams = job.start(ticket.client, arrival_time, streaming=body.stream)
+                if adapter := ticket.route.adapter:
+                    job.params = replace(job.params, lora_request=adapter)
+                sender = sender_for(caller.tenant, terms.priority, terms.cache_salt)
+                streams = job.start(
+                    ticket.client, arrival_time, streaming=body.stream, sender=sender
+                )
             except RequestError as error:
                 error.param = kind.own_name(error.param)
                 raise
             ticket.follow(streams)
+            if terms.return_perf_metrics:
+                job.reply.timings = lambda: ticket.timeline().summary()
             headers = self._unused_fields.report(unused)
             if body.stream:
                 return await send_events(request, streams, job.reply, headers)
@@ -119,6 +135,8 @@ class Routes:
         return routes
 
     def _find(self, name: str | None) -> Route:
+        if name and (adapter := self._directory.adapters.get(name)):
+            return Route(self._directory.find("tensorrt_llm").chain, adapter)
         offered = self._offered()
         if name in offered:
             return offered[name]
@@ -127,21 +145,25 @@ class Routes:
             return engines[0]
         problem = f"The model {quoted(name)} is not served here." if name else "Name a model."
         advice = f"Ask for {' or '.join(map(repr, offered))}." if offered else "None is loaded."
+        if self._directory.adapters:
+            advice += " /v1/models lists the adapters."
         raise UnknownModelError(f"{problem} {advice}", "model")
 
     def _served_model(self, route: Route) -> ServedModel:
         assert route.engine and route.engine.text and route.engine.info
         name = self._settings.served_name or route.model.spec.name
+        name = route.adapter.lora_name if route.adapter else name
         return ServedModel.of(name, route.engine.text, route.engine.info)
 
-    def _model_card(self, model: ServedModel) -> Json:
+    def _model_card(self, route: Route) -> Json:
+        model = self._served_model(route)
         return {
             "id": model.name,
             "object": "model",
             "created": self._settings.start_time,
             "owned_by": "stoker",
             "max_model_len": model.context,
-        }
+        } | ({"parent": self._settings.served_name} if route.adapter else {})
 
 
 def _json_response(body: Json, headers: dict[str, str]) -> web.Response:

@@ -30,6 +30,38 @@ class Restriction(Struct, frozen=True):
     value: str
 
 
+class Tenant(Struct, frozen=True, kw_only=True):
+    """A quota of 0 is no limit."""
+
+    name: str = ""  # Empty for whoever has no key of a tenant's.
+    key_digests: list[bytes] = []
+    weight: float = 1.0
+    cache_group: str | None = None  # Tenants of one group share prefix pages.
+    max_concurrent_requests: int = 0
+    requests_per_minute: int = 0
+    tokens_per_minute: int = 0
+
+
+class AccessOptions(Struct, frozen=True, kw_only=True):
+    tenants: list[Tenant] = []
+    admin_digests: list[bytes] = []
+    allowed_origins: list[str] = []
+    allowed_hosts: list[str] = []
+
+
+class LimitOptions(Struct, frozen=True, kw_only=True):
+    max_queue_size: int = 4096  # Where a model's config sets none. 0 is no limit, as in the next.
+    max_queue_seconds: float = 0.0
+    max_stall_seconds: float = 60.0
+    max_step_seconds: float = 300.0
+    max_restarts: int = 3
+
+
+class AdapterOptions(Struct, frozen=True, kw_only=True):
+    folders: dict[str, str] = {}  # By name.
+    allows_loading: bool = False
+
+
 class MetricsOptions(Struct, frozen=True, kw_only=True):
     has_gpu: bool = True
     has_cpu: bool = True
@@ -46,6 +78,7 @@ class RepositoryOptions(Struct, frozen=True, kw_only=True):
     exits_on_error: bool = True
     has_strict_readiness: bool = True
     allows_hooks: bool = False
+    drafts: dict[str, str] = {}  # The name of each model's draft model.
 
 
 class ServerOptions(Struct, frozen=True, kw_only=True):
@@ -57,10 +90,17 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     num_frontends: int | None = None
     drain_seconds: float = 20.0  # Within the 30 that Kubernetes allows after SIGTERM.
     max_input_bytes: int = 64 * 2**20  # Of a request in Triton's protocol.
+    http_tls: Tls | None = None
     grpc_tls: Tls | None = None
     http_restrictions: list[Restriction] = []
     grpc_restrictions: list[Restriction] = []
     metrics_options: MetricsOptions = MetricsOptions()
+    access: AccessOptions = AccessOptions()
+    limits: LimitOptions = LimitOptions()
+    adapters: AdapterOptions = AdapterOptions()
+    logs_requests: bool = False
+    otlp_endpoint: str | None = None
+    profile_folder: str | None = None
 
 
 class ServerSettings(Struct, frozen=True, kw_only=True):

@@ -17,10 +17,11 @@ from typing import TYPE_CHECKING
 
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError, StokerError
-from stoker.core.extras import require_triton_extra
+from stoker.core.extras import require_extra, require_triton_extra
+from stoker.core.lora import Adapter
 from stoker.engine.children import Child, describe_exit, on_exit, start_child, stop_children
 from stoker.engine.wire import Batching, private_folder
-from stoker.server.listener import allow_many_connections, listen, reserve, target_of
+from stoker.server.listener import allow_many_connections, listen, reserve, target_of, tls_context
 from stoker.server.models.engines import EXIT_SECONDS, EnginePool
 from stoker.server.settings import RepositoryOptions, ServerOptions, ServerSettings
 
@@ -42,10 +43,14 @@ def serve_model(
     """Serves until SIGTERM or Ctrl-C. Raises `StokerError` if it cannot start or go on."""
     if served_model_name is not None and not served_model_name.strip():
         raise ConfigError("--served-model-name is empty. Give a name, or leave the flag out.")
-    with _Supervisor.open(config, options, served_model_name or config.model) as supervisor:
+    served_name = served_model_name or config.model
+    with _Supervisor.open(config, options, served_name) as supervisor:
         supervisor.pool.start(config, Batching())
+        from stoker.server.adapters.named import resolve_named
         from stoker.server.repository.lone_model import LoneModel
 
+        for name, path in options.adapters.folders.items():
+            supervisor.adapters[name] = resolve_named(name, path, served_name, config.lora_config)
         supervisor.run(LoneModel(config, tokenizer, chat_template), RepositoryOptions(folders=[]))
 
 
@@ -63,6 +68,7 @@ def serve_repository(
 class _Supervisor:
     def __init__(self, settings: ServerSettings, addresses: list[str]) -> None:
         self.pool = EnginePool(settings.folder, settings.num_frontends)
+        self.adapters: dict[str, Adapter] = {}
         self._settings = settings
         self._addresses = addresses
         self._others: list[Child] = []
@@ -74,6 +80,11 @@ class _Supervisor:
     ) -> Iterator["_Supervisor"]:
         if options.grpc:
             require_triton_extra("gRPC")
+        if options.otlp_endpoint:
+            modules = ("opentelemetry.sdk", "opentelemetry.exporter.otlp.proto.http")
+            require_extra("--otlp-traces-endpoint", "otel", *modules)
+        if options.http_tls:
+            tls_context(options.http_tls)
         for number in (signal.SIGINT, signal.SIGTERM):  # Until the event loop takes them over.
             signal.signal(number, lambda *_: sys.exit(0))
         allow_many_connections()
@@ -83,7 +94,8 @@ class _Supervisor:
                 listen(options.metrics, "--metrics-port")
             )
             grpc = options.grpc and cleanup.enter_context(reserve(options.grpc, "--grpc-port"))
-            forms = ((http, "http://{}/v1"), (grpc, "grpc://{}"), (metrics, "http://{}/metrics"))
+            main = "https://{}/v1" if options.http_tls else "http://{}/v1"
+            forms = ((http, main), (grpc, "grpc://{}"), (metrics, "http://{}/metrics"))
             addresses = [form.format(target_of(bound)) for bound, form in forms if bound]
             settings = ServerSettings(
                 options=options,
@@ -121,12 +133,12 @@ class _Supervisor:
         own_end: socket.socket,
     ) -> None:
         from stoker.server.frontend import Frontend
-        from stoker.server.models.control import Link
+        from stoker.server.models.control import Link, SetAdapters
         from stoker.server.models.deployment import Deployment
         from stoker.server.models.registry import Registry
 
         frontend = Frontend(self._settings, 0)
-        deployment = Deployment(self._settings, self.pool, frontend.directory.fail)
+        deployment = Deployment(self._settings, self.pool)
         registry = Registry(source, deployment, repository)
         self._watch(frontend)
         await frontend.open(own_end)
@@ -134,12 +146,19 @@ class _Supervisor:
             deployment.links.append(Link(registry.handle))
             await deployment.links[-1].open(end)
 
+        async def add_adapters() -> None:
+            for name, adapter in self.adapters.items():
+                await frontend.directory.check_adapter(name, adapter)
+            await deployment.broadcast(SetAdapters({k: v.folder for k, v in self.adapters.items()}))
+
         async def manage_models() -> None:
             try:
-                await registry.start()
+                await registry.start(add_adapters)
                 served = self._settings.served_name or registry.describe()
                 logger.info("Ready: serving %s at %s", served, ", ".join(self._addresses))
-                await registry.poll()
+                limit = self._settings.options.limits.max_restarts
+                restarts = registry.restart_engines(limit, lambda: frontend.was_asked_to_stop)
+                await asyncio.gather(registry.poll(), restarts)
             except StokerError as error:
                 frontend.directory.fail(str(error))
             except Exception as error:

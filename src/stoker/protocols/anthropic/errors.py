@@ -3,7 +3,14 @@
 from stoker.core.errors import PromptTooLongError
 from stoker.protocols.job import Json, sendable
 
-_TYPES = {404: "not_found_error", 413: "request_too_large"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+}
 
 
 def error_body(status: int, message: str, cause: Exception | None = None) -> Json:

@@ -89,17 +89,19 @@ class ChoicesReply(Reply):
         self._is_uniform = num_choices == 1 and not has_extras
 
     def closing_events(self) -> bytes:
-        if not self._has_usage:
-            return _DONE
-        return _event(self._head | {"choices": [], "usage": self._usage()}) + _DONE
+        last = ({"usage": self._usage()} if self._has_usage else {}) | self._timings()
+        return _event(self._head | {"choices": []} | last) + _DONE if last else _DONE
 
     def error_events(self, message: str) -> bytes:
         return _event(error_body(503, message)) + _DONE
 
     def _whole(self, contents: Sequence[Json]) -> Json:
         choices = [self._choice(i, content, is_last=True) for i, content in enumerate(contents)]
-        usage = self._usage()
-        return self._head | {"object": self.whole_object, "choices": choices, "usage": usage}
+        last = {"usage": self._usage()} | self._timings()
+        return self._head | {"object": self.whole_object, "choices": choices} | last
+
+    def _timings(self) -> Json:
+        return {"perf_metrics": self.timings()} if self.timings else {}
 
     def _chunk(self, index: int, content: Json, *, is_last: bool = False, **extra: object) -> bytes:
         chunk = self._head | {"choices": [self._choice(index, content, is_last=is_last)]} | extra

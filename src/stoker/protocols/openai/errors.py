@@ -2,8 +2,15 @@
 
 from stoker.core.errors import PromptTooLongError, RequestError
 from stoker.protocols.job import Json, UnknownModelError, sendable
+from stoker.protocols.refusals import AuthenticationError, DeadlineError, QueueError
 
-_CODES = {UnknownModelError: "model_not_found", PromptTooLongError: "context_length_exceeded"}
+_CODES = {
+    UnknownModelError: "model_not_found",
+    PromptTooLongError: "context_length_exceeded",
+    AuthenticationError: "invalid_api_key",
+    QueueError: "rate_limit_exceeded",
+    DeadlineError: "deadline_exceeded",
+}
 
 
 def error_body(status: int, message: str, cause: Exception | None = None) -> Json:

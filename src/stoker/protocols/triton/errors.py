@@ -9,6 +9,7 @@ from stoker.core.errors import (
     StokerError,
 )
 from stoker.protocols.job import UnknownModelError
+from stoker.protocols.refusals import AuthenticationError, ForbiddenError
 
 
 class UnsupportedError(RequestError):
@@ -28,6 +29,8 @@ _STATUSES: tuple[tuple[type[Exception], int, str], ...] = (
     (UnknownModelError, 404, "NOT_FOUND"),
     (UnsupportedError, 501, "UNIMPLEMENTED"),
     (RestrictedError, 403, "UNAVAILABLE"),
+    (AuthenticationError, 401, "UNAUTHENTICATED"),
+    (ForbiddenError, 403, "PERMISSION_DENIED"),
     (RequestError, 400, "INVALID_ARGUMENT"),
     (OutputError, 400, "INVALID_ARGUMENT"),
     (ModelError, 400, "INVALID_ARGUMENT"),

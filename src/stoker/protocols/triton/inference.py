@@ -6,6 +6,7 @@ from time import perf_counter
 
 from stoker.api.client import EngineClient, TextStream
 from stoker.core.errors import RequestError
+from stoker.core.request import Sender
 from stoker.protocols.triton.pipeline import Pipeline
 from stoker.protocols.triton.prompts import Prompt
 from stoker.protocols.triton.responses import Facts, Grid, Responder
@@ -21,7 +22,12 @@ class Inference:
     """Submits every prompt or none. The caller must close `streams`."""
 
     def __init__(
-        self, pipeline: Pipeline, prompts: Sequence[Prompt], client: EngineClient, arrival: float
+        self,
+        pipeline: Pipeline,
+        prompts: Sequence[Prompt],
+        client: EngineClient,
+        arrival: float,
+        senders: Sequence[Sender],
     ) -> None:
         self.streams: list[TextStream] = []
         self.output_seconds = 0.0  # Spent on decoding text and making tensors.
@@ -29,7 +35,11 @@ class Inference:
         try:
             for batch_index, prompt in enumerate(prompts):
                 streams = client.start(
-                    [prompt.ids], prompt.params, arrival_time=arrival, streaming=prompt.is_streaming
+                    [prompt.ids],
+                    prompt.params,
+                    arrival_time=arrival,
+                    streaming=prompt.is_streaming,
+                    sender=senders[batch_index],
                 )
                 self.streams += streams
                 self._grid.append(

@@ -1,6 +1,6 @@
 """From one row of a request's tensors to a prompt and its `SamplingParams`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from stoker.core.checks import Checks
 from stoker.core.constraints import Grammar, GuidedDecodingParams
 from stoker.core.errors import RequestError
+from stoker.core.lora import LoRARequest
 from stoker.core.sampling import MAX_SEQUENCES, SamplingParams
 from stoker.core.status import EngineInfo
 from stoker.guides.grammars import grammar_of, part_for
@@ -41,9 +42,14 @@ class Prompt:
     shows_input: bool
 
 
-def read_prompts(rows: Sequence[Row], pipeline: Pipeline, info: EngineInfo) -> list[Prompt]:
+def read_prompts(
+    rows: Sequence[Row],
+    pipeline: Pipeline,
+    info: EngineInfo,
+    adapter_of: Callable[[Row], LoRARequest | None],
+) -> list[Prompt]:
     context = info.capacity.max_seq_len
-    prompts = [_read_prompt(row, pipeline, context) for row in rows]
+    prompts = [_read_prompt(row, pipeline, context, adapter_of(row)) for row in rows]
     size_bytes = 4 * info.vocab_size * sum(_num_positions_with_logits(p, context) for p in prompts)
     if size_bytes > _MAX_LOGITS_BYTES:
         raise RequestError(
@@ -53,7 +59,7 @@ def read_prompts(rows: Sequence[Row], pipeline: Pipeline, info: EngineInfo) -> l
     return prompts
 
 
-def _read_prompt(row: Row, pipeline: Pipeline, context: int) -> Prompt:
+def _read_prompt(row: Row, pipeline: Pipeline, context: int, adapter: LoRARequest | None) -> Prompt:
     if pipeline.preprocessor and row.array("input_ids") is None:
         ids = pipeline.preprocessor.prompt_ids(row, context)
     else:
@@ -71,11 +77,14 @@ def _read_prompt(row: Row, pipeline: Pipeline, context: int) -> Prompt:
         options["stop"] = words
     if pipeline.postprocessor:
         options["skip_special_tokens"] = pipeline.postprocessor.skip_special_tokens
+    if (drafts := row.array("draft_input_ids")) is not None:
+        options["draft_token_ids"] = drafts.tolist()
     params = SamplingParams(
         **options | _choices(row, pipeline) | _biases(row, pipeline),
         bad=row.words("bad_words") or None,
         bad_token_ids=read_word_list(row, "bad_words_list") or None,
         guided_decoding=_grammar(row),
+        lora_request=adapter,
         detokenize=False,  # The postprocessor's tokenizer does it.
     )
     wants_stream, excludes_input = bool(row.scalar("stream")), row.scalar("exclude_input_in_output")

@@ -133,9 +133,10 @@ _PERFORMANCE: dict[str, Callable[[OutputSequence, Facts], object]] = {
     "first_scheduled_time_ns": lambda _, f: _nanoseconds(f.start_time()),
     "first_token_time_ns": lambda s, _: _nanoseconds(s.generation.first_token_time),
     "last_token_time_ns": lambda s, _: _nanoseconds(s.generation.finish_time),
-    # Nothing is drafted.
-    **dict.fromkeys(
-        ("acceptance_rate", "total_accepted_draft_tokens", "total_draft_tokens"), lambda *_: 0
+    "total_draft_tokens": lambda s, _: s.generation.num_drafted_tokens,
+    "total_accepted_draft_tokens": lambda s, _: s.generation.num_accepted_tokens,
+    "acceptance_rate": lambda s, _: (
+        s.generation.num_accepted_tokens / max(s.generation.num_drafted_tokens, 1)
     ),
 }
 

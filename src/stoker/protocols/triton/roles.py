@@ -66,6 +66,13 @@ INPUTS: dict[str, tuple[str, list[int]]] = {
     **dict.fromkeys(("embedding_bias", "embedding_bias_weights"), ("FP32", [-1])),
     **dict.fromkeys(("stop_words_list", "bad_words_list"), ("INT32", [2, -1])),
     **dict.fromkeys(("guided_decoding_guide", "guided_decoding_guide_type"), ("BYTES", [1])),
+    "draft_input_ids": ("INT32", [-1]),
+    "num_draft_tokens": ("INT32", [1]),
+    "use_draft_logits": ("BOOL", [1]),
+    "lora_task_id": ("UINT64", [1]),
+    "lora_weights": ("FP16", [-1, -1]),
+    "lora_config": ("INT32", [-1, 3]),
+    "cache_salt": ("BYTES", [1]),
     "TOKENS_BATCH": ("INT32", [-1, -1]),
     "SEQUENCE_LENGTH": ("INT32", [-1]),
 }
@@ -73,8 +80,6 @@ INPUTS: dict[str, tuple[str, list[int]]] = {
 # Inputs that are refused, but that stock clients send with zeros, which ask for nothing.
 NEUTRAL_AT_ZERO = frozenset(
     {
-        "num_draft_tokens",
-        "use_draft_logits",
         "prompt_vocab_size",
         "beam_search_diversity_rate",
         "skip_cross_attn_blocks",

@@ -49,6 +49,7 @@ _PASSED_ON = (
     *("return_log_probs", "return_context_logits", "return_generation_logits"),
     *("return_perf_metrics", "return_num_input_tokens", "return_num_output_tokens"),
     *("guided_decoding_guide", "guided_decoding_guide_type"),
+    *("lora_task_id", "lora_weights", "lora_config", "draft_input_ids", "cache_salt"),
 )
 
 
@@ -58,6 +59,7 @@ def stock_configs(*, is_decoupled: bool = True) -> dict[str, Json]:
     text_inputs = [*map(role_of, (*_PREPROCESSING_INPUTS, *_RENAMED)), *_PASSED_ON]
     text_outputs = {"text_output": ("BYTES", [-1])} | _SHARED_OUTPUTS
     text_model = _tensors(text_inputs, 2, text_outputs)
+    bls_model = _tensors([*text_inputs, "num_draft_tokens", "use_draft_logits"], 2, text_outputs)
     id_outputs = {"output_ids": ("INT32", [-1, -1]), "sequence_length": ("INT32", [-1])}
     id_model = _tensors([*_FED, *_RENAMED, *_PASSED_ON], 3, id_outputs | _SHARED_OUTPUTS)
     python = {"backend": "python"}
@@ -67,7 +69,7 @@ def stock_configs(*, is_decoupled: bool = True) -> dict[str, Json]:
         | _tensors(["TOKENS_BATCH", "SEQUENCE_LENGTH"], 2, {"OUTPUT": ("BYTES", [-1])}),
         "tensorrt_llm": {"backend": "tensorrtllm"} | policy | id_model,
         "ensemble": {"platform": "ensemble", "ensemble_scheduling": _scheduling()} | text_model,
-        "tensorrt_llm_bls": python | policy | text_model,
+        "tensorrt_llm_bls": python | policy | bls_model,
     }
     common = {
         "platform": "",

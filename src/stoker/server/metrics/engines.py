@@ -13,7 +13,7 @@ class EngineTotals:
     """Added up over a model's replicas. It has none while its versions swap."""
 
     def __init__(self, model: LoadedModel) -> None:
-        self.replicas = model.replicas
+        self.replicas = model.working_replicas
         self.infos = [replica.client.info for replica in model.replicas if replica.client.info]
         self.num_pages = sum(info.capacity.num_pages for info in self.infos)
         self.page_size = max((info.capacity.page_size for info in self.infos), default=0)
@@ -58,10 +58,14 @@ def _add_stoker_families(
         ("prompt_tokens", "Prompt tokens admitted."),
         ("cached_tokens", "Prompt tokens found in the KV cache."),
         ("output_tokens", "Tokens generated."),
+        ("drafted_tokens", "Tokens drafted by speculation."),
+        ("accepted_tokens", "Drafted tokens that were right."),
         ("steps", "Steps that the engine has run."),
         ("pauses", "Sequences paused for lack of KV cache."),
     ):
         page.counter(f"stoker_{name}_total", description, labels, totals.stat(f"total_{name}"))
+    num_up = len(model.working_replicas)
+    page.gauge("stoker_engines_up", "Replicas whose engine is running.", labels, num_up)
 
 
 def _add_router_families(page: Page, totals: EngineTotals, labels: Labels) -> None:
@@ -81,7 +85,16 @@ def _add_router_families(page: Page, totals: EngineTotals, labels: Labels) -> No
             page.gauge(name, description, labels, value)
     shape = {"block_size": str(totals.page_size), "num_gpu_blocks": str(totals.num_pages)}
     page.gauge("vllm:cache_config_info", "The KV cache's shape.", {**labels, **shape}, 1)
-    adapters = {"max_lora": "0", "running_lora_adapters": "", "waiting_lora_adapters": ""}
+
+
+def add_adapter_family(
+    page: Page, model: LoadedModel, labels: Labels, in_use: list[tuple[str, str, bool]]
+) -> None:
+    config = model.spec.replicas[0].lora_config
+    adapters = {"max_lora": str(config.max_loras if config else 0)}
+    for state, is_running in (("running", True), ("waiting", False)):
+        names = {name for of, name, runs in in_use if (of, runs) == (model.spec.name, is_running)}
+        adapters[f"{state}_lora_adapters"] = ",".join(sorted(names))
     page.gauge("vllm:lora_requests_info", "Adapters in use.", {**labels, **adapters}, time.time())
 
 

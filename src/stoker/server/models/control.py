@@ -61,6 +61,22 @@ class Stop(Struct, tag=True):
 
     model: str
     request_id: str
+    tenant: str
+
+
+class SetAdapters(Struct, tag=True):
+    folders: dict[str, str | None]  # By name. None unloads.
+
+
+class AdaptersInUse(Struct, tag=True):
+    """Answered with the adapters of open requests: the engine's model, the name, and if it runs."""
+
+
+class Lose(Struct, tag=True):
+    """An engine has died. Its requests end with this error."""
+
+    engine_id: int
+    message: str
 
 
 class _Result(Struct, tag=True):
@@ -69,7 +85,9 @@ class _Result(Struct, tag=True):
     is_passing: bool = False  # Whether the same call might work later.
 
 
-Call = Prepare | Publish | Release | Load | Unload | Index | Stop
+Call = (
+    Prepare | Publish | Release | Load | Unload | Index | Stop | SetAdapters | AdaptersInUse | Lose
+)
 
 _decode = msgspec.msgpack.Decoder(tuple[int, Call | _Result]).decode
 
@@ -100,6 +118,10 @@ class Link:
         if result.error is not None:
             raise (EngineError if result.is_passing else ModelError)(result.error)
         return result.value
+
+    def tell(self, message: Call) -> None:
+        """A call whose answer nobody waits for."""
+        self._send(next(self._numbers), message)
 
     def _spawn(self, work: Any) -> None:
         task = asyncio.create_task(work)

@@ -6,7 +6,7 @@ Its methods must not overlap. A version is unpublished before it drains, so no r
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from stoker.core.errors import ModelError, StokerError
 from stoker.core.status import EngineInfo
 from stoker.server.metrics.counters import create_counters
 from stoker.server.models.budgets import Budgets
-from stoker.server.models.control import Call, Link, Prepare, Publish, Release
+from stoker.server.models.control import Call, Link, Lose, Prepare, Publish, Release
 from stoker.server.models.engines import EnginePool, EngineProcess
 from stoker.server.models.specs import ModelSpec
 from stoker.server.settings import ServerSettings
@@ -39,18 +39,16 @@ class Entry:
 
 
 class Deployment:
-    def __init__(
-        self, settings: ServerSettings, pool: EnginePool, on_death: Callable[[str], None]
-    ) -> None:
+    def __init__(self, settings: ServerSettings, pool: EnginePool) -> None:
         self.links: list[Link] = []
         self.budgets = Budgets()
         self.serving: dict[str, list[Entry]] = {}
         self.draining: dict[asyncio.Task[None], Entry] = {}
+        self.deaths: asyncio.Queue[EngineProcess] = asyncio.Queue()  # Of engines that had loaded.
         self.is_starting = True
         self.is_ready = False
         self._settings = settings
         self._pool = pool
-        self._on_death = on_death
         self._ids = itertools.count()
         self._counters: dict[tuple[str, int], Path] = {}
 
@@ -80,9 +78,29 @@ class Deployment:
         self.serving[name] = staying + await self._start_all(coming)
         await self.publish()
         for entry in leaving:
-            task = asyncio.create_task(self._retire(entry))
-            self.draining[task] = entry
-            task.add_done_callback(self.draining.pop)
+            self._drain(entry)
+
+    def entries_on(self, engine: EngineProcess) -> list[Entry]:
+        return [each for each in itertools.chain(*self.serving.values()) if engine in each.engines]
+
+    async def revive(self, entry: Entry) -> None:
+        """Starts engines in place of those that have died. The others go on serving."""
+        (fresh,) = await self._start_all([entry.spec])
+        entries = self.serving[entry.spec.name]
+        entries[entries.index(entry)] = fresh
+        await self.publish()
+        self._drain(entry)
+
+    def _on_death(self, engine: EngineProcess) -> None:
+        engine.key = "dead"  # So that it is neither reused nor taken for one started ahead.
+        for link in self.links:
+            link.tell(Lose(engine.id, engine.death.result()))
+        self.deaths.put_nowait(engine)
+
+    def _drain(self, entry: Entry) -> None:
+        task = asyncio.create_task(self._retire(entry))
+        self.draining[task] = entry
+        task.add_done_callback(self.draining.pop)
 
     async def _replace_in_turn(
         self, name: str, staying: list[Entry], leaving: list[Entry], coming: list[ModelSpec]

@@ -24,14 +24,14 @@ class EngineProcess:
     key: object = None  # A reload with the same key keeps the process.
     num_users: int = 0
 
-    def watch(self, on_death: Callable[[str], None]) -> None:
+    def watch(self, on_death: Callable[["EngineProcess"], None]) -> None:
         """Reports an exit that nobody asked for. Afterwards, `death` holds the same message."""
         self.death: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
         def report(status: int) -> None:
             self.death.set_result(f"The engine's process {describe_exit(status)}.")
             if self.num_users and self.info:
-                on_death(self.death.result())
+                on_death(self)
 
         on_exit(self.child, report)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from stoker.core.errors import ModelError
+from stoker.core.lora import LoRARequest
 from stoker.core.status import EngineInfo
 from stoker.protocols.triton.pipeline import Pipeline
 from stoker.protocols.triton.steps import Hook, Postprocessor, Preprocessor
@@ -32,6 +33,10 @@ class LoadedModel:
     num_users: int = 0
     is_idle: asyncio.Event = field(default_factory=asyncio.Event)
 
+    @property
+    def working_replicas(self) -> list[Replica]:
+        return [replica for replica in self.replicas if not replica.client.failure.done()]
+
     def set_text(self, text: ModelText) -> None:
         """An engine's model needs steps of its own if it takes or gives text."""
         self.text, spec = text, self.spec
@@ -53,8 +58,9 @@ class LoadedModel:
 class Route:
     """The model that was asked for, and then its steps."""
 
-    def __init__(self, chain: list[LoadedModel]) -> None:
+    def __init__(self, chain: list[LoadedModel], adapter: LoRARequest | None = None) -> None:
         self.chain = chain
+        self.adapter = adapter
         self.model = chain[0]
         self.engine = next((each for each in chain if each.spec.kind == "engine"), None)
         spec, behaviour = self.model.spec, self.model.spec.behaviour
@@ -67,8 +73,11 @@ class Route:
                     excludes_input=own.excludes_input,
                     max_beam_width=own.max_beam_width,
                 )
+        signature = spec.signature
+        if adapter:
+            signature = msgspec.structs.replace(signature, model=adapter.lora_name)
         self.pipeline = Pipeline(
-            spec.signature,
+            signature,
             spec.version,
             behaviour,
             spec.kind == "ensemble",

@@ -2,12 +2,15 @@
 
 import asyncio
 import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from time import monotonic
 from typing import Any
 
 from stoker.core.checks import quoted
 from stoker.core.errors import EngineError, ModelError, StokerError
 from stoker.protocols.job import Json
-from stoker.server.models.control import Call, Index, Load, Stop, Unload
+from stoker.server.models.control import AdaptersInUse, Call, Index, Load, SetAdapters, Stop, Unload
 from stoker.server.models.deployment import Deployment
 from stoker.server.models.specs import ModelSpec, Source
 from stoker.server.settings import RepositoryOptions
@@ -15,6 +18,7 @@ from stoker.server.settings import RepositoryOptions
 logger = logging.getLogger(__name__)
 
 _SETTLING_SECONDS = 1.0
+_RESTART_WINDOW_SECONDS = 600
 
 _Reading = list[ModelSpec] | StokerError
 
@@ -33,7 +37,7 @@ class Registry:
         self._failed_engines: set[str] = set()  # Too slow to try again unless they change.
         self._unloaded: dict[str, list[int]] = {}
 
-    async def start(self) -> None:
+    async def start(self, finish_loading: Callable[[], Awaitable[None]]) -> None:
         """Raises `StokerError` if the server should not go on."""
         options = self._options
         async with self._lock:
@@ -44,6 +48,7 @@ class Registry:
                 self._stamps = await asyncio.to_thread(self._read_stamps)
             self._required = set(names)
             await self._load(names, stops_at_error=options.exits_on_error)
+            await finish_loading()
             self._deployment.is_starting = False
             await self._publish_readiness()
 
@@ -59,10 +64,31 @@ class Registry:
             except StokerError as error:  # A folder that cannot be read must not unload anything.
                 logger.error("%s", error)
 
+    async def restart_engines(self, max_restarts: int, is_leaving: Callable[[], bool]) -> None:
+        """Runs for ever, or raises `EngineError` once engines have died too often."""
+        times: deque[float] = deque()
+        while True:
+            engine = await self._deployment.deaths.get()
+            cause = engine.death.result()
+            async with self._lock:
+                while not is_leaving() and (entries := self._deployment.entries_on(engine)):
+                    while times and times[0] < monotonic() - _RESTART_WINDOW_SECONDS:
+                        times.popleft()
+                    if len(times) >= max_restarts:
+                        limit = f" --max-restarts allows {max_restarts} in ten minutes."
+                        raise EngineError(cause + limit)
+                    times.append(monotonic())
+                    logger.error("%s Starting it again.", cause)
+                    try:
+                        await self._deployment.revive(entries[0])
+                        logger.info("The engine is running again.")
+                    except ModelError as error:
+                        cause = f"The engine could not be restarted. {error}"
+
     async def handle(self, call: Call) -> Any:
         if isinstance(call, Index):
             return self._index(await asyncio.to_thread(self._source.names))
-        if isinstance(call, Stop):
+        if isinstance(call, Stop | SetAdapters | AdaptersInUse):
             return await self._deployment.broadcast(call)
         if self._options.control_mode != "explicit":
             raise EngineError(

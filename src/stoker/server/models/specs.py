@@ -22,6 +22,7 @@ class QueuePolicy(Struct, frozen=True, kw_only=True):
     max_size: int = 0  # 0 is unlimited, here and in the next.
     timeout_seconds: float = 0.0
     allows_shorter_timeout: bool = False
+    default_priority_level: int = 0  # Triton's, where 1 is the highest. 0 is below them all.
 
 
 class HookSource(Struct, frozen=True):
@@ -45,6 +46,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     weight_bytes: int = 0  # On disk.
     batching: Batching = Batching()
     queue: QueuePolicy = QueuePolicy()
+    task_folders: dict[str, str] = {}  # Adapters, by Triton's task id.
     notes: list[tuple[int, str]] = []  # To log at load, with their levels.
 
 

@@ -10,39 +10,15 @@ from typing import Self
 
 from stoker.api.client import EngineClient, TextStream
 from stoker.api.generation import Generation
-from stoker.core.errors import EngineError
 from stoker.core.status import EngineInfo
+from stoker.protocols.refusals import QueueError
+from stoker.server.access.caller import Caller
+from stoker.server.access.quotas import Quotas
 from stoker.server.metrics import counters as columns
 from stoker.server.models.loaded import LoadedModel, Route
+from stoker.server.models.queues import Deadlines
 from stoker.server.models.replica import key_of
-
-TIMEOUT_MESSAGE = "Request timeout expired before the request left the queue."
-
-
-class QueueError(EngineError):
-    """The queue is full, or a request has been in it for too long."""
-
-
-def check_queue(model: LoadedModel) -> None:
-    """Requests that have a free slot waiting for them do not count as queued."""
-    if not (limit := model.spec.queue.max_size):
-        return
-    infos = [replica.client.info for replica in model.replicas]
-    num_slots = sum(info.capacity.max_batch_size for info in infos if info)
-    counters = model.counters
-    num_queued = max(
-        counters.total(columns.HELD),
-        counters.total(columns.OPEN) - num_slots if num_slots else 0,
-        sum(replica.stats.num_waiting for replica in model.replicas),
-    )
-    if num_queued >= limit:
-        raise QueueError(f"Exceeds maximum queue size ({limit}). Try again later.")
-
-
-def queue_deadline(model: LoadedModel, arrival: float, asked_seconds: float) -> float | None:
-    policy = model.spec.queue
-    limits = (policy.timeout_seconds, asked_seconds if policy.allows_shorter_timeout else 0)
-    return min((arrival + seconds for seconds in limits if seconds > 0), default=None)
+from stoker.server.recorder import Recorder, Timeline
 
 
 def count_failure(route: Route, error: BaseException, arrival: float) -> None:
@@ -64,24 +40,36 @@ def _add_failure(model: LoadedModel, reason: str, seconds: float) -> None:
 class Ticket:
     """A context manager. Its models stay loaded until its generations have ended."""
 
-    def __init__(self, route: Route, arrival: float, deadline: float | None) -> None:
+    def __init__(
+        self,
+        route: Route,
+        caller: Caller,
+        arrival: float,
+        deadlines: Deadlines,
+        quotas: Quotas,
+        recorder: Recorder,
+    ) -> None:
         self.route = route
+        self.caller = caller
         self.batch_size = 1
         self.output_seconds = 0.0
         self._arrival = arrival
-        self._deadline = deadline
+        self._deadlines, self._quotas, self._recorder = deadlines, quotas, recorder
         self._admission = self._submission = perf_counter()
         self._start: float | None = None
         self._streams: Sequence[TextStream] = ()
         self._prompts: dict[int, Sequence[Generation]] = {}
         self._num_open = 0
         self._timer: asyncio.TimerHandle | None = None
+        self._end_timer: asyncio.TimerHandle | None = None
         self._has_timed_out = False
         self._is_pending = False
         for model in route.chain:
             model.num_users += 1
         if route.engine:
-            self._replica = min(route.engine.replicas, key=lambda each: each.client.num_open)
+            self._replica = min(
+                route.engine.working_replicas, key=lambda each: each.client.num_open
+            )
             route.engine.counters.add(columns.OPEN)
 
     @property
@@ -92,6 +80,18 @@ class Ticket:
     def info(self) -> EngineInfo:
         assert self.client.info is not None
         return self.client.info
+
+    @property
+    def has_started(self) -> bool:
+        return self._start is not None
+
+    def adapter_names(self) -> set[str]:
+        wanted = (each[0].params.lora_request for each in self._prompts.values())
+        return {each.lora_name for each in wanted if each}
+
+    def timeline(self) -> Timeline:
+        """Once every generation has ended."""
+        return Timeline.of(list(self._prompts.values()), self._arrival, self._start)
 
     def start_time(self) -> float:
         return self._start or self._submission
@@ -106,9 +106,10 @@ class Ticket:
         )
         self._replica.followers.update(dict.fromkeys(self._prompts, self))
         self._set_pending(True)
-        if self._deadline is not None:
-            delay = self._deadline - self._submission
-            self._timer = asyncio.get_running_loop().call_later(delay, self._time_out)
+        self._timer, self._end_timer = map(self._set_timer, self._deadlines)
+        if self.caller.tenant.tokens_per_minute:
+            num_tokens = sum(len(each[0].request.prompt_ids) for each in self._prompts.values())
+            self._quotas.charge(self.caller.tenant, num_tokens)
 
     def cancel(self) -> None:
         for stream in self._streams:
@@ -123,7 +124,11 @@ class Ticket:
         self._num_open -= 1
         if not self._num_open:
             self._set_pending(False)
-            self._count_generations(list(chain(*self._prompts.values())))
+            generations = list(chain(*self._prompts.values()))
+            self._count_generations(generations)
+            self._quotas.charge(self.caller.tenant, sum(len(g.token_ids) for g in generations))
+            if self._recorder.is_on:
+                self._recorder.record(self.caller, self.route, self.timeline())
             self._release()
 
     def __enter__(self) -> Self:
@@ -154,13 +159,22 @@ class Ticket:
         if self._timer and not is_pending:
             self._timer.cancel()
 
-    def _time_out(self) -> None:
+    def _set_timer(self, deadline: float | None) -> asyncio.TimerHandle | None:
+        if deadline is None:
+            return None
+        delay = deadline - self._submission
+        return asyncio.get_running_loop().call_later(delay, self._time_out, deadline)
+
+    def _time_out(self, deadline: float) -> None:
         self._has_timed_out = True
         for generation in chain(*self._prompts.values()):
-            generation.error = QueueError(TIMEOUT_MESSAGE)
+            generation.error = self._deadlines.error_at(deadline)
         self.cancel()
 
     def _release(self) -> None:
+        self._quotas.leave(self.caller.tenant)
+        if self._end_timer:
+            self._end_timer.cancel()
         if self.route.engine:
             self.route.engine.counters.add(columns.OPEN, -1)
         for model in self.route.chain:

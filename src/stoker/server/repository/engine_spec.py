@@ -15,7 +15,7 @@ from stoker.engine.wire import Batching
 from stoker.protocols.job import Json
 from stoker.server.models.budgets import gpu_of, total_and_free_bytes
 from stoker.server.models.specs import QueuePolicy
-from stoker.server.repository import weights
+from stoker.server.repository import features, weights
 from stoker.server.repository.model_yaml import apply_arguments
 from stoker.server.repository.parameters import Notes, Parameters, read_budget, read_count
 from stoker.server.repository.placement import choose_devices
@@ -31,21 +31,16 @@ def read_engines(
     version_folder: Path,
     defaults: EngineConfig,
     paired_tokenizer: Callable[[], str | None],
+    paired_draft: str | None,
     notes: Notes,
 ) -> dict[str, Any]:
     """The fields of a `ModelSpec` that concern its engines. `arguments` are model.yaml's."""
     locate = partial(weights.locate, folder=version_folder.parent)
-    named = parameters.text("gpt_model_path", "engine_dir")
-    if "model" in arguments:
-        model = weights.locate(arguments["model"], version_folder)
-        weights.refuse_nvidia_engines(Path(model).expanduser())
-        if named:
-            notes.append((logging.INFO, "model.yaml names a model, so gpt_model_path is not used."))
-    else:
-        model = weights.choose_model(version_folder, named and locate(named), notes)
-    engine = apply_arguments(
-        _apply_cache(defaults, parameters), arguments | {"model": model}, notes
-    )
+    model = find_weights(parameters, arguments, version_folder, notes)
+    engine = _apply_cache(defaults, parameters)
+    engine = features.apply_speculation(engine, parameters, paired_draft, locate, notes)
+    engine, task_folder = features.apply_lora(engine, parameters, locate, notes)
+    engine = apply_arguments(engine, arguments | {"model": model}, notes)
     open_engine(model, engine.verify_key)  # Before any process reads its templates.
     folder = resolve_model(model, engine.revision, weights=False)
     engine = _apply_window(engine, parameters, folder, notes)
@@ -66,10 +61,25 @@ def read_engines(
     return {
         "replicas": [_apply_budget(replace(engine, device=each), budget) for each in devices],
         "text": text,
+        "task_folders": features.read_tasks(task_folder, engine),
         "files_stamp": weights.stamp_of(text.model_folder, text.tokenizer_folder),
         "weight_bytes": weights.weight_bytes(folder),
         **_read_queue(config, parameters, notes),
     }
+
+
+def find_weights(
+    parameters: Parameters, arguments: Json, version_folder: Path, notes: Notes
+) -> str:
+    named = parameters.text("gpt_model_path", "engine_dir")
+    if "model" not in arguments:
+        path = named and weights.locate(named, version_folder.parent)
+        return weights.choose_model(version_folder, path, notes)
+    model = weights.locate(arguments["model"], version_folder)
+    weights.refuse_nvidia_engines(Path(model).expanduser())
+    if named:
+        notes.append((logging.INFO, "model.yaml names a model, so gpt_model_path is not used."))
+    return model
 
 
 def _apply_cache(engine: EngineConfig, parameters: Parameters) -> EngineConfig:
@@ -135,8 +145,8 @@ def _read_queue(config: Json, parameters: Parameters, notes: Notes) -> dict[str,
         notes.append(
             (logging.WARNING, "With timeout_action DELAY, late requests keep their place.")
         )
-    if batching.get("priority_levels", 0) > 1:
-        notes.append((logging.WARNING, "Ignoring priority_levels: requests start in order."))
+    if batching.get("priority_queue_policy"):
+        notes.append((logging.WARNING, "Ignoring priority_queue_policy: levels share one policy."))
     batch_size = min(batching.get("preferred_batch_size") or [config["max_batch_size"]])
     return {
         "batching": Batching(delay_us / 1e6, batch_size) if delay_us else Batching(),
@@ -144,5 +154,6 @@ def _read_queue(config: Json, parameters: Parameters, notes: Notes) -> dict[str,
             max_size=setting("max_queue_size", policy),
             timeout_seconds=timeout_us / 1e6 if rejects else 0,
             allows_shorter_timeout=rejects and policy.get("allow_timeout_override", False),
+            default_priority_level=batching.get("default_priority_level", 0),
         ),
     }

@@ -19,14 +19,21 @@ from stoker.protocols.job import Json
 from stoker.protocols.triton.pipeline import Behaviour
 from stoker.server.models.specs import Kind, ModelSpec, Step
 from stoker.server.repository import model_folder, pbtxt, signatures, weights
-from stoker.server.repository.engine_spec import read_engines
+from stoker.server.repository.engine_spec import find_weights, read_engines
 from stoker.server.repository.model_folder import CONFIG_NAME
 from stoker.server.repository.model_yaml import read_model_yaml
 from stoker.server.repository.parameters import Notes, Parameters, note_no_effect, set_parameters
 from stoker.server.settings import RepositoryOptions
 from stoker.text.model_text import TextSource
 
-_PATH_PARAMETERS = ("gpt_model_path", "engine_dir", "tokenizer_dir")
+_PATH_PARAMETERS = (
+    "gpt_model_path",
+    "engine_dir",
+    "tokenizer_dir",
+    "draft_model_path",
+    "lora_prefetch_dir",
+)
+_DRAFT = "tensorrt_llm_draft_model_name"
 
 _check = Checks(lambda message, _name: ModelError(f"In triton_config: {message}"))
 
@@ -35,6 +42,7 @@ class Repository:
     def __init__(self, options: RepositoryOptions, defaults: EngineConfig) -> None:
         self._roots = [Path(os.path.abspath(os.path.expanduser(each))) for each in options.folders]
         self._allows_hooks = options.allows_hooks
+        self._drafts = options.drafts
         self._defaults = defaults
         for given, root in zip(options.folders, self._roots, strict=True):
             if "://" in given:
@@ -44,7 +52,11 @@ class Repository:
                     f"{given} is one model. --model-repository takes a folder of models, each with "
                     f"a {CONFIG_NAME}, as `stoker repository init` writes."
                 )
-        self._folders()
+        for name in {*self._drafts, *self._drafts.values()} - self._folders().keys():
+            raise ConfigError(
+                f"--target-model and --draft-model name the repository's models. "
+                f"It has no {quoted(name)}."
+            )
 
     def names(self) -> list[str]:
         return list(self._folders())
@@ -113,8 +125,9 @@ class Repository:
             arguments = read_model_yaml(folder)
             config = _with_triton_config(config, arguments.get("triton_config", {}), notes)
             paired = partial(self._paired_tokenizer, config["name"])
+            draft = self._paired_draft(config["name"])
             fields = read_engines(
-                config, parameters, arguments, folder, self._defaults, paired, notes
+                config, parameters, arguments, folder, self._defaults, paired, draft, notes
             )
         elif kind == "ensemble":
             fields["steps"], mapped_roles = signatures.read_ensemble(config, self._kind_of)
@@ -153,7 +166,37 @@ class Repository:
         for name, kind in wanted.items():
             if self._kind_of(name) != kind:
                 raise ModelError(f"It depends on {quoted(name)}, which is another kind of model.")
+        if draft := parameters.text(_DRAFT):
+            if self._kind_of(draft) != "engine" or draft == engine:
+                raise ModelError(f"{_DRAFT} must name another engine, not {quoted(draft)}.")
+            if self._draft_names(engine) != {draft}:
+                raise ModelError(f"{_DRAFT} must be in the config on disk, which its engine reads.")
         return list(map(Step, wanted))
+
+    def _draft_names(self, name: str) -> set[str]:
+        drafts = {self._drafts[name]} if name in self._drafts else set()
+        for other in self.names():
+            with contextlib.suppress(ModelError):
+                values = set_parameters(self._config(other)[1])
+                if (
+                    _DRAFT in values
+                    and values.get("tensorrt_llm_model_name", "tensorrt_llm") == name
+                ):
+                    drafts.add(values[_DRAFT])
+        if len(drafts) > 1:
+            raise ModelError(f"{quoted(name)} can have one draft model, not {sorted(drafts)}.")
+        return drafts
+
+    def _paired_draft(self, name: str) -> str | None:
+        """The target's own engine runs the draft, so it loads the draft's weights itself."""
+        for draft in self._draft_names(name):
+            try:
+                folder, config = self._config(draft)
+                latest = folder / str(model_folder.choose_versions(config, folder)[-1])
+                return find_weights(Parameters(config), read_model_yaml(latest), latest, [])
+            except ModelError as error:
+                raise ModelError(f"Its draft model is {quoted(draft)}: {error}") from None
+        return None
 
     def _paired_tokenizer(self, name: str) -> str | None:
         """An engine's folder seldom has a tokenizer, but the preprocessing before it does."""

@@ -6,7 +6,7 @@ from typing import Any
 from stoker.core.config import EngineConfig
 from stoker.protocols.triton.pipeline import Behaviour
 from stoker.protocols.triton.stock import stock_configs
-from stoker.server.models.specs import Kind, ModelSpec, Step
+from stoker.server.models.specs import Kind, ModelSpec, QueuePolicy, Step
 from stoker.server.repository.signatures import read_signature
 from stoker.server.repository.weights import refuse_nvidia_engines
 from stoker.text.chat_template import read_custom_template
@@ -43,6 +43,7 @@ class LoneModel:
         fields: dict[str, Any] = {"text": self._text}
         if kind == "engine":
             fields["replicas"] = [self._config]
+            fields["queue"] = QueuePolicy(allows_shorter_timeout=True)
         elif kind in ("ensemble", "bls"):
             fields = {"steps": list(map(Step, list(_KINDS)[:3]))}
         # With no config to say which a team's clients expect, both streams and `infer` work.

@@ -28,8 +28,6 @@ _NO_EFFECT = frozenset(
         *("cancellation_check_period_ms", "stats_check_period_ms"),
         *("iter_stats_max_iterations", "request_stats_max_iterations"),
         *("kv_cache_host_memory_bytes", "kv_cache_onboard_blocks", "cross_kv_cache_fraction"),
-        *("lora_cache_optimal_adapter_size", "lora_cache_max_adapter_size"),
-        *("lora_cache_gpu_memory_fraction", "lora_cache_host_memory_bytes"),
         *("guided_decoding_backend", "xgrammar_tokenizer_info_path"),
         *("speculative_decoding_fast_logits", "sink_token_length", "max_num_images"),
         *("gpt_model_path", "hf_model_path", "tokenizer_dir"),  # Where a model has no use for them.
@@ -37,14 +35,6 @@ _NO_EFFECT = frozenset(
 )
 # What each would need, and the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[str, tuple[str, ...]]] = {
-    "decoding_mode": ("speculation", ("auto", "top_k", "top_p", "top_k_top_p", "beam_search")),
-    **dict.fromkeys(("medusa_choices", "eagle_choices"), ("speculation", ())),
-    **{
-        f"lookahead_{size}_size": ("speculation", ())
-        for size in ("window", "ngram", "verification_set")
-    },
-    "tensorrt_llm_draft_model_name": ("a draft model", ()),
-    "lora_prefetch_dir": ("LoRA", ()),
     "encoder_model_path": ("an encoder", ()),
     **dict.fromkeys(("multimodal_model_path", "visual_model_path"), ("images", ())),
     "multimodal_encoders_name": ("images", ()),

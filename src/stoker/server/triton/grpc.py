@@ -22,8 +22,10 @@ from stoker.protocols.triton.errors import (
 )
 from stoker.protocols.triton.inference import Send
 from stoker.protocols.triton.tensors import Output
+from stoker.server.access.caller import Caller
+from stoker.server.access.keys import Keys
+from stoker.server.access.restrictions import check_access
 from stoker.server.activity import Activity
-from stoker.server.restrictions import check_access
 from stoker.server.settings import ServerOptions, Tls
 from stoker.server.triton.service import Mode, Service
 
@@ -31,14 +33,16 @@ logger = logging.getLogger(__name__)
 
 _SERVICE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _MAX_DETAILS_LENGTH = 2000  # Clients drop a status whose trailer is too long.
+_MAX_REQUESTS_IN_STREAM = 8192  # Then it is not read, so a client that never reads is bounded.
 
-_Answer = Callable[[Any], Awaitable[Json | bytes]]
+_Answer = Callable[[Any], Awaitable[Json]]
 
 
 class GrpcServer:
     def __init__(self, service: Service, options: ServerOptions, activity: Activity) -> None:
         self._service = service
         self._options = options
+        self._keys = Keys(options.access)
         self._activity = activity
 
     async def start(self, target: str) -> None:
@@ -52,6 +56,9 @@ class GrpcServer:
             ]
         )
         handlers = {name: self._unary(name, *how) for name, how in self._calls().items()}
+        handlers["ModelInfer"] = grpc.unary_unary_rpc_method_handler(
+            self._infer, service_pb2.ModelInferRequest.FromString
+        )
         handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(
             self._stream, service_pb2.ModelInferRequest.FromString
         )
@@ -102,7 +109,7 @@ class GrpcServer:
             return {}
 
         calls: dict[str, tuple[str, _Answer]] = {
-            "ServerLive": ("health", at_once(lambda _: {"live": True})),
+            "ServerLive": ("health", at_once(lambda _: {"live": service.is_live()})),
             "ServerReady": ("health", at_once(lambda _: {"ready": service.is_ready()})),
             "ModelReady": (
                 "health",
@@ -115,7 +122,6 @@ class GrpcServer:
                 "statistics",
                 lambda c: service.model_statistics(c.name, c.version),
             ),
-            "ModelInfer": ("inference", self._infer),
             "RepositoryIndex": ("model-repository", index),
             "RepositoryModelLoad": ("model-repository", load),
             "RepositoryModelUnload": ("model-repository", unload),
@@ -134,8 +140,6 @@ class GrpcServer:
                 self._check_access(api, context)
                 with self._activity:
                     reply = await answer(call)
-                if isinstance(reply, bytes):
-                    return reply
                 return json_format.ParseDict(reply, reply_type()).SerializeToString()
             except Exception as error:
                 return await _abort(context, error)
@@ -143,7 +147,7 @@ class GrpcServer:
         read = getattr(service_pb2, method.input_type.name).FromString
         return grpc.unary_unary_rpc_method_handler(handle, read)
 
-    async def _infer(self, call: Any) -> bytes:
+    async def _infer(self, call: Any, context: Any) -> bytes:
         replies = []
 
         def open_reply(head: Json, headers: dict[str, str]) -> Send:
@@ -152,33 +156,44 @@ class GrpcServer:
 
             return keep
 
-        route = await self._service.route(call.model_name, call.model_version)
-        request = grpc_codec.read_request(call)
-        await self._service.infer(route, call.model_version, request, Mode.INFER, open_reply)
+        try:
+            caller, version = self._check_access("inference", context), call.model_version
+            with self._activity:
+                route = await self._service.route(call.model_name, version)
+                request = grpc_codec.read_request(call)
+                await self._service.infer(route, caller, version, request, Mode.INFER, open_reply)
+        except Exception as error:
+            return await _abort(context, error)
         return replies[0]
 
     async def _stream(self, calls: AsyncIterator[Any], context: Any) -> None:
-        stream = _Stream(self._service, self._activity, context)
+        room = asyncio.Semaphore(_MAX_REQUESTS_IN_STREAM)
         try:
-            self._check_access("inference", context)
+            caller = self._check_access("inference", context)
+            stream = _Stream(self._service, self._activity, context, caller)
             async with asyncio.TaskGroup() as requests:
                 async for call in calls:
-                    requests.create_task(stream.answer(call))
+                    await room.acquire()
+                    task = requests.create_task(stream.answer(call))
+                    task.add_done_callback(lambda _: room.release())
         except ExceptionGroup as failures:
             if not context.done():
                 await _abort(context, failures.exceptions[0])
         except StokerError as error:
             await _abort(context, error)
 
-    def _check_access(self, api: str, context: Any) -> None:
-        if restrictions := self._options.grpc_restrictions:
-            check_access(restrictions, api, dict(context.invocation_metadata()))
+    def _check_access(self, api: str, context: Any) -> Caller:
+        metadata = dict(context.invocation_metadata())
+        tenant = self._keys.identify(api, metadata)
+        check_access(self._options.grpc_restrictions, api, metadata)
+        return Caller.of(tenant, metadata)
 
 
 class _Stream:
     """Many requests may share it. One that fails does not end it, unless the client asked."""
 
-    def __init__(self, service: Service, activity: Activity, context: Any) -> None:
+    def __init__(self, service: Service, activity: Activity, context: Any, caller: Caller) -> None:
+        self._caller = caller
         self._service = service
         self._activity = activity
         self._context = context
@@ -204,7 +219,7 @@ class _Stream:
                     before, self._last_in_order = self._last_in_order, asyncio.current_task()
                 request = grpc_codec.read_request(call)
                 await self._service.infer(
-                    route, call.model_version, request, Mode.STREAM, open_reply
+                    route, self._caller, call.model_version, request, Mode.STREAM, open_reply
                 )
         except Exception as error:
             if self._ends_on_error or self._context.done():

@@ -15,6 +15,7 @@ from stoker.protocols.triton import http_codec
 from stoker.protocols.triton.errors import no_settings, no_shared_memory
 from stoker.protocols.triton.inference import Send
 from stoker.protocols.triton.tensors import Output
+from stoker.server.gate import caller_of
 from stoker.server.streaming import EVENT_HEADERS
 from stoker.server.triton.service import Mode, Service
 
@@ -57,7 +58,7 @@ class TritonRoutes:
         return [(api, web.route(method, path, handler)) for api, method, path, handler in rows]
 
     async def _live(self, request: web.Request) -> web.Response:
-        return web.Response(text="")
+        return web.Response(text="", status=200 if self._service.is_live() else 400)
 
     async def _ready(self, request: web.Request) -> web.Response:
         return web.Response(text="", status=200 if self._service.is_ready() else 400)
@@ -91,7 +92,7 @@ class TritonRoutes:
         json_size = request.headers.get(http_codec.JSON_SIZE_HEADER)
         call, choice = http_codec.read_infer(body, json_size, name)
         reply = _WholeReply()
-        await self._service.infer(route, version, call, Mode.INFER, reply.open)
+        await self._service.infer(route, caller_of(request), version, call, Mode.INFER, reply.open)
         data, size = http_codec.write_infer(reply.head, reply.outputs, choice)
         if size is None:
             return web.Response(body=data, content_type="application/json", headers=reply.headers)
@@ -123,7 +124,7 @@ class TritonRoutes:
         body, (name, version) = await self._body(request), _model_of(request)
         route = await self._service.route(name, version)
         call = http_codec.read_generate(body, route.pipeline.signature)
-        await self._service.infer(route, version, call, mode, reply.open)
+        await self._service.infer(route, caller_of(request), version, call, mode, reply.open)
 
     async def _body(self, request: web.Request) -> bytes:
         return await request.clone(client_max_size=self._max_input_bytes).read()

@@ -11,6 +11,7 @@ import stoker
 from stoker.core.checks import Checks, quoted
 from stoker.core.errors import RequestError, StokerError
 from stoker.protocols.job import Json, UnknownModelError
+from stoker.protocols.terms import MAX_PRIORITY
 from stoker.protocols.triton.errors import UnsupportedError
 from stoker.protocols.triton.inference import Inference, Send, run_step
 from stoker.protocols.triton.prompts import GUIDE, read_prompts
@@ -18,6 +19,9 @@ from stoker.protocols.triton.responses import Facts
 from stoker.protocols.triton.signature import Declared, Row
 from stoker.protocols.triton.tensors import InferRequest
 from stoker.protocols.unused_fields import UnusedFields
+from stoker.server.access.caller import Caller, request_id_from
+from stoker.server.access.quotas import sender_for
+from stoker.server.adapters.tasks import task_adapter
 from stoker.server.encoding import compute
 from stoker.server.metrics.requests import statistics
 from stoker.server.models.control import Index, Load, Stop, Unload
@@ -30,9 +34,11 @@ _EXTENSIONS = (
     *("model_configuration", "binary_tensor_data", "parameters", "statistics"),
 )
 # Clients send these with every request, as zero or false.
-_IDLE_PARAMETERS = ("timeout", "priority", "sequence_id", "sequence_start", "sequence_end")
+_IDLE_PARAMETERS = ("timeout", "sequence_id", "sequence_start", "sequence_end")
 # The last data is itself marked as final, so there is never an empty response to enable.
-_MET_PARAMETERS = ("triton_enable_empty_final_response",)
+_MET_PARAMETERS = ("triton_enable_empty_final_response", "priority")
+# The engine chooses each draft's length, and the output is always the target's own.
+_IDLE_INPUTS = ("num_draft_tokens", "use_draft_logits")
 
 _check = Checks(RequestError)
 
@@ -62,15 +68,18 @@ class Service:
         self._unused_fields = unused_fields
 
     def is_ready(self) -> bool:
-        directory = self._directory
-        return directory.is_ready and not (directory.is_starting or directory.failure.done())
+        return self._directory.is_ready
+
+    def is_live(self) -> bool:
+        return self._directory.why_not_live() is None
 
     def is_model_ready(self, name: str, version: str) -> bool:
         try:
-            self._directory.find(name, read_version(name, version))
+            engine = self._directory.find(name, read_version(name, version)).engine
         except StokerError:
             return False
-        return not self._directory.failure.done()
+        is_down = engine and engine.replicas and not engine.working_replicas
+        return not (is_down or self._directory.failure.done())
 
     def server_metadata(self) -> Json:
         return {"name": "stoker", "version": stoker.__version__, "extensions": _EXTENSIONS}
@@ -81,7 +90,7 @@ class Service:
 
     async def model_metadata(self, name: str, version: str) -> Json:
         spec = (await self.route(name, version)).model.spec
-        versions = [spec.version] if version else sorted(self._directory.published[name])
+        versions = [spec.version] if version else sorted(self._directory.published[spec.name])
         signature = spec.signature
 
         def describe(tensors: dict[str, Declared]) -> list[Json]:
@@ -108,7 +117,8 @@ class Service:
         models = self._directory.every_model()
         if name:
             asked = self._directory.find(name, read_version(name, version)).model
-            models = [asked] if version else list(self._directory.published[name].values())
+            versions = self._directory.published[asked.spec.name]
+            models = [asked] if version else list(versions.values())
         return {"model_stats": list(map(statistics, models))}
 
     async def index(self, *, only_ready: bool) -> list[Json]:
@@ -131,28 +141,37 @@ class Service:
         await self._directory.supervisor.call(Unload(name, with_steps))
 
     async def infer(
-        self, route: Route, version: str, request: InferRequest, mode: Mode, open_reply: OpenReply
+        self,
+        route: Route,
+        caller: Caller,
+        version: str,
+        request: InferRequest,
+        mode: Mode,
+        open_reply: OpenReply,
     ) -> None:
         """`route` is what the name meant on arrival. A swap of versions may change that."""
-        arrival, name = perf_counter(), route.model.spec.name
+        arrival, name = perf_counter(), route.pipeline.signature.model
+        if request.id:
+            caller = caller._replace(request_id=request_id_from(request.id))
         try:
             rows, wanted = _read(route, request, mode)
             timeout_seconds, headers = self._read_parameters(route, request, rows)
+            priority = _read_priority(route, request)
         except RequestError as error:
             count_failure(route, error, arrival)
             raise
         if any(row.scalar("stop") for row in rows):
             if not request.id:
                 raise RequestError("A request id must be provided for request cancellation")
-            await self._directory.supervisor.call(Stop(name, request.id))
+            await self._directory.supervisor.call(Stop(name, request.id, caller.tenant.name))
             return await open_reply(route.pipeline.response_head(request), headers)([], True)
 
         def find() -> Route:
             return self._directory.find(name, read_version(name, version))
 
         with (
-            self._stoppable(name, request.id) as stopped,
-            await self._directory.admit(find, arrival, timeout_seconds) as ticket,
+            self._stoppable((name, request.id, caller.tenant.name)) as stopped,
+            await self._directory.admit(find, caller, arrival, timeout_seconds) as ticket,
         ):
             if ticket.route.model is not route.model:
                 rows, wanted = _read(ticket.route, request, mode)
@@ -163,7 +182,7 @@ class Service:
             if ticket.route.engine is None:
                 outputs = await compute(lambda: run_step(pipeline, rows, wanted), size_bytes)
                 return await send(outputs, True)
-            inference = await _submit(ticket, rows, arrival, size_bytes)
+            inference = await self._submit(ticket, rows, arrival, priority, size_bytes)
             stopped.add_done_callback(lambda _: ticket.cancel())
             is_whole = mode is not Mode.STREAM or not pipeline.behaviour.is_decoupled
             facts = Facts(ticket.info.capacity.page_size, ticket.info.vocab_size, ticket.start_time)
@@ -171,6 +190,19 @@ class Service:
                 await inference.respond(wanted, facts, send, is_whole=is_whole)
             finally:
                 ticket.output_seconds = inference.output_seconds
+
+    async def _submit(
+        self, ticket: Ticket, rows: list[Row], arrival: float, priority: int, size_bytes: int
+    ) -> Inference:
+        pipeline, tenant = ticket.route.pipeline, ticket.caller.tenant
+        adapter_of = partial(task_adapter, self._directory.folder, ticket.route, tenant)
+        read = partial(read_prompts, rows, pipeline, ticket.info, adapter_of)
+        is_slow = any(row.scalar(GUIDE) or row.array("lora_weights") is not None for row in rows)
+        senders = [sender_for(tenant, priority, row.scalar("cache_salt")) for row in rows]
+        prompts = await compute(read, size_bytes, is_slow=is_slow)
+        inference = Inference(pipeline, prompts, ticket.client, arrival, senders)
+        ticket.follow(inference.streams)
+        return inference
 
     def _read_parameters(
         self, route: Route, request: InferRequest, rows: list[Row]
@@ -185,12 +217,13 @@ class Service:
         ]
         if any(row.scalar(f"{GUIDE}_type") and row.words("stop_words") for row in rows):
             unused.append("stop")  # It could only cut a grammar's output short.
+        unused += [name for name in _IDLE_INPUTS if any(row.scalar(name) for row in rows)]
         return timeout_us / 1e6, self._unused_fields.report(unused)
 
     @contextlib.contextmanager
-    def _stoppable(self, model: str, request_id: str) -> Iterator[asyncio.Future[None]]:
+    def _stoppable(self, key: tuple[str, str, str]) -> Iterator[asyncio.Future[None]]:
         stopped: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        table, key = self._directory.stoppable, (model, request_id)
+        table = self._directory.stoppable
         table.setdefault(key, set()).add(stopped)
         try:
             yield stopped
@@ -222,10 +255,8 @@ def _read(route: Route, request: InferRequest, mode: Mode) -> tuple[list[Row], l
     return rows, pipeline.signature.wanted_outputs(request)
 
 
-async def _submit(ticket: Ticket, rows: list[Row], arrival: float, size_bytes: int) -> Inference:
-    pipeline, has_grammar = ticket.route.pipeline, any(row.scalar(GUIDE) for row in rows)
-    read = partial(read_prompts, rows, pipeline, ticket.info)
-    prompts = await compute(read, size_bytes, is_slow=has_grammar)
-    inference = Inference(pipeline, prompts, ticket.client, arrival)
-    ticket.follow(inference.streams)
-    return inference
+def _read_priority(route: Route, request: InferRequest) -> int:
+    """Triton's levels start at 1, the highest, and 0 stands for the model's default."""
+    level = _check.integer("priority", request.parameters.get("priority", 0), 0, 2**64)
+    usual = route.engine.spec.queue.default_priority_level if route.engine else 0
+    return min(level, MAX_PRIORITY) - (usual or MAX_PRIORITY + 1) if level else 0

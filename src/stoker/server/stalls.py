@@ -1,0 +1,27 @@
+"""Drops HTTP clients that have stopped reading. A sweep costs less than timing each write."""
+
+import asyncio
+from time import monotonic
+
+from aiohttp import web
+
+_MAX_SWEEP_SECONDS = 5.0
+
+
+async def drop_stalled_clients(server: web.Server, max_stall_seconds: float) -> None:
+    """Runs for ever. A client has stalled while the bytes that wait for it stay the same."""
+    stalled: dict[asyncio.Transport, tuple[int, float]] = {}
+    while True:
+        await asyncio.sleep(min(max_stall_seconds / 4, _MAX_SWEEP_SECONDS))
+        before, stalled, now = stalled, {}, monotonic()
+        for connection in server.connections:
+            transport = connection.transport
+            if (
+                transport
+                and not transport.is_closing()
+                and (size := transport.get_write_buffer_size())
+            ):
+                last_size, since = before.get(transport, (size, now))
+                stalled[transport] = size, since if size == last_size else now
+                if now - stalled[transport][1] >= max_stall_seconds:
+                    transport.abort()
