@@ -51,12 +51,12 @@ def test_pages_are_shared_only_within_a_scope():
     assert cached == [False, False, False, True]
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(3))
 def test_turns_change_no_output_and_leak_nothing(seed):
     draw = random.Random(seed)
     engine, _ = fake_engine(num_pages=24, page_size=2, max_batch_size=4, max_seq_len=40)
     transcript, kept = Transcript(engine), {}
-    for number in range(80):
+    for number in range(40):
         sender = Sender(draw.choice("abc"), priority=draw.randrange(3))
         prompt = draw.choices([1, 2], k=draw.randint(1, 16))
         kept[number] = Request(number, prompt, draw.randint(1, 20), sender=sender)

@@ -10,9 +10,11 @@ import stoker
 from stoker.cli import bench, build, build_flags, convert, quantize, repository
 from stoker.cli.batch import batch
 from stoker.cli.chat import chat
+from stoker.cli.doctor import doctor
 from stoker.cli.foreign_flags import beside
 from stoker.cli.generate import generate
 from stoker.cli.inspect import inspect
+from stoker.cli.plan import plan
 from stoker.cli.serve import serve
 from stoker.cli.tune import tune
 from stoker.cli.verify import verify
@@ -39,6 +41,8 @@ app.command(**beside(build_flags.FOREIGN_FLAGS))(build.build)
 app.command()(verify)
 app.command()(inspect)
 app.command()(tune)
+app.command()(plan)
+app.command()(doctor)
 app.add_typer(bench.app, name="bench")
 app.add_typer(repository.app, name="repository")
 

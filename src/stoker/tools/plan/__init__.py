@@ -1,0 +1,1 @@
+"""Sizes a deployment from a config alone."""

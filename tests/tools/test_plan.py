@@ -1,0 +1,83 @@
+"""`stoker plan` against what an H100 measured, and `stoker doctor`."""
+
+import json
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from stoker.cli.main import app
+from stoker.tools.plan.shape import read_shape
+
+ROOT = Path(__file__).parents[2]
+LLAMA = ROOT / "benchmarks" / "configs" / "llama-3.1-8b"
+MEASURED = {row["row"]: row for row in json.loads((ROOT / "docs/performance.json").read_text())}
+FP8 = ("--quantization", "fp8", "--kv-cache-dtype", "fp8")
+
+
+def plan(model, *flags):
+    result = CliRunner().invoke(app, ["plan", str(model), "--json", *map(str, flags)])
+    assert result.exit_code == 0, result.exception
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("row", "case", "figure"),
+    [
+        ("fp8-one-user", "one_user", "user_tokens_per_s"),
+        ("fp8-first-token-128", "one_user", "first_token_ms"),
+        ("fp8-128-128", "loaded", "output_tokens_per_s"),
+        ("fp8-256-users", "loaded", "output_tokens_per_s"),
+        # No constant comes from these.
+        ("fp8-1000-1000", "loaded", "output_tokens_per_s"),
+        ("fp8-2048-128", "loaded", "output_tokens_per_s"),
+        ("fp8-one-user-32k", "one_user", "user_tokens_per_s"),
+        ("fp8-first-token-2048", "one_user", "first_token_ms"),
+        ("bf16-128-128", "loaded", "output_tokens_per_s"),
+        ("bf16-one-user", "one_user", "user_tokens_per_s"),
+    ],
+)
+def test_speeds_are_within_15_percent_of_the_measured(row, case, figure):
+    input_len, output_len = MEASURED[row]["lengths"]
+    flags = ["--input-len", input_len, "--output-len", output_len]
+    flags += [*FP8 * row.startswith("fp8"), *("--concurrency", 256) * ("256" in row)]
+    expected = plan(LLAMA, *flags, "--free-gpu-memory-fraction", 0.95)[case][figure]
+    print(row, f"{expected / MEASURED[row]['value'] - 1:+.1%}")
+    assert expected == pytest.approx(MEASURED[row]["value"], rel=0.15)
+
+
+def test_targets_set_the_batch_the_gpus_and_the_price():
+    load = ("--requests-per-second", 100, "--gpu-price", 3.6, "--output-len", 100)
+    free, held = plan(LLAMA, *load), plan(LLAMA, *load, "--min-user-tokens-per-second", 100)
+    assert held["loaded"]["user_tokens_per_s"] >= 100 > free["loaded"]["user_tokens_per_s"]
+    assert held["num_gpus"] > free["num_gpus"]
+    assert held["dollars_per_million_output_tokens"] == pytest.approx(held["num_gpus"] / 10)
+    assert held["command"].endswith(f"--max_batch_size {held['loaded']['concurrency']}")
+    assert plan(LLAMA, "--max-first-token-ms", 1)["loaded"] is None
+
+
+def test_a_large_model_is_quantized_or_does_not_fit(tmp_path):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    config = json.loads((LLAMA / "config.json").read_text()) | sizes | {"num_attention_heads": 64}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    chosen, exact = plan(tmp_path), plan(tmp_path, "--quantization", "none")
+    assert chosen["num_params"] == pytest.approx(70.55e9, rel=0.001)
+    assert (chosen["quantization"], chosen["fits"]) == ("fp8", True)
+    assert (exact["fits"], exact["gpus_per_replica"], exact["command"]) == (False, 2, None)
+
+
+def test_kv_is_sized_for_groups_latents_and_windows():
+    config = json.loads((LLAMA / "config.json").read_text())
+    assert read_shape(config).kv_values(1000) == 1000 * 32 * 2 * 8 * 128
+    mla = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+    assert read_shape(config | mla).kv_values(1000) == 1000 * 32 * 576
+    mixed = {"sliding_window": 128, "layer_types": ["sliding_attention", "full_attention"] * 16}
+    assert read_shape(config | mixed).kv_values(1000) == 16 * (128 + 1000) * 2048
+    assert read_shape(config | {"sliding_window": 128}).kv_values(1000) == 32 * 128 * 2048
+
+
+def test_doctor_runs_a_kernel_and_fails_for_a_missing_gpu():
+    healthy = CliRunner().invoke(app, ["doctor", "--device", "cpu"])
+    assert "ok       Test kernel" in healthy.stdout
+    missing = CliRunner().invoke(app, ["doctor", "--device", "cuda:99"])
+    assert missing.exit_code == 1 and "cuda:99 does not exist" in missing.stdout
