@@ -15,6 +15,8 @@ Ints = NDArray[np.int32]
 # In place of a token id: whatever the worker last sampled for this slot.
 LAST_SAMPLED = -1
 
+NAN_ERROR = "The model's logits are NaN. Its weights, its adapter or its dtype may be at fault."
+
 
 class Wish(NamedTuple):
     """Asks for a draft after a decode row's token. The sequence has pages for it."""

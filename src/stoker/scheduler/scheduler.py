@@ -21,7 +21,7 @@ from itertools import chain
 import numpy as np
 
 from stoker.core.config import CapacitySchedulerPolicy
-from stoker.core.plan import LAST_SAMPLED, Plan, StepOutput
+from stoker.core.plan import LAST_SAMPLED, NAN_ERROR, Plan, StepOutput
 from stoker.core.request import Deltas, Finish, FinishReason, Request
 from stoker.core.status import Capacity, EngineStats
 from stoker.scheduler.adapters import AdapterUnits, Fetch
@@ -281,7 +281,11 @@ class Scheduler:
         while errors:
             request_id, error = errors.popitem()
             if failed := self._sequences.get(request_id):
+                is_tainted = error == NAN_ERROR and failed.slot >= 0
+                pages = self._table.pages[failed.slot] if is_tainted else []
                 self._finish(failed, "error", error)
+                for page in filter(self._table.index.__contains__, pages):
+                    self._table.pool.forget(page)
 
     def _finish(self, sequence: Sequence, reason: FinishReason, error: str | None = None) -> None:
         request_id = sequence.request.id

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from stoker.core.plan import Plan, StepOutput
+from stoker.core.plan import NAN_ERROR, Plan, StepOutput
 from stoker.ops.operands import Attention
 from stoker.ops.sampling import pack_settings
 from stoker.ops.staging import Download, upload
@@ -28,6 +28,8 @@ class LaunchedStep:
 class Stepper:
     def __init__(self, runner: Runner, drafter: Drafter | None) -> None:
         self._runner, self._drafter = runner, drafter
+        self._is_on_cpu = runner.ops.device.type == "cpu"
+        self._request_ids: dict[int, int] = {}  # By slot.
         self._steering = Steering(runner.ops, runner.logits.shape[1])
         self._scorer = PromptScorer(min(runner.capacity.max_samples, BLOCK_ROWS))
         self._layers: list[Attention] = [block.attention for block in runner.model.blocks]
@@ -56,6 +58,8 @@ class Stepper:
         else:
             runner.sample(step, num_samples)
         samples.tokens = Download(runner.sampled[:num_samples])
+        if self._is_on_cpu:  # A GPU would need another kernel and another copy in every step.
+            self._report_nans(samples, reports)
         if drafter:
             drafter.follow(plan, step.batch, samples, runner.sampled[:num_samples])
         starts = {int(plan.slots[row]): int(plan.starts[row]) for row in drafts}
@@ -76,6 +80,14 @@ class Stepper:
             self._runner.tables.last_sampled[slots] = tokens
             self._drafter.settle(samples)
         return output
+
+    def _report_nans(self, samples: Samples, reports: Reports) -> None:
+        """The sampler takes a NaN for the largest logit, so only the drawn ones need a look."""
+        runner, rows = self._runner, np.arange(len(samples.slots))
+        drawn = runner.logits.numpy()[rows, runner.sampled.numpy()[rows]]
+        for index in np.flatnonzero(np.isnan(drawn)).tolist():
+            failure = self._request_ids[int(samples.slots[index])], NAN_ERROR
+            reports.failures.setdefault(index, failure)
 
     def _close_gaps(self, step: LaunchedStep) -> None:
         """Moves an accepted path's KV to where a plain step would have put it."""
@@ -107,6 +119,7 @@ class Stepper:
             settings = pack_settings([request for _, request in plan.admitted])
             tables.settings[slots] = upload(settings, device)
             for slot, request in plan.admitted:
+                self._request_ids[slot] = request.id
                 self._steering.admit(slot, request)
                 self._scorer.admit(slot, request)
             if runner.adapters:
