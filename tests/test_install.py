@@ -16,7 +16,7 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
-RUNTIME = PROJECT["dependencies"] + EXTRAS["tritonserver"] + EXTRAS["otel"]
+RUNTIME = PROJECT["dependencies"] + EXTRAS["tritonserver"] + EXTRAS["otel"] + ["fsspec"]
 
 
 def run(*command, **options):

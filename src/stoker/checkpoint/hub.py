@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from stoker.checkpoint.layout import choose_weight_entry, is_index, weight_files
+from stoker.checkpoint.remote import is_remote, mirror
 from stoker.core.errors import ModelError
 
 _CONFIG_FILES = ("config.json", "hf_quant_config.json", "quantize_config.json", "quant_config.json")
@@ -43,7 +44,9 @@ def resolve_model(model: str, revision: str | None = None, *, weights: bool = Tr
 
     With `weights=False`, only the configs, the tokenizer and the chat templates are fetched.
     """
-    if folder := _local_folder(model := str(model)):
+    if is_remote(model := str(model)):
+        return mirror(model, weights=weights)
+    if folder := _local_folder(model):
         return folder
     repo = f"{_OWNERS[model]}/{model}" if model in _OWNERS else model
     return _resolve_repo(repo, revision, weights)
@@ -51,6 +54,8 @@ def resolve_model(model: str, revision: str | None = None, *, weights: bool = Tr
 
 def resolve_files(name: str, choices: Sequence[str], others: Sequence[str] = ()) -> Path:
     """An adapter's or a draft's folder, with the first of `choices` that it has, and `others`."""
+    if is_remote(name):
+        return mirror(name)
     if folder := _local_folder(name):
         return folder
     from huggingface_hub import snapshot_download

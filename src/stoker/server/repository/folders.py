@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.checkpoint.hub import resolve_model
+from stoker.checkpoint.remote import is_remote, mirror
 from stoker.core.checks import Checks, quoted
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError, ModelError, StokerError
@@ -40,13 +41,21 @@ _check = Checks(lambda message, _name: ModelError(f"In triton_config: {message}"
 
 class Repository:
     def __init__(self, options: RepositoryOptions, defaults: EngineConfig) -> None:
-        self._roots = [Path(os.path.abspath(os.path.expanduser(each))) for each in options.folders]
+        self._urls = list(filter(is_remote, options.folders))
+        if self._urls and options.control_mode == "poll":
+            raise ConfigError(
+                f"{self._urls[0]} cannot be polled. Use --model-control-mode explicit."
+            )
+        self._roots = [
+            mirror(each) if is_remote(each) else Path(os.path.abspath(os.path.expanduser(each)))
+            for each in options.folders
+        ]
         self._allows_hooks = options.allows_hooks
         self._drafts = options.drafts
         self._defaults = defaults
         for given, root in zip(options.folders, self._roots, strict=True):
-            if "://" in given:
-                raise ConfigError(f"{given} is not a folder. Copy the repository to this machine.")
+            if "://" in given and not is_remote(given):
+                raise ConfigError(f"{given} is not a folder, nor under s3:// or gs://.")
             if (root / CONFIG_NAME).exists() or (root / "config.json").exists():
                 raise ConfigError(
                     f"{given} is one model. --model-repository takes a folder of models, each with "
@@ -65,6 +74,8 @@ class Repository:
         return weights.stamp_of(self._folders().get(name))
 
     def read(self, name: str, config_json: str | None = None) -> list[ModelSpec]:
+        for url in self._urls:
+            mirror(url)
         try:
             folder, config = self._config(name, config_json)
             versions = model_folder.choose_versions(config, folder)
