@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import anthropic
 import grpc
@@ -28,6 +29,8 @@ from tests.support.oracle import load_oracle
 from tests.support.servers import wait_for
 from tests.support.texts import word_tokenizer
 from tests.support.tritonserver import TritonServer, tensors
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 PROMPT = [5, 9, 200, 17, 4, 31]
 TEXT = " ".join(f"w{index}" for index in PROMPT)
@@ -359,6 +362,16 @@ def test_logs_and_traces_have_the_requests_id_and_never_its_text(server, collect
         return {span.name for span in collector.spans if span.trace_id.hex() == trace_id}
 
     assert wait_for(lambda: "llm_request" in names()) and {"queue", "prefill"} < names()
+
+
+def test_dashboards_and_alerts_name_series_that_exist(server):
+    deploy = Path(__file__).parents[2] / "deploy"
+    files = ("grafana.json", "helm/alerts.yaml", "../src/stoker/server/status_page.html")
+    text = "".join((deploy / name).read_text() for name in files)
+    named = set(re.findall(r"\b(?:stoker_|vllm:|nv_)\w+", text))
+    served = set(re.findall(r"^(?:# TYPE )?([\w:]+)", server.fetch("/metrics")[2], re.MULTILINE))
+    only_with_a_gpu = {"nv_gpu_utilization", "nv_gpu_memory_used_bytes"}
+    assert len(named) > 10 and named - served <= only_with_a_gpu
 
 
 def test_an_admin_takes_a_profile(server):

@@ -94,7 +94,7 @@ def _defaults(context: typer.Context, values: dict[str, Any], path: Path) -> dic
             if key not in _SECTIONS or not is_null(value):
                 guess = suggestion(key, [*flags, *_FLAGS, *_SECTIONS, *_NO_EFFECT])
                 raise ConfigError(f"{path} has no use for the key {quoted(key)}.{guess}")
-        elif not is_null(value):
+        elif value and not is_null(value):
             flag, is_negated = found
             if flag.name in defaults:
                 raise ConfigError(f"{path} sets {flag.name} twice, the second time as {key}.")

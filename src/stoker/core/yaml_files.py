@@ -35,7 +35,9 @@ def parse_settings(text: str, source: object) -> dict[str, Any]:
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{source}, line {mark.line + 1}," if mark else source
-        problem = getattr(error, "problem", "it cannot be read")
+        problem = getattr(error, "problem", None) or "it cannot be read"
+        if "alias" in problem:
+            problem = "a value that begins with * needs quotes"
         raise ConfigError(f"{where} is not valid YAML: {problem}.") from None
     if values and not isinstance(values, dict):
         raise ConfigError(f"{source} must hold keys and values, each as `key: value`.")

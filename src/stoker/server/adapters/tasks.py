@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import os
 import shutil
+import time
 from hashlib import sha256
 from pathlib import Path
 
@@ -44,7 +45,7 @@ def task_adapter(root: str, route: Route, tenant: Tenant, row: Row) -> LoRAReque
         files = peft_files(weights, layout, Path(spec.text.model_folder))
         return LoRARequest(str(task), task, str(_store(link, files, config)))
     with contextlib.suppress(FileNotFoundError):
-        os.utime(folder := link.resolve(strict=True))
+        _touch(folder := link.resolve(strict=True))
         return LoRARequest(str(task), task, str(folder))
     if (prefetched := spec.task_folders.get(str(task))) is None:
         raise RequestError(
@@ -63,12 +64,17 @@ def _store(link: Path, files: dict[str, bytes], config: LoraConfig) -> Path:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
             _write(folder, files, config)
-        os.utime(folder)
+        _touch(folder)
         fresh = link.with_name("link")
         fresh.symlink_to(folder.name)
         fresh.replace(link)
         _evict(link.parent, most)
     return folder
+
+
+def _touch(folder: Path) -> None:
+    now = time.time_ns()  # A file system's own clock is too coarse to order requests.
+    os.utime(folder, ns=(now, now))
 
 
 def _write(folder: Path, files: dict[str, bytes], config: LoraConfig) -> None:

@@ -42,7 +42,7 @@ class Shape:
         return self.shared_params + self.expert_params + self.head_params + self.embedding_params
 
     def kv_values(self, num_tokens: float) -> float:
-        """What a sequence of this length keeps, over all layers."""
+        """What attention reads of a sequence of this length, over all layers."""
         in_windows = self.num_window_layers * min(num_tokens, self.window)
         return self.kv_width * (
             in_windows + (self.num_layers - self.num_window_layers) * num_tokens

@@ -95,6 +95,10 @@ def make_plan(config: dict[str, Any], wanted: Wanted) -> Plan:
         kv_cache_bytes=round(_cache_bytes(model, wanted, num_cards)),
         max_sequences=int(_cache_bytes(model, wanted, num_cards) // sequence_bytes),
     )
+    if (share := model.kv_read_bytes(length) / sequence_bytes) < 1:
+        plan.notes.append(
+            f"Windows need only {share:.0%} of that KV cache, but Stoker keeps all of its pages."
+        )
     if not plan.fits:
         plan.notes.append(
             f"It needs the memory of {num_cards} GPUs, and Stoker runs a model on one."

@@ -51,10 +51,14 @@ class Loaded:
         return round(layers + 2 * (shape.head_params + shape.embedding_params))
 
     def kv_bytes(self, num_tokens: float) -> float:
+        """An engine keeps a sequence's pages in every layer, even behind a window."""
+        return self.shape.num_layers * self.shape.kv_width * num_tokens * self.kv_bytes_per_value
+
+    def kv_read_bytes(self, num_tokens: float) -> float:
         return self.shape.kv_values(num_tokens) * self.kv_bytes_per_value
 
     def decode_seconds(self, batch_size: int, context: float) -> float:
-        reading = batch_size * self.kv_bytes(context) / self.card.ceilings.kv_read_bytes_per_s
+        reading = batch_size * self.kv_read_bytes(context) / self.card.ceilings.kv_read_bytes_per_s
         return self._pass_seconds(batch_size, batch_size) + reading
 
     def first_token_seconds(self, length: int) -> float:

@@ -1,0 +1,115 @@
+"""Files of settings and of tenants, STOKER_* variables, and hosts that a server answers to."""
+
+import pytest
+from typer.testing import CliRunner
+
+from stoker.cli.main import app
+from stoker.core.errors import StokerError
+from stoker.protocols.refusals import ForbiddenError
+from stoker.server import supervisor
+from stoker.server.access.keys import digest_of
+from stoker.server.access.origins import Origins
+from stoker.server.access.tenants_file import read_keys
+from stoker.server.settings import AccessOptions
+
+
+@pytest.fixture
+def settle(monkeypatch, tmp_path):
+    """What `stoker serve` would start with."""
+    started = []
+    monkeypatch.setenv("STOKER_LOG_FORMAT", "text")  # So that it is put back.
+    monkeypatch.setattr(supervisor, "serve_model", lambda *given, **_: started.append(given))
+
+    def settle(text, *flags, **variables):
+        (tmp_path / "s.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        arguments = ["serve", "--config", str(tmp_path / "s.yaml"), *flags]
+        result = CliRunner().invoke(app, arguments, env=variables, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return started.pop()
+
+    return settle
+
+
+def test_a_flag_beats_a_variable_and_that_the_file(settle):
+    text = (
+        "model: a/b\nport: 1\nmax_batch_size: 1\nmax-seq-len: 10\ndisable_overlap_scheduler: true"
+    )
+    config, options = settle(text, "--port", "3", STOKER_PORT="2", STOKER_MAX_BATCH_SIZE="2")
+    assert (options.http.port, config.max_batch_size, config.max_seq_len) == (3, 2, 10)
+    assert config.model == "a/b" and config.disable_overlap_scheduler
+    assert settle(text, STOKER_MODEL="c/d")[0].model == "c/d"
+
+
+def test_trtllm_serves_file_works_however_it_was_saved(settle):
+    text = (
+        "backend: pytorch\ntensor_parallel_size: 1\nenable_chunked_prefill: False\n"
+        "cuda_graph_config:\n  enable_padding: true\nkv_cache_config:\n  dtype: fp8\n"
+        "  enable_block_reuse: no\n  free_gpu_memory_fraction: '0.8'\nlora:\n  sql: ./x\n"
+        "speculative_config:\n  decoding_type: DraftTarget\n  speculative_model_dir: a/c\n"
+    )
+    config, options = clean = settle(text, "a/b")
+    cache = config.kv_cache_config
+    assert (cache.dtype, cache.enable_block_reuse, cache.free_gpu_memory_fraction) == (
+        "fp8",
+        False,
+        0.8,
+    )
+    assert config.speculative_config.mode == "draft_target" and not config.enable_chunked_prefill
+    assert config.lora_config and options.adapters.folders == {"sql": "./x"}
+    assert settle(text.replace("  ", "\t").replace("\n", "\r\n").encode("utf-16"), "a/b") == clean
+
+
+@pytest.mark.parametrize(
+    ("text", "variables", "message"),
+    [
+        ("max_bach_size: 1", {}, "Did you mean max_batch_size"),
+        ("kv_cache_config: {max_token: 9}", {}, "Did you mean kv_cache_config.max_tokens"),
+        ("port: 1\nport: 2", {}, "line 2.*set twice"),
+        ("tensor_parallel_size: 2", {}, "one GPU"),
+        ("api_key:", {}, "leave the server open"),
+        ("api_key: []", {}, "leave the server open"),
+        ("lora: [x]", {}, "NAME=PATH"),
+        ("", {"STOKER_API_KEY": ""}, "leave the server open"),
+        ("", {"STOKER_APIKEY": "k"}, "Did you mean STOKER_API_KEY"),
+    ],
+)
+def test_a_mistake_in_the_settings_is_named(settle, text, variables, message):
+    with pytest.raises(StokerError, match=message):
+        settle(text, "a/b", **variables)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("tenants: {a: {keys: s3cret, tokens_per_min: 5}}", "Did you mean tokens_per_minute"),
+        ("tenants: {a: {s3cret: }}", "not known"),
+        ("tenants: {a: {keys: s3cret}, b: {keys: [s3cret]}}", "the same key"),
+        ("tenants: {a: {keys: s3cret, weight: 0}}", "weight"),
+        ("tenants: {a: {keys: s3cret and more}}", "no spaces"),
+        ("tenants: {a: {keys: *s3cret}}", "not valid YAML"),
+        ("", "must have `tenants:`"),
+    ],
+)
+def test_a_mistake_among_the_tenants_is_named_without_a_key(tmp_path, text, message):
+    (tmp_path / "t.yaml").write_text(text)
+    with pytest.raises(StokerError, match=message) as caught:
+        read_keys(tmp_path / "t.yaml", [], [])
+    assert "s3cret" not in str(caught.value)
+
+
+def test_keys_stay_as_they_were_written(tmp_path):
+    (tmp_path / "t.yaml").write_text("tenants:\n  no:\n    keys: [0o17, 1e3, true]")
+    (tenant,), _ = read_keys(tmp_path / "t.yaml", [], [])
+    assert (tenant.name, tenant.key_digests) == (
+        "no",
+        list(map(digest_of, ["0o17", "1e3", "true"])),
+    )
+
+
+def test_a_page_cannot_point_its_own_name_at_loopback():
+    options = AccessOptions(allowed_hosts=["proxy.example"])
+    origins = Origins(options, is_on_loopback=True, needs_keys=False)
+    for host in ("localhost:80", "127.0.0.1", "[::1]:8000", "Proxy.example:443"):
+        origins.check({"Host": host, "Origin": f"http://{host}"})
+    with pytest.raises(ForbiddenError, match="--allowed-hosts"):
+        Origins(AccessOptions(), is_on_loopback=True, needs_keys=False).check({"Host": "a.example"})
