@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 
 from stoker.cli.main import app
 from stoker.core.errors import StokerError
+from stoker.protocols.fields import decode_object
 from stoker.protocols.refusals import ForbiddenError
 from stoker.server import supervisor
 from stoker.server.access.keys import digest_of
@@ -70,6 +71,7 @@ def test_trtllm_serves_file_works_however_it_was_saved(settle):
         ("api_key: []", {}, "leave the server open"),
         ("lora: [x]", {}, "NAME=PATH"),
         ("", {"STOKER_API_KEY": ""}, "leave the server open"),
+        ("", {"STOKER_HTTP_PORT": "1"}, "Did you mean STOKER_PORT"),
         ("", {"STOKER_APIKEY": "k"}, "Did you mean STOKER_API_KEY"),
     ],
 )
@@ -95,6 +97,20 @@ def test_a_mistake_among_the_tenants_is_named_without_a_key(tmp_path, text, mess
     with pytest.raises(StokerError, match=message) as caught:
         read_keys(tmp_path / "t.yaml", [], [])
     assert "s3cret" not in str(caught.value)
+
+
+def test_a_body_may_have_128_levels():
+    def nested(depth):
+        return (
+            b'{"a": [0, ' * (depth // 2)
+            + b"[]" * (depth % 2)
+            + b"1" * (1 - depth % 2)
+            + b"]}" * (depth // 2)
+        )
+
+    assert decode_object(b'{"text": "[", "b": ' + nested(127) + b"}")
+    with pytest.raises(StokerError, match="128 levels"):
+        decode_object(nested(129))
 
 
 def test_keys_stay_as_they_were_written(tmp_path):

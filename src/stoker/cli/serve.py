@@ -13,7 +13,7 @@ import typer
 
 from stoker.cli.operator_flags import OperatorFlags
 from stoker.cli.options import NO_MODEL, ChatTemplateFlag, TokenizerFlag, with_engine_flags
-from stoker.cli.settings_file import SettingsFlag
+from stoker.cli.settings_file import SettingsFlag, report_unused_settings
 from stoker.cli.triton_flags import TritonFlags
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError
@@ -51,6 +51,7 @@ def _with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 @with_engine_flags
 def serve(
     config: EngineConfig,
+    context: typer.Context,
     triton: TritonFlags,
     operator: OperatorFlags,
     settings_file: SettingsFlag = None,
@@ -79,6 +80,7 @@ def serve(
     from stoker.server.supervisor import serve_model, serve_repository
 
     operator.set_log_format()
+    report_unused_settings(context)
     if (config.model == NO_MODEL) != bool(triton.model_repository):
         raise ConfigError("Give either a MODEL or --model-repository DIR.")
     if triton.log_file:

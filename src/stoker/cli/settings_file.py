@@ -40,6 +40,8 @@ _NO_EFFECT = (
     *("kv_cache_config.host_cache_size", "kv_cache_config.enable_partial_reuse"),
     *("scheduler_config.context_chunking_policy", "lora_config.max_cpu_loras"),
 )
+_GUARDS = ("api_key", "admin_key", "tenants")
+_IDLE, _UNKNOWN = "stoker.idle_keys", "stoker.unknown_variables"
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -66,17 +68,28 @@ SettingsFlag = Annotated[
 ]
 
 
+def report_unused_settings(context: typer.Context) -> None:
+    """Called once the log's format is known."""
+    if keys := context.meta.get(_IDLE):
+        logger.info("These keys make no difference here: %s.", ", ".join(keys))
+    for name in context.meta.get(_UNKNOWN, ()):
+        logger.warning("Ignoring the unknown variable %s.", quoted(name))
+
+
 def _check_variables(context: typer.Context) -> None:
-    """One that is nearly a flag's is a mistake. Others belong to other parts, or to Kubernetes."""
-    known = ["CONFIG", *(str(flag.name).upper() for flag in context.command.params)]
+    """One that is nearly a flag's is a mistake. Others may be Kubernetes's, for a Service."""
+    variables = {name.upper(): flag.name.upper() for name, (flag, _) in _spellings(context).items()}
+    variables |= {name: name for name in (*variables.values(), "CONFIG", "KEY_PASSWORD")}
     for name, value in os.environ.items():
-        if name in ("STOKER_API_KEY", "STOKER_ADMIN_KEY", "STOKER_TENANTS") and not value.strip():
+        if (rest := name.removeprefix("STOKER_")) == name:
+            continue
+        if rest.lower() in _GUARDS and not value.strip():
             raise ConfigError(f"{name} is empty, which would leave the server open. Unset it.")
-        if name.startswith("STOKER_") and (rest := name.removeprefix("STOKER_")) not in known:
-            for guess in difflib.get_close_matches(rest, known, 1, 0.82):
-                raise ConfigError(
-                    f"There is no setting {quoted(name)}. Did you mean STOKER_{guess}?"
-                )
+        if variables.get(rest) != rest:
+            for guess in difflib.get_close_matches(rest.upper(), variables, 1, 0.85):
+                advice = f"Did you mean STOKER_{variables[guess]}?"
+                raise ConfigError(f"There is no setting {quoted(name)}. {advice}")
+            context.meta.setdefault(_UNKNOWN, []).append(name)
 
 
 def _defaults(context: typer.Context, values: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -84,7 +97,7 @@ def _defaults(context: typer.Context, values: dict[str, Any], path: Path) -> dic
 
     flags = _spellings(context)
     defaults: dict[str, Any] = {}
-    idle = []
+    idle = context.meta[_IDLE] = []
     for key, value in _flattened(values):
         if key in _NO_EFFECT or (key.endswith("_parallel_size") and value == "1"):
             idle.append(key)
@@ -99,10 +112,8 @@ def _defaults(context: typer.Context, values: dict[str, Any], path: Path) -> dic
             if flag.name in defaults:
                 raise ConfigError(f"{path} sets {flag.name} twice, the second time as {key}.")
             defaults[flag.name] = _value_for(flag, is_negated, value, f"{key} in {path}")
-        elif key in ("api_key", "admin_key", "tenants"):
+        elif key in _GUARDS:
             raise ConfigError(f"{key} in {path} is empty, which would leave the server open.")
-    if idle:
-        logger.info("These keys make no difference here: %s.", ", ".join(idle))
     return defaults
 
 

@@ -62,6 +62,10 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 # Objects whose own unknown fields are reported as well.
 _NESTED = ("stream_options", "reasoning", "text", "thinking", "output_config", "structured_outputs")
 
+_MAX_DEPTH = 128
+_TOO_DEEP = f"The request's body is nested too deeply: it may have {_MAX_DEPTH} levels."
+_CONTAINERS = {dict, list}
+
 _S = TypeVar("_S", bound=Struct)
 
 
@@ -71,12 +75,25 @@ def decode_object(data: bytes) -> Json:
     except UnicodeDecodeError:
         raise RequestError("The request's body is not UTF-8.") from None
     except RecursionError:
-        raise RequestError("The request's body is nested too deeply.") from None
+        raise RequestError(_TOO_DEEP) from None
     except msgspec.DecodeError as error:
         raise RequestError(f"The request's body is not valid JSON. {error}.") from None
     if not isinstance(fields, dict):
         raise RequestError("The request's body must be a JSON object.")
+    if data.count(b"[") + data.count(b"{") > _MAX_DEPTH and _is_too_deep(fields):
+        raise RequestError(_TOO_DEEP)
     return fields
+
+
+def _is_too_deep(fields: Json) -> bool:
+    level: list[Any] = [fields]
+    for _ in range(_MAX_DEPTH):
+        values = (each.values() if isinstance(each, dict) else each for each in level)
+        # A long list of token ids is passed over without a Python step for each.
+        mixed = (each for each in values if not _CONTAINERS.isdisjoint(map(type, each)))
+        if not (level := [value for each in mixed for value in each if type(value) in _CONTAINERS]):
+            return False
+    return True
 
 
 def read_body(fields: Json, kind: type[_S]) -> tuple[_S, list[str]]:
