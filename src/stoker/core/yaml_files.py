@@ -11,7 +11,7 @@ from stoker.core.checks import quoted
 from stoker.core.errors import ConfigError
 
 # Tabs as indentation, and the spaces that come with text from a web page.
-_ODD_SPACES = re.compile(r"^[\t\u00a0]+|(?<=[:-])\u00a0+|\u00a0+$", re.MULTILINE)
+_ODD_SPACES = re.compile(r"^[\t\u00a0 ]+|(?<=[:-])\u00a0+|\u00a0+$", re.MULTILINE)
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -28,10 +28,16 @@ class _TextLoader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
+def with_plain_spaces(text: str) -> str:
+    """Also blanks the fence of a block that was copied from Markdown."""
+    text = re.sub(r"\A\s*```\w*$|^```\s*\Z", "", text, flags=re.MULTILINE)
+    return _ODD_SPACES.sub(lambda run: run[0].replace("\t", "  ").replace("\u00a0", " "), text)
+
+
 def parse_settings(text: str, source: object) -> dict[str, Any]:
     """Mappings, lists and strings. Errors never quote a value, which may be a secret."""
     try:
-        values = yaml.load(_ODD_SPACES.sub(lambda run: "  " * len(run[0]), text), _TextLoader)
+        values = yaml.load(with_plain_spaces(text), _TextLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{source}, line {mark.line + 1}," if mark else source

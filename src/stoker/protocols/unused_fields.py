@@ -26,6 +26,8 @@ _NO_EFFECT = frozenset(
         "prompt_cache_retention",
         "cache_control",
         "prediction",
+        "num_draft_tokens",
+        "use_draft_logits",
         "verbosity",
         "text.verbosity",
         "include",

@@ -11,6 +11,7 @@ from stoker.checkpoint.files import read_text
 from stoker.core.checks import quoted
 from stoker.core.config import EngineConfig, KvCacheConfig, SchedulerConfig
 from stoker.core.errors import ConfigError, ModelError
+from stoker.core.yaml_files import with_plain_spaces
 from stoker.protocols.job import Json
 from stoker.server.repository.parameters import Notes, note_no_effect
 
@@ -18,8 +19,6 @@ FILE_NAME = "model.yaml"
 
 _Config = TypeVar("_Config", EngineConfig, KvCacheConfig, SchedulerConfig)
 
-# Tabs as indentation, and the spaces that come with text from a web page.
-_ODD_SPACES = re.compile(r"^[\t\u00a0]+|(?<=:)\u00a0+", re.MULTILINE)
 _NUMBER_OR_SWITCH = re.compile(r"[0-9]+(\.[0-9]+)?|[Tt]rue|[Ff]alse")
 _NAMES = ("model", "tokenizer", "revision")
 _OPERATORS_OWN = ("verify_key", "trust_engine")
@@ -37,7 +36,7 @@ def read_model_yaml(folder: Path) -> Json:
     if not (path := folder / FILE_NAME).exists():
         return {}
     try:
-        arguments = yaml.safe_load(_ODD_SPACES.sub(lambda run: "  " * len(run[0]), read_text(path)))
+        arguments = yaml.safe_load(with_plain_spaces(read_text(path)))
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}," if mark else path
