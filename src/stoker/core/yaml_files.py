@@ -44,6 +44,8 @@ def parse_settings(text: str, source: object) -> dict[str, Any]:
         problem = getattr(error, "problem", None) or "it cannot be read"
         if "alias" in problem:
             problem = "a value that begins with * needs quotes"
+        elif "\n\t" in text and "\n " in text:
+            problem += ". It is indented with both tabs and spaces, so use only spaces"
         raise ConfigError(f"{where} is not valid YAML: {problem}.") from None
     if values and not isinstance(values, dict):
         raise ConfigError(f"{source} must hold keys and values, each as `key: value`.")
