@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 from safetensors.numpy import load
+from typer.testing import CliRunner
 
+from stoker.cli.main import app
 from stoker.core.errors import ModelError
 from stoker.core.lora import LoraConfig
 from stoker.protocols.triton.lora_tensors import peft_files
@@ -74,6 +76,25 @@ def test_prefetched_adapters_are_known_by_task_id(root):
     folder.rename(folder.with_name("sql"))
     with pytest.raises(ModelError, match="named by task id"):
         read_models(root)
+
+
+@pytest.mark.parametrize(
+    ("flags", "targets"), [("--enable-lora", ()), ("--lora-target-modules=q_proj", ("q_proj",))]
+)
+def test_init_keeps_the_flags_for_adapters_and_drafts(tmp_path, flags, targets):
+    model, root = save_counting_model(tmp_path / "model"), tmp_path / "written"
+    arguments = [
+        "repository",
+        "init",
+        str(model),
+        str(root),
+        flags,
+        "--speculative-decoding-mode=ngram",
+    ]
+    assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
+    engine = read_models(root)[0].replicas[0]
+    assert engine.lora_config == LoraConfig(lora_target_modules=targets)
+    assert engine.speculative_config.mode == "ngram"
 
 
 def test_a_fused_module_is_split_in_three(root):

@@ -153,4 +153,4 @@ def _value_for(flag: Any, is_negated: bool, value: Any, where: str) -> Any:
         if value.lower() not in _TRUTHS:
             raise ConfigError(f"{where} must be true or false, not {quoted(value)}.")
         return _TRUTHS[value.lower()] != is_negated
-    return value.replace("DraftTarget", "draft_target") if flag.name.endswith("_mode") else value
+    return value

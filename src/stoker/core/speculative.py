@@ -16,6 +16,7 @@ _SPELLINGS = {
     "draft_tokens_external": "external",
     "explicit_draft_tokens": "redrafter",
     "eagle3": "eagle",
+    "drafttarget": "draft_target",
 }
 _WITHOUT_MODEL = MODES[:3]
 

@@ -1,6 +1,7 @@
 """A version folder's model.yaml, which holds `LLM`'s arguments as in the `llmapi` template."""
 
 import dataclasses
+import json
 import re
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,6 +12,8 @@ from stoker.checkpoint.files import read_text
 from stoker.core.checks import quoted
 from stoker.core.config import EngineConfig, KvCacheConfig, SchedulerConfig
 from stoker.core.errors import ConfigError, ModelError
+from stoker.core.lora import LoraConfig
+from stoker.core.speculative import SpeculativeConfig
 from stoker.core.yaml_files import with_plain_spaces
 from stoker.protocols.job import Json
 from stoker.server.repository.parameters import Notes, note_no_effect
@@ -22,6 +25,13 @@ _Config = TypeVar("_Config", EngineConfig, KvCacheConfig, SchedulerConfig)
 _NUMBER_OR_SWITCH = re.compile(r"[0-9]+(\.[0-9]+)?|[Tt]rue|[Ff]alse")
 _NAMES = ("model", "tokenizer", "revision")
 _OPERATORS_OWN = ("verify_key", "trust_engine")
+_SECTIONS: dict[str, Any] = {"speculative_config": SpeculativeConfig, "lora_config": LoraConfig}
+_SPELLINGS = {
+    "decoding_type": "mode",
+    "speculative_model_dir": "draft_model",
+    "max_matching_ngram_size": "max_ngram_size",
+    "is_public_pool": "shares_outputs",
+}
 _OWN_KEYS = ("tokenizer", "triton_config")
 _NO_EFFECT = (
     *("backend", "trust_remote_code", "attn_backend", "guided_decoding_backend", "gpus_per_node"),
@@ -68,8 +78,9 @@ def arguments_for(config: Any, defaults: Any) -> Json:
     for name, value in vars(config).items():
         if value != (default := getattr(defaults, name)):
             is_nested = dataclasses.is_dataclass(value)
+            default = default or type(value)  # A section that was off has its class's defaults.
             arguments[name] = arguments_for(value, default) if is_nested else value
-    return {k: str(v) if isinstance(v, str) else v for k, v in arguments.items()}  # Plain enums.
+    return json.loads(json.dumps(arguments))  # Plain enums and lists.
 
 
 def _apply(config: _Config, arguments: Json, idle: list[str]) -> _Config:
@@ -77,7 +88,9 @@ def _apply(config: _Config, arguments: Json, idle: list[str]) -> _Config:
     for name, value in arguments.items():
         if name in _OPERATORS_OWN:
             raise ConfigError(f"{name} decides what is trusted, so only the server's flag sets it.")
-        if name in vars(config):
+        if name in _SECTIONS and isinstance(value, dict):
+            changes[name] = _read_section(name, value)
+        elif name in vars(config):
             is_nested = dataclasses.is_dataclass(getattr(config, name)) and isinstance(value, dict)
             changes[name] = _apply(getattr(config, name), value, idle) if is_nested else value
         elif name in _NO_EFFECT:
@@ -85,6 +98,15 @@ def _apply(config: _Config, arguments: Json, idle: list[str]) -> _Config:
         elif not (str(name).endswith("_parallel_size") and value == 1):
             raise ConfigError(f"{quoted(name)}: {quoted(value)} is not supported. Remove it.")
     return dataclasses.replace(config, **changes)
+
+
+def _read_section(section: str, values: Json) -> Any:
+    kind, fields = _SECTIONS[section], {}
+    for name, value in values.items():
+        if (own_name := _SPELLINGS.get(name, name)) not in kind.__dataclass_fields__:
+            raise ConfigError(f"{quoted(name)} in {section} is not supported. Remove it.")
+        fields[own_name] = value
+    return kind(**fields)
 
 
 def _set_only(arguments: Json, depth: int = 2) -> Json:
