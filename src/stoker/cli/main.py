@@ -1,5 +1,6 @@
 """The `stoker` command. Commands import what is heavy only once they run."""
 
+import logging
 import sys
 from typing import Annotated
 
@@ -9,14 +10,16 @@ import stoker
 from stoker.cli import bench, build, build_flags, convert, quantize, repository
 from stoker.cli.batch import batch
 from stoker.cli.chat import chat
+from stoker.cli.doctor import doctor
 from stoker.cli.foreign_flags import beside
 from stoker.cli.generate import generate
 from stoker.cli.inspect import inspect
+from stoker.cli.plan import plan
 from stoker.cli.serve import serve
 from stoker.cli.tune import tune
 from stoker.cli.verify import verify
 from stoker.core.errors import StokerError
-from stoker.core.logs import show_logs
+from stoker.core.logs import is_json_log, show_logs
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -28,7 +31,7 @@ app = typer.Typer(
         "help_option_names": ["-h", "--help"],
     },
 )
-app.command()(serve)
+app.command(context_settings={"auto_envvar_prefix": "STOKER"})(serve)
 app.command()(generate)
 app.command()(chat)
 app.command()(batch)
@@ -38,6 +41,8 @@ app.command(**beside(build_flags.FOREIGN_FLAGS))(build.build)
 app.command()(verify)
 app.command()(inspect)
 app.command()(tune)
+app.command()(plan)
+app.command()(doctor)
 app.add_typer(bench.app, name="bench")
 app.add_typer(repository.app, name="repository")
 
@@ -63,4 +68,7 @@ def main() -> None:
     try:
         app(prog_name="stoker")
     except StokerError as error:
+        if is_json_log():
+            logging.getLogger(__name__).error("%s", error)
+            sys.exit(1)
         sys.exit(f"stoker: error: {error}")
