@@ -9,6 +9,7 @@ from typing import Any
 
 from stoker.checkpoint.hub import resolve_model
 from stoker.checkpoint.manifest import open_engine
+from stoker.checkpoint.vocabulary import vocabulary_file
 from stoker.core.config import EngineConfig, SchedulerConfig
 from stoker.core.errors import ModelError
 from stoker.engine.wire import Batching
@@ -20,8 +21,6 @@ from stoker.server.repository.model_yaml import apply_arguments
 from stoker.server.repository.parameters import Notes, Parameters, read_budget, read_count
 from stoker.server.repository.placement import choose_devices
 from stoker.text.model_text import TextSource
-
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.json")
 
 
 def read_engines(
@@ -46,7 +45,7 @@ def read_engines(
     engine = _apply_window(engine, parameters, folder, notes)
 
     tokenizer = arguments.get("tokenizer") or parameters.text("tokenizer_dir")
-    has_own = any((folder / name).exists() for name in _TOKENIZER_FILES)
+    has_own = vocabulary_file(folder) is not None
     tokenizer = locate(tokenizer) if tokenizer else None if has_own else paired_tokenizer()
     tensors = (*config["input"], *config["output"])
     has_text = any(tensor["name"] in ("text_input", "text_output") for tensor in tensors)
