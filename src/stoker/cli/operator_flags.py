@@ -69,9 +69,10 @@ class OperatorFlags:
         return bool(self.lora or self.lora_dir or self.allow_lora_loading)
 
     def set_log_format(self) -> None:
-        os.environ[FORMAT_VARIABLE] = _check.choice(
-            "--log-format", self.log_format, ("text", "json")
-        )
+        wanted = _check.choice("--log-format", self.log_format, ("text", "json"))
+        # Left alone if it can be, since it would outrank the settings file of a later server.
+        if wanted != os.environ.get(FORMAT_VARIABLE, "text"):
+            os.environ[FORMAT_VARIABLE] = wanted
 
     def apply(self, options: ServerOptions) -> ServerOptions:
         from stoker.server.adapters.named import list_adapters
