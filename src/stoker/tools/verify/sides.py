@@ -14,7 +14,7 @@ from stoker.api.logprobs import as_logits
 from stoker.checkpoint.hub import resolve_model
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError, EngineError, ModelError
-from stoker.core.plan import Plan
+from stoker.core.plan import NAN_ERROR, Plan
 from stoker.core.request import Request
 from stoker.core.scores import Detail, Score
 from stoker.engine.loop import Engine
@@ -96,6 +96,7 @@ class StokerSide:
         of_prompt: list[dict[int, Score]] = [{} for _ in prompts]
         of_output: list[list[Score]] = [[] for _ in prompts]
         outputs: list[list[int]] = [[] for _ in prompts]
+        errors: dict[int, str] = {}
         while self._engine.has_work:
             deltas = self._engine.step()
             for index, token in zip(deltas.request_ids, deltas.token_ids, strict=True):
@@ -105,11 +106,16 @@ class StokerSide:
                     of_output[run.request_id] += run.scores
                 else:
                     of_prompt[run.request_id].update(enumerate(run.scores, run.prompt_position))
-            if errors := [finish.error for finish in deltas.finishes if finish.error]:
-                raise EngineError(errors[0])
+            errors |= {each.request_id: each.error for each in deltas.finishes if each.error}
         for index, ids in enumerate(prompts):
-            scores = [of_prompt[index][i] for i in range(len(ids) - 1)] + of_output[index]
             replayed = ids + outputs[index][:max_tokens]
+            if errors.get(index) == NAN_ERROR:  # A finding, which the stages will then place.
+                vocab_size = self._worker.info.vocab_size
+                yield Replay(replayed, torch.full((len(replayed) - 1, vocab_size), torch.nan))
+                continue
+            if index in errors:
+                raise EngineError(errors[index])
+            scores = [of_prompt[index][i] for i in range(len(ids) - 1)] + of_output[index]
             yield Replay(replayed, as_logits(scores[: len(replayed) - 1]))
 
 
