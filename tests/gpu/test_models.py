@@ -127,9 +127,7 @@ def test_real_weights(name, dtype, quantization, tmp_path):
 )
 def test_other_families(name, tmp_path):
     families = pytest.importorskip("tests.support.families")
-    changes = {"vocab_size": 4096, "initializer_range": 0.05, "max_position_embeddings": 1024}
-    small = families.CONFIGS[name]
-    families.save_random_model(type(small).from_dict(small.to_dict() | changes), tmp_path)
+    families.save_calm_model(name, tmp_path, vocab_size=4096, max_position_embeddings=1024)
     config = config_for(tmp_path, "bfloat16", None, max_batch_size=64, max_num_tokens=256)
     assert_within_rounding(config, "cpu", crowd=70, longest=600)
 

@@ -1,7 +1,6 @@
 """A mixture of experts with the rest of the product: formats, engines, adapters and real sizes."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -11,18 +10,14 @@ from stoker.core.errors import ConfigError, ModelError
 from stoker.layers.source import CountingSource
 from stoker.models.registry import find_family
 from tests.support.commands import BRIEF_CALIBRATION, error, logits_of, stoker
-from tests.support.families import CONFIGS, save_random_model
+from tests.support.families import save_calm_model
 from tests.support.folders import edit_json
 from tests.support.oracle import start_llm
 
 
 @pytest.fixture(params=["mixtral", "qwen3-moe"])
 def model(request, byte_llama, tmp_path):
-    config = CONFIGS[request.param]
-    changes = {"initializer_range": 0.05, "vocab_size": 320}
-    save_random_model(type(config).from_dict(config.to_dict() | changes), tmp_path / "model")
-    shutil.copy(byte_llama / "tokenizer.json", tmp_path / "model")
-    return tmp_path / "model"
+    return save_calm_model(request.param, tmp_path / "model", tokenizer_from=byte_llama)
 
 
 def typical_error(logits, expected):

@@ -1,5 +1,7 @@
 """Tiny random models of every family and variant, as transformers saves them."""
 
+import shutil
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, GPTNeoXConfig, LlamaConfig
 
@@ -136,3 +138,12 @@ def save_random_model(config, folder):
                 weight.add_(0.2 * torch.randn_like(weight))
     model.save_pretrained(folder)
     return model
+
+
+def save_calm_model(name, folder, tokenizer_from=None, **changes):
+    """With smaller weights, which do not magnify rounding."""
+    config, calm = CONFIGS[name], {"initializer_range": 0.05, "vocab_size": 320}
+    save_random_model(type(config).from_dict(config.to_dict() | calm | changes), folder)
+    if tokenizer_from:
+        shutil.copy(tokenizer_from / "tokenizer.json", folder)
+    return folder

@@ -1,12 +1,10 @@
 """Quantizing and building keep what each family adds to Llama's layers."""
 
-import shutil
-
 import pytest
 import torch
 
 from tests.support.commands import BRIEF_CALIBRATION, error, logits_of, stoker
-from tests.support.families import CONFIGS, save_random_model
+from tests.support.families import save_calm_model
 
 NAMES = ["qwen2", "qwen3", "gemma2", "gemma3", "phi", "phi3", "nemotron", "gptj"]
 NAMES += ["falcon-7b", "falcon-40b", "bloom"]
@@ -14,11 +12,7 @@ NAMES += ["falcon-7b", "falcon-40b", "bloom"]
 
 @pytest.fixture(params=NAMES)
 def model(request, byte_llama, tmp_path):
-    config = CONFIGS[request.param]
-    changes = {"initializer_range": 0.05, "vocab_size": 320}
-    save_random_model(type(config).from_dict(config.to_dict() | changes), tmp_path / "model")
-    shutil.copy(byte_llama / "tokenizer.json", tmp_path / "model")
-    return tmp_path / "model"
+    return save_calm_model(request.param, tmp_path / "model", tokenizer_from=byte_llama)
 
 
 def test_smoothed_weights_stay_near_the_originals(model, tmp_path):

@@ -71,3 +71,7 @@ def encoding_of(data: bytes) -> str:
     if data[1:2] == b"\0":
         return "utf-16-le"
     return "utf-8-sig"
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}

@@ -6,7 +6,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from tokenizers.processors import TemplateProcessing
 
-from stoker.checkpoint.files import read_json, read_text
+from stoker.checkpoint.files import read_json, read_optional_json, read_text
 from stoker.core.errors import ModelError, StokerError
 
 _SPACE = "▁"
@@ -28,8 +28,7 @@ def read_vocabulary(path: Path) -> Tokenizer:
     try:
         if path.name == "tokenizer.json":
             return Tokenizer.from_str(read_text(path))
-        config_path = path.with_name("tokenizer_config.json")
-        config = read_json(config_path) if config_path.exists() else {}
+        config = read_optional_json(path.with_name("tokenizer_config.json"))
         return (_byte_level_bpe if path.name == "merges.txt" else _sentencepiece)(path, config)
     except StokerError:
         raise

@@ -12,9 +12,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from stoker.checkpoint.files import read_text
+from stoker.checkpoint.files import read_optional_json, read_text
 from stoker.core.errors import ConfigError, ModelError, RequestError
-from stoker.text.tokenizer import read_optional_json
 
 
 class ChatTemplate:

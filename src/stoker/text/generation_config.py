@@ -4,10 +4,10 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from stoker.checkpoint.files import read_optional_json
 from stoker.core.checks import quoted
 from stoker.core.errors import ModelError, RequestError
 from stoker.core.sampling import SamplingParams
-from stoker.text.tokenizer import read_optional_json
 
 logger = logging.getLogger(__name__)
 

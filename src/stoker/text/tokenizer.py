@@ -7,7 +7,7 @@ from typing import Any
 
 import tokenizers
 
-from stoker.checkpoint.files import read_json
+from stoker.checkpoint.files import read_optional_json
 from stoker.checkpoint.vocabulary import read_vocabulary, vocabulary_file
 from stoker.core.errors import ModelError, PromptTooLongError, RequestError
 from stoker.text.detokenizer import Detokenizer
@@ -118,10 +118,6 @@ def load_tokenizer(folder: Path) -> Tokenizer:
             "Correct the file or download it again."
         ) from None
     return Tokenizer(backend, roles)
-
-
-def read_optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
 
 
 def _add_configured_tokens(
