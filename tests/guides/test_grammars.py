@@ -18,10 +18,10 @@ from stoker import (
 )
 from stoker.core.request import Request
 from stoker.core.rules import Rules, Thinking
-from stoker.guides import compiler
+from stoker.guides import compiler, masks, slow_lane
 from stoker.guides.grammars import grammar_of, json_part
 from stoker.guides.guide import Guide
-from stoker.guides.masks import build_masks
+from stoker.guides.masks import MaskBuilder
 from stoker.protocols.call_grammar import call_grammar
 from stoker.protocols.toolbox import Tool, Toolbox
 from stoker.text.answers import formats
@@ -76,9 +76,9 @@ class Model:
         self.compiler.hold([Request(0, [1], stop_ids=[EOS], rules=rules)])
         (request,), _ = self.compiler.release(20)
         guide, rng, ids = Guide(request, self.size), random.Random(seed), []
-        wished = self.tokenizer.encode(wish)
+        wished, builder = self.tokenizer.encode(wish), MaskBuilder(self.size)
         while EOS not in ids:
-            bits = np.unpackbits(build_masks([guide], self.size).view(np.uint8), bitorder="little")
+            bits = np.unpackbits(builder.build([guide]).view(np.uint8), bitorder="little")
             allowed = np.flatnonzero(bits).tolist()
             assert guide.error is None and max(allowed) < self.size and len(ids) < 3000
             if wished and wished[0] in allowed:
@@ -296,3 +296,31 @@ def test_a_slow_grammar_delays_nobody_and_can_be_cancelled(llm, monkeypatch):
     assert not slow.finished
     may_finish.set()
     assert slow.result().outputs[0].text == "slow"
+
+
+def test_a_grammar_with_slow_masks_sits_out_while_others_run(llm, monkeypatch):
+    def options(name):
+        wanted = GuidedDecodingParams(regex=f"(?P<{name}>[a-z]{{12}})")
+        return {"guided_decoding": wanted, "temperature": 5, "seed": 1}
+
+    expected = answer(llm, **options("quick"))
+    asked, may_finish, start = threading.Event(), threading.Event(), slow_lane.SlowLane.start
+
+    class Held:
+        def __init__(self, matcher):
+            self.matcher = matcher
+
+        def compute_bitmask(self):
+            asked.set()
+            assert may_finish.wait(60)
+            return self.matcher.compute_bitmask()
+
+    monkeypatch.setattr(slow_lane.SlowLane, "start", lambda *a: start(*a[:2], Held(a[2])))
+    monkeypatch.setattr(masks, "_BATCHES_BETWEEN_SEARCHES", 0)
+    with monkeypatch.context() as every_mask_is_slow:
+        every_mask_is_slow.setattr(masks, "SLOW_SECONDS", -1)
+        slow = llm.generate_async("1", SamplingParams(**options("slow")))
+        assert asked.wait(60)
+    assert answer(llm, **options("quick")) == expected and not slow.finished
+    may_finish.set()
+    assert slow.result().outputs[0].text == expected

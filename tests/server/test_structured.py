@@ -4,10 +4,15 @@ import json
 import re
 from typing import Literal
 
+import msgspec
 import pydantic
 import pytest
 
-from stoker import LLM, RequestError
+from stoker import LLM, RequestError, SamplingParams
+from stoker.api.memory import within_memory
+from stoker.core.request import Request
+from stoker.core.rules import Rules
+from stoker.engine.wire import Submit
 from stoker.protocols.job import ServedModel
 from stoker.protocols.openai.completions import CompletionBody
 from tests.support.scripted import CALLS, PLAIN, THINK
@@ -137,7 +142,7 @@ def test_a_budget_closes_the_thinking(openai_client, anthropic_client):
     ("fields", "cause"),
     [
         ({"bad_words": ["x" * 1000] * 4000}, "characters in all"),
-        ({"bad_words": ["x" * 1000] * 60, "prompt": ["1"] * 2000}, "Split it up"),
+        ({"n": 128, "logprobs": 100, "max_tokens": 4000}, "at most 822 tokens"),
         ({"prompt": "x" * 4000, "n": 128, "echo": True, "logprobs": 100}, "Split it up"),
     ],
 )
@@ -157,3 +162,34 @@ def test_logprobs_are_refused_where_there_is_no_tokenizer(tiny_llama):
         model = ServedModel.of("m", llm._text, llm.info)
     with pytest.raises(RequestError, match="needs a tokenizer"):
         CompletionBody(prompt=[1], logprobs=0).prepare(model, [])
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"guided_regex": r"[^\s\S]"}, "No text matches"),
+        ({"guided_grammar": 'start: /[ab]/ " there" x\nx: x "c"'}, "No text matches"),
+        ({"guided_grammar": 'start: "a" <|absent|>'}, "unknown special token"),
+        ({"guided_grammar": 'start: "a" <[99999]>', "n": 2}, "does not fit"),
+    ],
+)
+def test_a_stream_whose_grammar_cannot_work_is_a_400(scripted_server, fields, cause):
+    fields = {"messages": ask(THINK), "stream": True, **fields}
+    status, _, body = scripted_server.fetch("/v1/chat/completions", fields)
+    assert status == 400 and cause in json.loads(body)["error"]["message"]
+
+
+def test_an_output_with_no_limit_gets_the_one_that_its_logprobs_leave_room_for():
+    def limit(**options):
+        return within_memory([[1]], SamplingParams(max_tokens=None, **options), 2**17).max_tokens
+
+    assert [limit(n=128), limit(logprobs=20), limit(n=128, logprobs=100)] == [None, None, 822]
+
+
+def test_sequences_send_their_prompt_and_rules_once():
+    prompts, rules = [[7] * 1000, [8] * 1000], Rules(grammar="x" * 1000)
+    requests = [Request(i, prompts[i // 10], rules=rules if i < 19 else None) for i in range(20)]
+    data = msgspec.msgpack.encode(Submit.pack(requests))
+    arrived = msgspec.msgpack.decode(data, type=Submit).unpack()
+    assert len(data) < 5000 and arrived == requests
+    assert arrived[0].prompt_ids is arrived[9].prompt_ids

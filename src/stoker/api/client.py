@@ -14,6 +14,7 @@ import zmq
 
 from stoker.api.choices import make_choices
 from stoker.api.generation import Dispatcher, Generation, TextReader
+from stoker.api.memory import within_memory
 from stoker.api.translator import Translator
 from stoker.core.config import EngineConfig
 from stoker.core.errors import EngineError, RequestError
@@ -51,6 +52,14 @@ class TextStream:
         self.ended = generation.done
         self._num_read = len(generation.token_ids)
         return self._reader.read(self._num_read, is_last=self.ended)
+
+    async def wait_until_begun(self) -> None:
+        """Raises the error of a request that has ended before its first token."""
+        generation = self.generation
+        while not (generation.done or generation.token_ids):
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        generation.raise_if_failed()
 
     def close(self) -> None:
         self.generation.listeners = ()
@@ -120,7 +129,8 @@ class EngineClient:
 
         The engine must be ready, and the caller must close every stream.
         """
-        assert self._translator is not None
+        assert self._translator is not None and self.info is not None
+        params = within_memory(prompts, params, self.info.capacity.max_seq_len)
         choices = [
             make_choices(
                 requests,
@@ -136,7 +146,7 @@ class EngineClient:
         for generation in running:
             generation.request.sender = sender
         self._dispatcher.add(running)
-        self._outbox.send(self._encode(wire.Submit([each.request for each in running])))
+        self._outbox.send(self._encode(wire.Submit.pack([each.request for each in running])))
         return [TextStream(generation, self._cancel) for each in choices for generation in each]
 
     async def ask(self, errand: wire.CheckAdapter | wire.Profile) -> None:

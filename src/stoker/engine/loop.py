@@ -95,14 +95,14 @@ class Engine:
             compiled, unstarted = self._compiler.release(patience)
             self._beams.submit(compiled)
         with self.trace("plan"):
-            plan = self.plan = scheduler.plan()
+            plan = self.plan = scheduler.plan(self._compiler.slow_lane.resting_ids)
         if adapters := worker.adapters:
             adapters.end_turn()
-            if plan is None and not scheduler.num_steps_in_flight:
-                time.sleep(_POLL_SECONDS)  # Nothing can run until an adapter has been read.
         if plan is not None:
             with self.trace("launch"):
                 worker.launch(plan)
+        elif not scheduler.num_steps_in_flight and scheduler.request_ids:
+            time.sleep(_POLL_SECONDS)  # Nothing can run until an adapter or a mask is ready.
         num_left_running = 1 if self._overlap and plan is not None else 0
         if scheduler.num_steps_in_flight > num_left_running:
             with self.trace("collect"):

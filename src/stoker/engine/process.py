@@ -88,7 +88,7 @@ class _Host:
     def _obey(self, engine: "Engine", data: bytes) -> None:
         message = self._decode(data)
         if isinstance(message, wire.Submit):
-            engine.submit(message.requests)
+            engine.submit(message.unpack())
         elif isinstance(message, wire.Cancel):
             engine.cancel(message.request_ids)
         else:

@@ -7,9 +7,11 @@ only this user can enter. Request `r` belongs to front end `r % num_frontends`.
 import os
 import tempfile
 from collections.abc import Iterator
+from itertools import pairwise
 
 import zmq
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stoker.core.lora import Adapter
 from stoker.core.request import Deltas, Request
@@ -23,7 +25,31 @@ _NOBLOCK = int(zmq.NOBLOCK)
 
 
 class Submit(Struct, array_like=True, tag=0):
+    """Neighbours that share a prompt or rules send them once, and share them again on arrival."""
+
     requests: list[Request]
+    repeats_rules: list[int] = []  # Indexes. A prompt that repeats is empty.
+
+    @classmethod
+    def pack(cls, requests: list[Request]) -> "Submit":
+        message = cls(requests[:1])
+        for index, (before, request) in enumerate(pairwise(requests), 1):
+            packed = replace(request)
+            if request.prompt_ids is before.prompt_ids:
+                packed.prompt_ids = []
+            if request.rules is not None and request.rules is before.rules:
+                packed.rules = None
+                message.repeats_rules.append(index)
+            message.requests.append(packed)
+        return message
+
+    def unpack(self) -> list[Request]:
+        requests = self.requests
+        for before, request in pairwise(requests):
+            request.prompt_ids = request.prompt_ids or before.prompt_ids
+        for index in self.repeats_rules:
+            requests[index].rules = requests[index - 1].rules
+        return requests
 
 
 class Cancel(Struct, array_like=True, tag=1):

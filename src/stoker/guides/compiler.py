@@ -2,33 +2,49 @@
 
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from threading import Lock
-from typing import NamedTuple
+from time import thread_time
 
 from llguidance import LLMatcher, LLParserLimits
 
 from stoker.core.request import Finish, Request
+from stoker.guides.dead_ends import matches_nothing
+from stoker.guides.slow_lane import SLOW_SECONDS, SlowLane
 from stoker.guides.vocabulary import Vocabulary
 
 _NUM_THREADS = 4
 _NUM_CACHED = 64
 
 
-class Compiled(NamedTuple):
+@dataclass(slots=True)
+class Compiled:
     vocabulary: Vocabulary
-    matcher: LLMatcher | None  # At the grammar's start. Each sequence takes a copy.
+    slow_lane: SlowLane
+    matcher: LLMatcher | None = None  # At the grammar's start. Each sequence takes a copy.
+    first_mask: Future[bytes] | None = None
+    is_slow: bool = False
 
 
 class Compiler:
     def __init__(self, vocab_size: int) -> None:
         pool = self._pool = ThreadPoolExecutor(_NUM_THREADS, thread_name_prefix="stoker-grammar")
+        lane = self.slow_lane = SlowLane()
         load, loading = cache(lambda folder: Vocabulary(folder, vocab_size)), Lock()
 
         def build(folder: str, grammar: str | None) -> Compiled:
             with loading:
                 vocabulary = load(folder)
-            return Compiled(vocabulary, None if grammar is None else _matcher(vocabulary, grammar))
+            if grammar is None:
+                return Compiled(vocabulary, lane)
+            matcher, first_mask = _matcher(vocabulary, grammar), Future[bytes]()
+            began = thread_time()
+            first_mask.set_result(matcher.compute_bitmask())
+            is_slow = thread_time() - began > SLOW_SECONDS
+            if matcher.is_error():
+                raise ValueError(f"The grammar cannot be enforced: {matcher.get_error()}")
+            return Compiled(vocabulary, lane, matcher, first_mask, is_slow)
 
         self._start = lru_cache(_NUM_CACHED)(lambda *key: pool.submit(build, *key))
         self._held: dict[Future[Compiled], dict[int, Request]] = {}
@@ -80,6 +96,7 @@ class Compiler:
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
+        self.slow_lane.close()
 
 
 def _matcher(vocabulary: Vocabulary, grammar: str) -> LLMatcher:
@@ -87,4 +104,6 @@ def _matcher(vocabulary: Vocabulary, grammar: str) -> LLMatcher:
     matcher = LLMatcher(vocabulary.for_matchers, grammar, log_level=0, limits=limits)
     if matcher.is_error():
         raise ValueError(f"The grammar does not fit this model: {matcher.get_error()}")
+    if matches_nothing(matcher, vocabulary.pieces):
+        raise ValueError("No text matches the grammar.")
     return matcher

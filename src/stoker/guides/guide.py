@@ -40,8 +40,10 @@ class Guide:
         self.error: str | None = None
         self._vocab_size = vocab_size
         self._bans = Bans(rules) if rules.bad_ids or rules.no_repeat_ngram_size else None
-        self._compiled: Compiled = rules.compiled
-        self._matcher = self._compiled.matcher.deep_copy() if rules.grammar else None
+        self.compiled: Compiled = rules.compiled
+        self._matcher = self.compiled.matcher.deep_copy() if rules.grammar else None
+        # The matcher's, if another thread has built it or is doing so.
+        self.next_mask = self.compiled.first_mask if rules.grammar else None
         self._thinking = rules.thinking
         self._phase = _Phase.ANSWER
         self._forced: deque[int] = deque()
@@ -49,7 +51,7 @@ class Guide:
         self._num_thought = 0
         if self._thinking is not None:
             self._phase = _Phase.THINKING if self._thinking.is_open else _Phase.OPENING
-            self._opener_ids = self._compiled.vocabulary.encode(self._thinking.opener)
+            self._opener_ids = self.compiled.vocabulary.encode(self._thinking.opener)
             self._enforce_budget()
         for token in request.output_ids:
             self.push(token)
@@ -63,6 +65,20 @@ class Guide:
         """The matcher whose mask `finish` starts from, if any."""
         return None if self._phase in (_Phase.THINKING, _Phase.OVER) else self._matcher
 
+    @property
+    def is_slow(self) -> bool:
+        return self.active_matcher is not None and self.compiled.is_slow
+
+    def rest(self) -> None:
+        """Keeps its sequence out of further steps, until `look_ahead` has its next mask."""
+        self.compiled.slow_lane.resting_ids.add(self.request.id)
+
+    def look_ahead(self) -> None:
+        if (matcher := self.active_matcher) and not self.next_mask:
+            self.next_mask = self.compiled.slow_lane.start(self.request.id, matcher)
+        else:
+            self.compiled.slow_lane.resting_ids.discard(self.request.id)
+
     def push(self, token: int) -> None:
         self.tokens.append(token)
         if self._forced:
@@ -73,7 +89,7 @@ class Guide:
         elif phase is _Phase.ANSWER:
             self._answer([token])
         elif phase is _Phase.GAP:
-            self._answer([] if token in self._compiled.vocabulary.line_break_ids else [token])
+            self._answer([] if token in self.compiled.vocabulary.line_break_ids else [token])
         else:
             (self._open if phase is _Phase.OPENING else self._think)(token)
             self._enforce_budget()
@@ -116,7 +132,7 @@ class Guide:
         if self._phase is _Phase.OPENING:
             _allow(mask, self._opener_ids[:1])
         elif self._phase is _Phase.GAP:
-            _allow(mask, self._compiled.vocabulary.line_break_ids)
+            _allow(mask, self.compiled.vocabulary.line_break_ids)
         has_end = words[self._vocab_size >> 5] >> (self._vocab_size & 31) & 1
         if has_end:
             _forbid(mask, [self._vocab_size])
@@ -128,7 +144,7 @@ class Guide:
             self.fail(f"The grammar cannot go on: {matcher.get_error()}")
 
     def _answer(self, tokens: list[int]) -> None:
-        self._phase = _Phase.ANSWER
+        self._phase, self.next_mask = _Phase.ANSWER, None
         if self._matcher is not None and not self._matcher.consume_tokens(tokens):
             self.fail(f"The grammar cannot go on: {self._matcher.get_error()}")
 
@@ -136,7 +152,7 @@ class Guide:
         assert self._thinking is not None
         if self._matcher is None:
             opener = self._thinking.opener.encode()
-            self._recent = (self._recent + self._compiled.vocabulary.pieces[token]).lstrip()
+            self._recent = (self._recent + self.compiled.vocabulary.pieces[token]).lstrip()
             if self._recent.startswith(opener):
                 self._phase = _Phase.THINKING
             elif not opener.startswith(self._recent):
@@ -152,7 +168,7 @@ class Guide:
 
     def _think(self, token: int) -> None:
         assert self._thinking is not None
-        closer, vocabulary = self._thinking.closer.encode(), self._compiled.vocabulary
+        closer, vocabulary = self._thinking.closer.encode(), self.compiled.vocabulary
         self._num_thought += 1
         self._recent = self._recent[-len(closer) :] + vocabulary.pieces[token]
         _, is_closed, rest = self._recent.partition(closer)
@@ -167,7 +183,7 @@ class Guide:
         budget = self._thinking.budget
         is_spent = budget is not None and self._num_thought >= budget
         if is_spent and self._phase is _Phase.THINKING and not self._forced:
-            self._forced.extend(self._compiled.vocabulary.encode(self._thinking.closer))
+            self._forced.extend(self.compiled.vocabulary.encode(self._thinking.closer))
 
 
 def _allow(mask: Mask, token_ids: list[int]) -> None:

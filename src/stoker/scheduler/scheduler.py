@@ -13,7 +13,7 @@ admitted while it waits for a page, so every request ends.
 
 from array import array
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from copy import copy
 from dataclasses import dataclass, field
 from itertools import chain
@@ -117,10 +117,13 @@ class Scheduler:
             if (page := self._table.index.last_page(request_id)) is not None:
                 self._table.pool.forget(page)
 
-    def plan(self) -> Plan | None:
-        """The next step, or None if nothing can run until a step in flight is committed."""
+    def plan(self, resting_ids: Set[int] = frozenset()) -> Plan | None:
+        """The next step, without these requests' rows, or None if nothing can run now."""
         table = self._table
         decodes = table.decoding.nonzero()[0]
+        if resting_ids:
+            resting = [each.slot for each in map(self._sequences.get, list(resting_ids)) if each]
+            decodes = np.setdiff1d(decodes, resting, assume_unique=True)
         if (
             self._speculation
             and self._in_flight
@@ -131,7 +134,7 @@ class Scheduler:
         may_admit = True
         if np.count_nonzero(needs_page):
             stalled = self._grow(decodes[needs_page])
-            decodes = table.decoding.nonzero()[0]  # Some may have been paused.
+            decodes = decodes[table.decoding[decodes]]  # Some may have been paused.
             if stalled.size:
                 decodes = np.setdiff1d(decodes, stalled, assume_unique=True)
                 oldest = table.arrival[table.occupied].min()

@@ -34,8 +34,9 @@ class Sequence:
 
     @property
     def may_draft(self) -> bool:
-        """A processor may keep state, so it must see only tokens that are really drawn."""
-        return self.request.rules is None or not self.request.rules.processors
+        """A processor may keep state, and a slow grammar would need a mask for each guess."""
+        rules = self.request.rules
+        return not rules or not (rules.processors or (rules.compiled and rules.compiled.is_slow))
 
     @property
     def may_branch(self) -> bool:

@@ -109,7 +109,10 @@ class Routes:
                 job.reply.timings = lambda: ticket.timeline().summary()
             headers = self._unused_fields.report(unused)
             if body.stream:
-                return await send_events(request, streams, job.reply, headers)
+                is_unsure = ticket.may_time_out or job.params.guided_decoding is not None
+                return await send_events(
+                    request, streams, job.reply, headers, may_be_refused=is_unsure
+                )
             return _json_response(job.reply.whole([await each.read() for each in streams]), headers)
 
     async def _query(self, kind: type[_Query], request: web.Request) -> web.Response:

@@ -22,8 +22,16 @@ _Write = Callable[[bytes], Awaitable[None]]
 
 
 async def send_events(
-    request: web.Request, streams: Sequence[TextStream], reply: Reply, headers: dict[str, str]
+    request: web.Request,
+    streams: Sequence[TextStream],
+    reply: Reply,
+    headers: dict[str, str],
+    *,
+    may_be_refused: bool,
 ) -> web.StreamResponse:
+    """If the engine may yet refuse it, the status waits for the first token."""
+    if may_be_refused:
+        await streams[0].wait_until_begun()
     response = web.StreamResponse(headers=EVENT_HEADERS | headers)
     try:
         await response.prepare(request)

@@ -18,7 +18,7 @@ from torch import Tensor
 from stoker.core.request import Request
 from stoker.core.scores import Scores
 from stoker.guides.guide import Guide
-from stoker.guides.masks import build_masks
+from stoker.guides.masks import MaskBuilder
 from stoker.ops.reference import ReferenceOps
 from stoker.ops.staging import upload
 from stoker.worker.scoring import BLOCK_ROWS, Scoring
@@ -50,6 +50,7 @@ class _Row(NamedTuple):
 class Steering:
     def __init__(self, ops: ReferenceOps, vocab_size: int) -> None:
         self._ops, self._vocab_size = ops, vocab_size
+        self._masks = MaskBuilder(vocab_size)
         self._requests: dict[int, Request] = {}  # By slot, as are the guides.
         self._guides: dict[int, Guide] = {}
         self._unheard: tuple[Samples, dict[int, Guide]] | None = None
@@ -80,6 +81,16 @@ class Steering:
             }
             self._sample_block(logits[block], rows, partial(draw, block), samples, reports)
         reports.failures = {i: (g.request.id, g.error) for i, g in guides.items() if g.error}
+        if guides:
+            self._set_aside_slow(samples, reports)
+
+    def _set_aside_slow(self, samples: Samples, reports: Reports) -> None:
+        """They hear their tokens as this step is collected, and rest until their masks are built."""
+        assert self._unheard is not None
+        listeners = self._unheard[1]
+        for root in [root for root, guide in listeners.items() if guide.is_slow]:
+            listeners[root].rest()
+            reports.readers.append(partial(_look_ahead, listeners.pop(root), samples, root))
 
     def _guides_for(self, samples: Samples) -> dict[int, Guide]:
         """By sample, brought up to date. A draft's nodes get copies that have followed its path."""
@@ -158,11 +169,18 @@ class Steering:
             if guide and request.rules and request.rules.processors and not guide.is_over:
                 _run_processors(guide, logits[at])
         if masked:
-            masks = build_masks(list(masked.values()), self._vocab_size)
+            masks = self._masks.build(list(masked.values()))
             self._ops.mask_logits(logits, self._upload(list(masked)), upload(masks, logits.device))
 
     def _upload(self, rows: list[int]) -> Tensor:
         return upload(np.array(rows, np.int32), self._ops.device)
+
+
+def _look_ahead(guide: Guide, samples: Samples, root: int) -> list[Scores]:
+    for token in samples.tokens_from(root):
+        guide.push(token)
+    guide.look_ahead()
+    return []
 
 
 def _run_processors(guide: Guide, logits: Tensor) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from stoker.core.checks import Checks
-from stoker.core.constraints import Grammar
 from stoker.core.errors import RequestError
 from stoker.core.sampling import SamplingParams
 from stoker.guides.grammars import grammar_of
@@ -14,7 +13,6 @@ from stoker.protocols.openai.choices import TEXT_MARK, ChoicesBody, ChoicesReply
 from stoker.protocols.openai.logprobs import ChoiceLogprobs
 
 MAX_PROMPTS = 2048
-_MAX_MEMORY_BYTES = 2**31
 
 _check = Checks(RequestError)
 
@@ -51,12 +49,6 @@ class CompletionBody(ChoicesBody, kw_only=True):
             else prompt
             for prompt in prompts
         ]
-        if _memory_bytes(encoded, params, model.context) > _MAX_MEMORY_BYTES:
-            raise RequestError(
-                f"The request's {num_sequences} sequences would take more than "
-                f"{_MAX_MEMORY_BYTES >> 30} GiB of the server's memory. Split it up.",
-                "prompt",
-            )
         return Job(encoded, params, CompletionReply(model.name, self, params, prompts))
 
     def _prompts(self) -> list[str | list[Any]]:
@@ -70,16 +62,6 @@ class CompletionBody(ChoicesBody, kw_only=True):
             if not isinstance(each, str | list):
                 raise _check.refuse("prompt", "a list of texts or of lists of token ids", each)
         return prompt
-
-
-def _memory_bytes(prompts: Sequence[Sequence[int]], params: SamplingParams, context: int) -> int:
-    """Roughly. Each sequence has its own copy of the prompt, of its scores and of the rules."""
-    grammar, num_top = params.guided_decoding, params.prompt_logprobs
-    rules = len(grammar.source) if isinstance(grammar, Grammar) else 0
-    rules += 8 * len(params.logit_bias or ()) + 100 * sum(map(len, params.bad or ()))
-    per_token = 40 + (0 if num_top is None else 200 * (num_top + 2))
-    each = (rules + per_token * min(len(prompt), context) for prompt in prompts)
-    return sum(each) * (params.best_of or params.n)
 
 
 class CompletionReply(ChoicesReply):

@@ -85,6 +85,10 @@ class Ticket:
     def has_started(self) -> bool:
         return self._start is not None
 
+    @property
+    def may_time_out(self) -> bool:
+        return any(self._deadlines)
+
     def adapter_names(self) -> set[str]:
         wanted = (each[0].params.lora_request for each in self._prompts.values())
         return {each.lora_name for each in wanted if each}
