@@ -23,14 +23,13 @@ def within_memory(
     )
     is_ranked = num_each > params.n or params.use_beam_search
     per_token = _score_bytes(params.logprobs or 0 if is_ranked else params.logprobs)
-    longest = min(
-        context - min(lengths), context if params.max_tokens is None else params.max_tokens
-    )
+    limit = params.max_tokens
+    longest = min(context - min(lengths), context if limit is None else limit)
     per_position = len(prompts) * num_each * per_token
     if per_position * longest <= room:
         return params
     num_fitting = room // per_position if per_position else 0
-    if params.max_tokens is None and num_fitting > (params.min_tokens or 0):
+    if limit is None and num_fitting > (params.min_tokens or 0):
         return replace(params, max_tokens=num_fitting)
     advice = f", or ask for at most {num_fitting} tokens" if num_fitting > 0 else ""
     raise RequestError(

@@ -43,7 +43,7 @@ class Compiler:
             first_mask.set_result(matcher.compute_bitmask())
             is_slow = thread_time() - began > SLOW_SECONDS
             if matcher.is_error():
-                raise ValueError(f"The grammar cannot be enforced: {matcher.get_error()}")
+                raise ValueError(f"The grammar cannot be enforced: {problem_of(matcher)}")
             return Compiled(vocabulary, lane, matcher, first_mask, is_slow)
 
         self._start = lru_cache(_NUM_CACHED)(lambda *key: pool.submit(build, *key))
@@ -99,11 +99,15 @@ class Compiler:
         self.slow_lane.close()
 
 
+def problem_of(matcher: LLMatcher) -> str:
+    return matcher.get_error().removesuffix("\n<non-verbose/>")
+
+
 def _matcher(vocabulary: Vocabulary, grammar: str) -> LLMatcher:
     limits = LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(vocabulary.for_matchers, grammar, log_level=0, limits=limits)
     if matcher.is_error():
-        raise ValueError(f"The grammar does not fit this model: {matcher.get_error()}")
+        raise ValueError(f"The grammar does not fit this model: {problem_of(matcher)}")
     if matches_nothing(matcher, vocabulary.pieces):
         raise ValueError("No text matches the grammar.")
     return matcher

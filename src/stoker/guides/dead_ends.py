@@ -18,7 +18,10 @@ def matches_nothing(start: LLMatcher, pieces: list[bytes]) -> bool:
             if "NoExtension" not in matcher.get_error():
                 return False
             continue
-        for token in np.flatnonzero(np.unpackbits(mask, bitorder="little"))[: _MAX_PATHS + 1]:
+        allowed = np.flatnonzero(np.unpackbits(mask, bitorder="little"))
+        if len(allowed) > _MAX_PATHS:
+            return False
+        for token in allowed:
             if (longer := text + pieces[token]) not in seen:
                 if len(seen) == _MAX_PATHS:
                     return False

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from stoker.core.request import Request
 from stoker.guides.bans import Bans
-from stoker.guides.compiler import Compiled
+from stoker.guides.compiler import Compiled, problem_of
 
 Mask = NDArray[np.uint32]
 
@@ -141,12 +141,12 @@ class Guide:
         elif (_forbid(mask, stop_ids) or has_end) and not matcher.is_error() and not mask.any():
             self.fail(_NEEDS_STOP_ID)
         if matcher.is_error():
-            self.fail(f"The grammar cannot go on: {matcher.get_error()}")
+            self.fail(f"The grammar cannot go on: {problem_of(matcher)}")
 
     def _answer(self, tokens: list[int]) -> None:
         self._phase, self.next_mask = _Phase.ANSWER, None
         if self._matcher is not None and not self._matcher.consume_tokens(tokens):
-            self.fail(f"The grammar cannot go on: {self._matcher.get_error()}")
+            self.fail(f"The grammar cannot go on: {problem_of(self._matcher)}")
 
     def _open(self, token: int) -> None:
         assert self._thinking is not None

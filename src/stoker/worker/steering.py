@@ -85,7 +85,7 @@ class Steering:
             self._set_aside_slow(samples, reports)
 
     def _set_aside_slow(self, samples: Samples, reports: Reports) -> None:
-        """They hear their tokens as this step is collected, and rest until their masks are built."""
+        """They hear their tokens as this step is collected, and rest until they have masks."""
         assert self._unheard is not None
         listeners = self._unheard[1]
         for root in [root for root, guide in listeners.items() if guide.is_slow]:
