@@ -1,8 +1,15 @@
-"""Copies of remote folders, from fsspec's own store in memory."""
+"""Copies of remote folders, from fsspec's own store in memory and from a fake bucket."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, unquote, urlsplit
+from zlib import crc32
 
 import fsspec
 import pytest
 
+from stoker import LLM
 from stoker.checkpoint.remote import mirror
 from stoker.core.errors import ModelError
 
@@ -24,3 +31,61 @@ def test_a_copy_follows_its_source_and_fetches_only_changes(tmp_path, monkeypatc
     store.pipe(f"{url}/../escaped", b"1")
     with pytest.raises(ModelError, match="cannot be a file's"):
         mirror(url)
+
+
+class FakeBucket(BaseHTTPRequestHandler):
+    """As much of Google Cloud Storage's JSON API as listing and reading need."""
+
+    def do_GET(self):
+        url, files = urlsplit(self.path), self.server.files
+        name, query = unquote(url.path.partition("/o/")[2]), dict(parse_qsl(url.query))
+        items = {
+            key: {"kind": "storage#object", "bucket": "b", "name": key, "size": str(len(data))}
+            | {"generation": str(crc32(data))}
+            for key, data in files.items()
+        }
+        status, body = 404, b'{"error": {"message": "Not Found"}}'
+        if url.path.rstrip("/").endswith("/o"):
+            found = [x for key, x in items.items() if key.startswith(query.get("prefix", ""))]
+            status, body = 200, json.dumps({"kind": "storage#objects", "items": found}).encode()
+        elif name in files and query.get("alt") == "media":
+            status, body = 200, files[name]
+            self.server.fetched.append(name)
+        elif name in files:
+            status, body = 200, json.dumps(items[name]).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+def test_a_model_loads_from_google_cloud_storage(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")  # That would use gRPC.
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    pytest.importorskip("gcsfs")
+    with ThreadingHTTPServer(("127.0.0.1", 0), FakeBucket) as bucket:
+        bucket.files = {f"m/{path.name}": path.read_bytes() for path in tiny_llama.iterdir()}
+        bucket.fetched, endpoint = [], f"http://127.0.0.1:{bucket.server_port}"
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", endpoint)
+        # Anonymous, so that it looks for no credentials.
+        settings = {"token": "anon", "project": "p", "endpoint_url": endpoint}
+        for protocol in ("gs", "gcs"):
+            monkeypatch.setitem(fsspec.config.conf, protocol, settings)
+        threading.Thread(target=bucket.serve_forever, daemon=True).start()
+        try:
+            outputs = []
+            for model in ("gs://b/m", tiny_llama):
+                with LLM(model, skip_tokenizer_init=True, device="cpu") as llm:
+                    outputs.append(llm.generate([5, 9], use_tqdm=False).outputs[0].token_ids)
+            assert outputs[0] == outputs[1] and sorted(bucket.fetched) == sorted(bucket.files)
+            changed = bucket.files["m/config.json"] = bucket.files["m/config.json"].swapcase()
+            assert (mirror("gs://b/m") / "config.json").read_bytes() == changed
+            assert bucket.fetched[len(bucket.files) :] == ["m/config.json"]
+            with pytest.raises(ModelError, match="no files under it"):
+                mirror("gs://b/absent")
+        finally:
+            bucket.shutdown()

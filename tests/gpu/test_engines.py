@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -5,6 +6,7 @@ import sys
 import pytest
 
 from tests.support.commands import BRIEF_CALIBRATION, stoker, write_keys
+from tests.support.folders import edit_json
 
 pytestmark = pytest.mark.gpu
 
@@ -32,3 +34,20 @@ def test_a_verified_engine_starts_with_an_empty_cache_and_compiles_nothing(byte_
         {x.parent.name for x in y.glob("*/*.cubin")} for y in (engine / "kernels", cache)
     )
     assert used == stored != set()
+
+
+def test_an_engine_from_another_card_tunes_itself_once(byte_llama, tmp_path):
+    engine = tmp_path / "engine"
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    flags = ("--max_batch_size", 1, "--max_num_tokens", 16)
+    stoker("build", "--model_dir", byte_llama, "--output_dir", engine, *flags)
+    manifest = engine / "stoker-engine.json"
+    edit_json(manifest, target=json.loads(manifest.read_text())["target"] | {"gpu": "Another"})
+    command = [sys.executable, "-m", "stoker", "generate", engine, "Hi", "--max-tokens", "2"]
+    logs = [
+        subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stderr
+        for _ in range(2)
+    ]
+    assert ["Tuning the engine" in log for log in logs] == [True, False]
+    (table,) = tmp_path.glob("cache/stoker/*.json")
+    assert all(json.loads(table.read_text())["sites"].values())

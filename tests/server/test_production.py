@@ -266,6 +266,8 @@ def test_every_route_needs_its_key(server):
     assert open_paths - models == {
         "/",
         "/health",
+        "/health_generate",
+        "/ping",
         "/health/live",
         "/v2/health/live",
         "/v2/health/ready",

@@ -1,13 +1,20 @@
-"""Mutual TLS on HTTP and gRPC, and the probes that stay plain on the metrics port."""
+"""One server with mutual TLS and short limits on waiting, stalling and hanging."""
 
+import contextlib
+import json
+import socket
 import ssl
+import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import tritonclient.grpc as grpcclient
 import trustme
 from tritonclient.utils import InferenceServerException
 
+from tests.support.folders import edit_json
 from tests.support.servers import wait_for
 from tests.support.tritonserver import TritonServer, save_counting_model
 
@@ -17,36 +24,83 @@ def opener(context=None):
     return urllib.request.build_opener(*handlers)
 
 
-def test_clients_need_a_certificate_and_a_stuck_engine_fails_liveness(tmp_path):
-    authority = trustme.CA()
-    root, both = str(tmp_path / "root.pem"), str(tmp_path / "both.pem")
+ENDLESS = {"prompt": "w1", "max_tokens": 60000, "ignore_eos": True, "stream": True}
+
+
+@pytest.fixture(scope="module")
+def pems(tmp_path_factory):
+    authority, folder = trustme.CA(), tmp_path_factory.mktemp("tls")
+    root, both = str(folder / "root.pem"), str(folder / "both.pem")
     authority.cert_pem.write_to_path(root)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(both)
+    return root, both
+
+
+@pytest.fixture(scope="module")
+def server(pems, tmp_path_factory):
+    root, both = pems
     flags = ("--ssl-certfile", both, "--ssl-ca-certs", root, "--max-step-seconds", "2")
-    with TritonServer(save_counting_model(tmp_path / "model"), *flags) as server:
-        context = ssl.create_default_context(cafile=root)
-        server.opener = opener(context)
-        with pytest.raises(OSError):
-            server.fetch("/health")
-        context.load_cert_chain(both)
-        assert (
-            server.generate("ensemble", text_input="w1", max_tokens=1)["text_output"][-2:] == "w2"
-        )
+    flags += ("--max-stall-seconds", "0.5", "--max-queue-seconds", "1", "--max-batch-size", "1")
+    model = save_counting_model(tmp_path_factory.mktemp("tls") / "model")
+    edit_json(model / "config.json", max_position_embeddings=2**16)
+    with TritonServer(model, *flags) as server:
+        server.tls = ssl.create_default_context(cafile=root)
+        server.tls.load_cert_chain(both)
+        server.opener = opener(server.tls)
+        yield server
 
-        secure = {"url": server.grpc_target, "ssl": True, "root_certificates": root}
-        with pytest.raises(InferenceServerException):
-            grpcclient.InferenceServerClient(**secure).get_server_metadata(client_timeout=10)
-        client = grpcclient.InferenceServerClient(
-            **secure, private_key=both, certificate_chain=both
-        )
-        assert client.get_server_metadata().name == "stoker"
 
-        server.url = server.metrics_url.removesuffix("/metrics")
-        (engine,) = server.engines()
-        engine.suspend()
+def test_clients_need_a_certificate(server, pems):
+    root, both = pems
+    with pytest.raises(OSError):
+        opener(ssl.create_default_context(cafile=root)).open(f"{server.url}/health")
+    assert server.generate("ensemble", text_input="w1", max_tokens=1)["text_output"][-2:] == "w2"
+    secure = {"url": server.grpc_target, "ssl": True, "root_certificates": root}
+    with pytest.raises(InferenceServerException):
+        grpcclient.InferenceServerClient(**secure).get_server_metadata(client_timeout=10)
+    client = grpcclient.InferenceServerClient(**secure, private_key=both, certificate_chain=both)
+    assert client.get_server_metadata().name == "stoker"
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="needs Linux")
+def test_a_stalled_reader_is_dropped_long_before_the_kernels_buffer_is_full(server):
+    plain, body = socket.socket(), json.dumps(ENDLESS)
+    plain.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    plain.connect(("127.0.0.1", int(server.url.rpartition(":")[2])))
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+    with server.tls.wrap_socket(plain, server_hostname="127.0.0.1") as connection:
+        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+        wait_for(lambda: server.scrape()("stoker_requests_total", outcome="cancelled"), 60)
+    assert server.scrape()("stoker_output_tokens_total") < 8000  # Two megabytes of events.
+
+
+def test_a_request_that_waits_too_long_is_refused_even_as_a_stream(server):
+    running = server.opener.open(f"{server.url}/v1/completions", json.dumps(ENDLESS).encode())
+    with running, ThreadPoolExecutor(3) as pool:
+        asks = [("/v1/completions", ENDLESS), ("/v1/completions", ENDLESS | {"stream": False})]
+        asks.append(("/v2/models/ensemble/generate", {"text_input": "w1", "max_tokens": 1}))
+        replies = [pool.submit(server.fetch, *each) for each in asks]
+        while not all(reply.done() for reply in replies):
+            assert running.read(1000)
+    statuses = [(x.result()[0], x.result()[1]["Retry-After"]) for x in replies]
+    assert statuses == [(429, "1"), (429, "1"), (503, "1")]
+
+
+def test_a_hung_engine_fails_liveness_and_is_replaced(server):
+    def probe(path):
         try:
-            assert wait_for(lambda: "no progress" in server.fetch("/health/live")[2])
-            assert not client.is_server_live() and not client.is_server_ready()
-        finally:
+            return opener().open(server.metrics_url.replace("/metrics", path)).status
+        except urllib.error.HTTPError as error:
+            return error.status
+
+    (engine,) = server.engines()
+    engine.suspend()
+    try:
+        wait_for(lambda: probe("/health/live") == 503)
+        wait_for(lambda: "no progress for 2 seconds, and was killed" in server.log)
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
             engine.resume()
-        assert wait_for(lambda: server.fetch("/health/live")[0] == 200)
+    wait_for(lambda: probe("/health") == 200, 100)
+    assert probe("/health/live") == 200 and engine not in server.engines()
+    assert server.generate("ensemble", text_input="w1", max_tokens=1)["text_output"][-2:] == "w2"

@@ -43,9 +43,9 @@ class OperatorFlags:
     max_stall_seconds: Annotated[
         float, _flag("Drop a client that has not read for so long.", min=0.1)
     ] = _LIMITS.max_stall_seconds
-    max_step_seconds: Annotated[float, _flag("Liveness fails after a step this long.", min=1)] = (
-        _LIMITS.max_step_seconds
-    )
+    max_step_seconds: Annotated[
+        float, _flag("Restart an engine after a step this long.", min=1)
+    ] = _LIMITS.max_step_seconds
     max_restarts: Annotated[int, _flag("Of engines, in ten minutes.", min=0)] = _LIMITS.max_restarts
     api_key: Annotated[list[str] | None, _flag("Require this key.", metavar="KEY")] = None
     admin_key: Annotated[list[str] | None, _flag("For admin calls.", metavar="KEY")] = None

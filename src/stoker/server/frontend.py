@@ -15,6 +15,7 @@ import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+import stoker
 from stoker.core.errors import EngineError, StokerError
 from stoker.core.logs import show_logs
 from stoker.protocols.unused_fields import UnusedFields
@@ -27,7 +28,7 @@ from stoker.server.models.control import SHUTTING_DOWN
 from stoker.server.models.directory import Directory
 from stoker.server.routes import Routes
 from stoker.server.settings import ServerSettings, Tls
-from stoker.server.stalls import drop_stalled_clients
+from stoker.server.stalls import drop_stalled_clients, limit_stalls
 from stoker.server.status_page import page_routes
 from stoker.server.triton.http import TritonRoutes
 from stoker.server.triton.service import Service
@@ -131,10 +132,11 @@ class Frontend:
         )
         await runner.setup()
         context = tls_context(tls) if tls else None
+        stall_seconds = self._settings.options.limits.max_stall_seconds
+        limit_stalls(listener, stall_seconds)
         await web.SockSite(runner, listener, backlog=BACKLOG, ssl_context=context).start()
         assert runner.server is not None
-        sweep = drop_stalled_clients(runner.server, self._settings.options.limits.max_stall_seconds)
-        self._sweeps.append(asyncio.create_task(sweep))
+        self._sweeps.append(asyncio.create_task(drop_stalled_clients(runner.server, stall_seconds)))
         self._runners.append(runner)
 
     def _is_working(self) -> bool:
@@ -146,8 +148,14 @@ class Frontend:
                 raise EngineError(problem)
             return web.json_response({"status": "ok"})
 
+        async def version(request: web.Request) -> web.Response:
+            return web.json_response({"version": stoker.__version__})
+
+        ready = partial(answer, self.directory.why_not_ready)
+        spellings = ("/health", "/health_generate", "/ping")  # Also trtllm-serve's and vLLM's.
         return [
-            ("health", web.get("/health", partial(answer, self.directory.why_not_ready))),
+            *(("health", web.get(path, ready)) for path in spellings),
+            ("metadata", web.get("/version", version)),
             ("health", web.get("/health/live", partial(answer, self.directory.why_not_live))),
         ]
 

@@ -135,6 +135,7 @@ class _Supervisor:
         from stoker.server.frontend import Frontend
         from stoker.server.models.control import Link, SetAdapters
         from stoker.server.models.deployment import Deployment
+        from stoker.server.models.hangs import kill_hung_engines
         from stoker.server.models.registry import Registry
 
         frontend = Frontend(self._settings, 0)
@@ -156,9 +157,14 @@ class _Supervisor:
                 await registry.start(add_adapters)
                 served = self._settings.served_name or registry.describe()
                 logger.info("Ready: serving %s at %s", served, ", ".join(self._addresses))
-                limit = self._settings.options.limits.max_restarts
-                restarts = registry.restart_engines(limit, lambda: frontend.was_asked_to_stop)
-                await asyncio.gather(registry.poll(), restarts)
+                limits = self._settings.options.limits
+                await asyncio.gather(
+                    registry.poll(),
+                    registry.restart_engines(
+                        limits.max_restarts, lambda: frontend.was_asked_to_stop
+                    ),
+                    kill_hung_engines(frontend.directory, self.pool, limits.max_step_seconds),
+                )
             except StokerError as error:
                 frontend.directory.fail(str(error))
             except Exception as error:

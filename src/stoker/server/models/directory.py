@@ -77,12 +77,20 @@ class Directory:
         return self.why_not_live()
 
     def why_not_live(self) -> str | None:
-        """Even an idle engine is heard from twice a second."""
         limit = self._settings.options.limits.max_step_seconds
-        replicas = (each for model in self.every_model() for each in model.working_replicas)
-        if any(perf_counter() - each.client.last_heard_time > limit for each in replicas):
-            return f"An engine has made no progress for {limit:g} seconds."
-        return None
+        is_stuck = bool(self.silent_engine_ids())
+        return f"An engine has made no progress for {limit:g} seconds." if is_stuck else None
+
+    def silent_engine_ids(self) -> list[int]:
+        """Once it has loaded, even an idle engine is heard from twice a second."""
+        since = perf_counter() - self._settings.options.limits.max_step_seconds
+        return [
+            engine_id
+            for engine_id, replica in self._replicas.items()
+            if (client := replica.client).info
+            and not client.failure.done()
+            and client.last_heard_time < since
+        ]
 
     async def check_adapter(self, name: str, adapter: Adapter) -> None:
         """Has a lone model's engine read the tensors."""

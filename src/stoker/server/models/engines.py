@@ -23,13 +23,18 @@ class EngineProcess:
     info: EngineInfo | None = None  # Set once it has loaded.
     key: object = None  # A reload with the same key keeps the process.
     num_users: int = 0
+    _cause: str | None = None
+
+    def kill(self, cause: str) -> None:
+        self._cause = cause
+        self.child.kill()
 
     def watch(self, on_death: Callable[["EngineProcess"], None]) -> None:
         """Reports an exit that nobody asked for. Afterwards, `death` holds the same message."""
         self.death: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
         def report(status: int) -> None:
-            self.death.set_result(f"The engine's process {describe_exit(status)}.")
+            self.death.set_result(f"The engine's process {self._cause or describe_exit(status)}.")
             if self.num_users and self.info:
                 on_death(self)
 
