@@ -1,7 +1,7 @@
 """The parts that model families share. These names are public, for families of your own."""
 
 from stoker.layers.alibi import alibi_slopes
-from stoker.layers.block import Block, Mlp
+from stoker.layers.block import Block, Mlp, SharedExpert
 from stoker.layers.decoder import Embedding, Family, split_heads
 from stoker.layers.formats import reorder_outputs
 from stoker.layers.rotary import read_rotary
@@ -16,6 +16,7 @@ __all__ = [
     "Mlp",
     "Norm",
     "Settings",
+    "SharedExpert",
     "Source",
     "alibi_slopes",
     "read_rotary",

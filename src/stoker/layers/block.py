@@ -4,8 +4,8 @@ The split lets the last block skip its second half for tokens that are not sampl
 output travels as `(delta, residual)`, so that the next norm does the addition.
 """
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -16,12 +16,22 @@ from stoker.ops.operands import Activations, Attention, Batch, Fp8Input, Linear,
 from stoker.ops.reference import ReferenceOps
 
 
+class SharedExpert(NamedTuple):
+    """An MLP that every token meets, beside the experts that are chosen for it."""
+
+    mlp_in: Linear
+    mlp_out: Linear
+    gate: Linear | None = None  # Its one output's sigmoid weighs the result.
+
+
 class Mlp(NamedTuple):
     """The fields of a `Block` that follow its second norm."""
 
     mlp_in: Linear
     mlp_out: Linear
     router: Router | None = None
+    shared: SharedExpert | None = None
+    extras: Mapping[str, Tensor] = {}
 
 
 @dataclass(eq=False)
@@ -38,8 +48,11 @@ class Block:
     result_norms: tuple[Norm, Norm] | None = None  # For attention's result, and the MLP's.
     rotary: Rotary | None = None  # In place of the family's.
     router: Router | None = None  # With it, `mlp_in` and `mlp_out` each stack all the experts.
+    shared: SharedExpert | None = None
+    extras: dict[str, Tensor] = field(default_factory=dict)  # Any other weights, by stored name.
 
     def __post_init__(self) -> None:
+        self.extras = dict(self.extras)
         if self.router and (self.parallel or self.result_norms):
             raise ModelError("Experts cannot be parallel, or have their results normed.")
 
@@ -55,12 +68,18 @@ class Block:
     @property
     def linears(self) -> tuple[Linear, ...]:
         """Those that a weight format applies to."""
-        return self.qkv, self.attention_out, self.mlp_in, self.mlp_out
+        shared = self.shared[:2] if self.shared else ()
+        return self.qkv, self.attention_out, self.mlp_in, self.mlp_out, *shared
 
     @property
     def gates(self) -> tuple[Linear, ...]:
         """Never quantized: a small error here sends a token to another expert."""
-        return (self.router.gate,) if self.router else ()
+        return tuple(each.gate for each in (self.router, self.shared) if each and each.gate)
+
+    @property
+    def mixed_width(self) -> int:
+        """Of what `attend` leaves for `finish`."""
+        return self.attention_out.num_inputs
 
     def share_used(self, linear: Linear) -> float:
         """Of a layer's rows, by one token."""
@@ -69,19 +88,29 @@ class Block:
     @property
     def kind(self) -> Hashable:
         """Blocks of one kind launch the same kernels."""
-        return self.attention.window, *(
-            (x.weight.dtype, x.weight.shape, x.bias is None, x.packed and x.packed.kind)
-            for x in self.linears
+        return (
+            self.attention.layout,
+            self.attention.window,
+            *(
+                (x.weight.dtype, x.weight.shape, x.bias is None, x.packed and x.packed.kind)
+                for x in self.linears
+            ),
         )
 
     def attend(
         self, delta: Tensor | None, residual: Tensor, batch: Batch
     ) -> tuple[Activations, Tensor]:
         x, residual = batch.ops.add_norm(delta, residual, self.attention_norm)
-        qkv = batch.ops.linear(x, self.qkv)
+        return self.mix(x, batch), residual
+
+    def mix(self, x: Activations, batch: Batch) -> Activations:
+        """From the first norm's result to the input of `attention_out`."""
+        return self.attend_to(batch.ops.linear(x, self.qkv), batch)
+
+    def attend_to(self, qkv: Tensor, batch: Batch) -> Activations:
         if self.head_norms is not None:
             batch.ops.norm_heads(qkv, self.attention.heads, *self.head_norms)
-        return batch.ops.attention(qkv, self.attention, batch), residual
+        return batch.ops.attention(qkv, self.attention, batch)
 
     def finish(
         self, mixed: Activations, residual: Tensor, ops: ReferenceOps
@@ -92,14 +121,17 @@ class Block:
             return attended + ops.linear(ops.linear(x, self.mlp_in), self.mlp_out), residual
         if self.result_norms is not None:
             first, second = self.result_norms
-            delta: Tensor | None = _normed(ops.linear(mixed, self.attention_out), first, ops)
+            delta: Tensor | None = normed(ops.linear(mixed, self.attention_out), first, ops)
             x, residual = ops.add_norm(delta, residual, self.mlp_norm)
-            delta = _normed(ops.linear(ops.linear(x, self.mlp_in), self.mlp_out), second, ops)
+            delta = normed(ops.linear(ops.linear(x, self.mlp_in), self.mlp_out), second, ops)
             return delta, residual
         delta = ops.linear_onto(mixed, self.attention_out, residual)
         x, residual = ops.add_norm(delta, residual, self.mlp_norm)
         if self.router is not None:
-            return ops.experts(x, self.router, self.mlp_in, self.mlp_out), residual
+            delta = ops.experts(x, self.router, self.mlp_in, self.mlp_out)
+            if self.shared is not None:
+                _add_shared(delta[0] if delta.ndim == 3 else delta, x, self.shared, ops)
+            return delta, residual
         return ops.linear_onto(ops.linear(x, self.mlp_in), self.mlp_out, residual), residual
 
     def fuse(self) -> None:
@@ -108,11 +140,21 @@ class Block:
         self.mlp_norm.output_format = None if self.router else self.mlp_in.input_format
         self.attention.output_format = _if_static(self.attention_out.input_format)
         self.mlp_in.output_format = _if_static(self.mlp_out.input_format)
+        if self.shared:
+            self.shared.mlp_in.output_format = _if_static(self.shared.mlp_out.input_format)
         if not self.parallel and self.result_norms is None:
             self.attention_out.reader = self.mlp_out.reader = "norm"
 
 
-def _normed(x: Tensor, norm: Norm, ops: ReferenceOps) -> Any:
+def _add_shared(total: Tensor, x: Activations, shared: SharedExpert, ops: ReferenceOps) -> None:
+    y = ops.linear(ops.linear(x, shared.mlp_in), shared.mlp_out)
+    if shared.gate is None:
+        total.add_(y)
+    else:
+        total.addcmul_(y, ops.linear(x, shared.gate).sigmoid())
+
+
+def normed(x: Tensor, norm: Norm, ops: ReferenceOps) -> Any:
     return ops.add_norm(None, x, norm)[0]
 
 

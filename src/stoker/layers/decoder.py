@@ -7,12 +7,13 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor
 
+from stoker.checkpoint.weights import Weights
 from stoker.core.errors import ModelError
 from stoker.layers.block import Block
 from stoker.layers.rotary import Rotary
 from stoker.layers.settings import Settings
 from stoker.layers.source import Source
-from stoker.ops.operands import Activations, Batch, Heads, Linear, Norm, Origin
+from stoker.ops.operands import Activations, Attention, Batch, Heads, Linear, Norm, Origin
 from stoker.ops.reference import ReferenceOps
 
 
@@ -63,7 +64,14 @@ class Decoder:
         linears = [self.head, *(x for block in self.blocks for x in block.linears + block.gates)]
         tokens, positions = self.embedding.tokens, self.embedding.positions
         size_bytes = sum(x.size_bytes for x in linears if x.weight is not tokens)
+        size_bytes += sum(x.nbytes for block in self.blocks for x in block.extras.values())
         return size_bytes + tokens.nbytes + (0 if positions is None else positions.nbytes)
+
+    @property
+    def paged_layers(self) -> list[Attention]:
+        """Those that keep pages of their own."""
+        layers = (block.attention for block in self.blocks)
+        return [layer for layer in layers if layer.num_parts and layer.donor is None]
 
     def attend(self, batch: Batch) -> tuple[Activations, Tensor]:
         """Everything up to the last attention, which every token of a step needs."""
@@ -118,6 +126,10 @@ class Family(ABC):
     @classmethod
     def settings_of(cls, config: dict[str, Any]) -> Settings:
         return Settings(cls.defaults | config)
+
+    def rearrange(self, weights: Weights) -> Weights:
+        """For checkpoints that do not store each layer under the name that the family asks for."""
+        return weights
 
     @abstractmethod
     def __init__(self, config: Settings) -> None: ...

@@ -8,7 +8,7 @@ from stoker.checkpoint.matrix import QuantizedMatrix
 from stoker.core.errors import ModelError
 from stoker.core.schemes import BLOCK_ROWS, FP4_GROUP_SIZES, INPUT_RANGES, SCHEMES, Scheme
 from stoker.ops.fp8 import MIN_AMAX, scale_for, to_fp8
-from stoker.ops.numbers import round_matrix
+from stoker.ops.numbers import real_weights, round_matrix
 from stoker.ops.operands import Fp8Input, Linear
 from stoker.ops.packed import PackedMatrix
 
@@ -34,6 +34,16 @@ def matrix_of(linear: Linear) -> QuantizedMatrix | None:
     scheme = SCHEMES["fp8_pc_pt" if scale is None else "fp8"]
     scales = linear.weight_scale.expand(len(linear.weight))[:, None]
     return QuantizedMatrix(scheme, linear.weight, scales, input_scale=scale)
+
+
+def plain_weight(linear: Linear, dtype: torch.dtype) -> Tensor:
+    """[outputs, inputs], whatever the layer's format."""
+    if (matrix := matrix_of(linear)) is None:
+        return linear.weight
+    weight = real_weights(matrix.unpack() if isinstance(matrix, PackedMatrix) else matrix)
+    if matrix.input_order is not None:
+        weight = weight[:, matrix.input_order.argsort()]
+    return (weight if matrix.input_gain is None else weight * matrix.input_gain).to(dtype)
 
 
 def round_to_nearest(

@@ -25,6 +25,14 @@ class Source(ABC):
     @abstractmethod
     def tensor(self, name: str, *shape: int) -> Tensor: ...
 
+    def exact(self, name: str, *shape: int) -> Tensor:
+        """A small tensor, in float32 whatever the model's dtype."""
+        dtype, self.dtype = self.dtype, torch.float32
+        try:
+            return self.tensor(name, *shape)
+        finally:
+            self.dtype = dtype
+
     def stores_linear(self, name: str) -> bool:
         return False
 
@@ -72,21 +80,25 @@ class Source(ABC):
         size: int,
         hidden: int,
         activation: Activation,
+        *,
+        bias: bool = False,
     ) -> tuple[Linear, Linear]:
         """Gated MLPs, stacked. `parts` is what each calls its gate, up and down layers."""
         firsts = {f"{name}.{part}": size for name in names for part in parts[:2]}
-        mlp_in = self.linear(firsts, hidden, activation=activation)
+        mlp_in = self.linear(firsts, hidden, bias=bias, activation=activation)
         rows = torch.arange(len(mlp_in.weight)).view(len(names), 2, size)
         mlp_in.gated = True
         mlp_in = reorder_outputs(mlp_in, rows.transpose(1, 2).flatten())
-        mlp_out = self.linear({f"{name}.{parts[2]}": hidden for name in names}, size)
+        mlp_out = self.linear({f"{name}.{parts[2]}": hidden for name in names}, size, bias=bias)
         mlp_in.num_experts = mlp_out.num_experts = len(names)
         return mlp_in, mlp_out
 
-    def router(self, name: str, count: int, hidden: int, top_k: int, normalizes: bool) -> Router:
+    def router(
+        self, name: str, count: int, hidden: int, top_k: int, normalizes: bool, bias: bool = False
+    ) -> Router:
         if top_k > count:
             raise ModelError(f"config.json sends each token to {top_k} of only {count} experts.")
-        gate = self.linear({name: count}, hidden)
+        gate = self.linear({name: count}, hidden, bias=bias)
         gate.reader = "sampler"  # For float32, since rounding would make ties.
         return Router(gate, top_k, normalizes)
 
@@ -113,10 +125,14 @@ class CountingSource(Source):
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), torch.uint8)
-        self.num_weights = 0
+        self.counts: dict[str, int] = {}  # By name.
+
+    @property
+    def num_weights(self) -> int:
+        return sum(self.counts.values())
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        self.num_weights += math.prod(shape)
+        self.counts[name] = math.prod(shape)
         return torch.empty(shape[0], 0, dtype=self.dtype)
 
     def gated_linear(
@@ -192,7 +208,7 @@ class CheckpointSource(Source):
                 f"{list(shape)}. Check that the config and the weights are of the same model."
             )
         # A copy, so that the file may change or go while the model runs.
-        return stored.to(self.device, copy=True).to(self.dtype)
+        return stored.to(self.device, copy=True).to(self.dtype).contiguous()
 
     def attention(self, name: str, heads: Heads, score_scale: float) -> Attention:
         attention = super().attention(name, heads, score_scale)
@@ -212,7 +228,7 @@ class CheckpointSource(Source):
         return set_matrix(linear, matrix)
 
     def _layer(self, name: str, outputs: int, inputs: int, transposed: bool) -> StoredLayer:
-        has_prefix = any(layer.startswith(name) for layer in self._layers)
+        has_prefix = name in self._layers or any(layer.startswith(name) for layer in self._layers)
         name = name if has_prefix else name.removeprefix(self._base_prefix)
         return StoredLayer(self._weights, name, outputs, inputs, self.device, transposed)
 

@@ -4,6 +4,8 @@ An NVFP4 cache is bytes. A head takes 8 for the codes of each 16 dims, byte `i` 
 and `i + 8` of them, and then an FP8 scale for each 16.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,7 @@ from stoker.checkpoint.matrix import QuantizedMatrix
 from stoker.core.schemes import Scheme
 from stoker.ops.fp8 import widen
 from stoker.ops.numbers import NUMBERS, real_weights, round_matrix
-from stoker.ops.operands import FP8
+from stoker.ops.operands import FP8, Attention
 
 CACHE_DTYPES = {"fp8": FP8, "int8": torch.int8, "nvfp4": torch.uint8}
 _NVFP4 = Scheme("nvfp4", 16)
@@ -25,6 +27,22 @@ def format_name(dtype: torch.dtype) -> str:
 def stored_width(dim: int, dtype: torch.dtype) -> int:
     """The elements of the cache that one head of one token takes."""
     return dim // 2 + dim // 16 if dtype == torch.uint8 else dim
+
+
+def cache_shape(
+    attention: Attention, num_pages: int, page_size: int, dtype: torch.dtype
+) -> tuple[int, ...]:
+    heads = attention.heads
+    return attention.num_parts, num_pages, heads.num_kv, page_size, stored_width(heads.dim, dtype)
+
+
+def token_bytes(attention: Attention, dtype: torch.dtype) -> int:
+    """What one token adds to the cache in this layer."""
+    return 0 if attention.donor else math.prod(cache_shape(attention, 1, 1, dtype)) * dtype.itemsize
+
+
+def indexable(x: Tensor) -> Tensor:
+    return x.view(torch.uint8) if x.dtype == FP8 else x
 
 
 def to_cache(x: Tensor, scale: float, dtype: torch.dtype) -> Tensor:

@@ -1,7 +1,8 @@
 """What ops take: a layer's tensors with the fusions chosen for it, and a step's inputs."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "clamped_silu"]
+CLAMP = 7.0  # What `clamped_silu` holds both of its inputs within.
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +56,8 @@ class Linear:
     gated: bool = False  # Rows alternate gate and up, and the result is `activation(gate) * up`.
     output_format: Fp8Input | None = None  # Quantize for the next layer; static scales only.
     # What reads the result. A norm also takes [parts, tokens, outputs] and adds the parts up;
-    # the sampler takes float32.
-    reader: Literal["any", "norm", "sampler"] = "any"
+    # the sampler takes float32. With "none", a block multiplies by the weights in its own way.
+    reader: Literal["any", "norm", "sampler", "none"] = "any"
     # Any other format. It brings its own scales, and rounds its own input.
     packed: "PackedMatrix | None" = None
     origin: Origin | None = None
@@ -66,7 +68,14 @@ class Linear:
         size = len(self.weight) // self.num_experts
         rows, scale = slice(index * size, (index + 1) * size), self.weight_scale
         scale = scale if scale is None or len(scale) == 1 else scale[rows]
-        return replace(self, weight=self.weight[rows], weight_scale=scale, num_experts=0)
+        return replace(
+            self,
+            weight=self.weight[rows],
+            bias=None if self.bias is None else self.bias[rows],
+            weight_scale=scale,
+            packed=self.packed and self.packed.select(rows),
+            num_experts=0,
+        )
 
     @property
     def num_inputs(self) -> int:
@@ -86,11 +95,19 @@ class Linear:
 
 
 class Router(NamedTuple):
-    """Sends each token to its `top_k` experts, and weighs them by the softmax of their logits."""
+    """Sends each token to its `top_k` experts, and weighs them by their logits' softmax."""
 
     gate: Linear
     top_k: int
     normalizes: bool  # The chosen experts' weights add up to one.
+    is_sigmoid: bool = False  # In place of the softmax.
+    bias: Tensor | None = None  # [experts]: added to the weights for the choice alone.
+    # Only the best groups' experts are chosen from. A group is as good as its best expert, or
+    # with a bias, as its best two.
+    num_groups: int = 1
+    top_groups: int = 1
+    gains: Tensor | None = None  # [experts]: multiplies the weights last.
+    weighs_inputs: bool = False  # An expert's input is weighed, and not its result.
 
 
 @dataclass(eq=False)
@@ -102,10 +119,12 @@ class Norm:
     bias: Tensor | None = None
     centered: bool = False
     output_format: Fp8Input | None = None
-    name: str = ""  # In a checkpoint.
+    name: str = ""  # In a checkpoint, if it is stored.
     offset: float = 0  # How much less than `weight` a checkpoint holds.
 
     def named_tensors(self) -> dict[str, Tensor]:
+        if not self.name:
+            return {}
         bias = {} if self.bias is None else {f"{self.name}.bias": self.bias}
         return {f"{self.name}.weight": self.weight - self.offset} | bias
 
@@ -130,16 +149,40 @@ class Attention:
     rotary: Tensor | None = None  # [positions, rotated dims]: cosines, then sines
     kv_scales: tuple[float, float] | None = None  # A narrow cache holds keys and values over these.
     output_format: Fp8Input | None = None  # Static scales only.
-    # [2, pages, kv heads, page size, stored width]: keys, then values. See `ops.kv_cache`.
+    # [parts, pages, kv heads, page size, stored width]. See `ops.kv_cache`.
     cache: Tensor = field(default_factory=lambda: torch.empty(0))
     name: str = ""  # What a checkpoint keeps its KV scales under.
     window: int | None = None  # The positions that a token sees, its own among them.
     score_cap: float | None = None  # Scores become `cap * tanh(score / cap)`.
     slopes: Tensor | None = None  # [query heads]: what a score loses for each position back
+    sinks: Tensor | None = None  # [query heads]: one more score in each softmax, with no value
+    is_chunked: bool = False  # The window does not slide: it begins at a multiple of its size.
+    num_pinned: int = 0  # The first positions, which are seen however far the window has moved.
+    gives_back_pages: bool = False  # Then its cache is paged by `SlotTables.window_pages`.
+    donor: "Attention | None" = None  # The layer whose cache this one reads.
+
+    num_parts: ClassVar[int] = 2  # What a token stores: a key, then a value.
 
     @property
     def is_plain(self) -> bool:
-        return self.window is None and self.score_cap is None and self.slopes is None
+        return (
+            self.window is None
+            and self.score_cap is None
+            and self.slopes is None
+            and self.sinks is None
+        )
+
+    @property
+    def layout(self) -> Hashable:
+        """Layers of one layout share a step's work lists."""
+        return self.num_parts, self.heads
+
+    def window_start(self, positions: Any) -> Any:
+        """The oldest position in the window of each of these. It may be negative."""
+        assert self.window is not None
+        if self.is_chunked:
+            return positions // self.window * self.window
+        return positions - self.window + 1
 
     @property
     def has_narrow_cache(self) -> bool:
@@ -148,6 +191,46 @@ class Attention:
     @property
     def cache_scales(self) -> tuple[float, float]:
         return self.kv_scales if self.kv_scales and self.has_narrow_cache else (1.0, 1.0)
+
+
+@dataclass(eq=False, kw_only=True)
+class LatentAttention(Attention):
+    """All heads share one key, of `heads.dim`. It is a latent, which is also the value, and then
+    a few dims that RoPE turns."""
+
+    latent_norm: Norm
+    is_interleaved: bool  # RoPE pairs neighbouring dims.
+
+    num_parts: ClassVar[int] = 1
+
+    @property
+    def latent_dim(self) -> int:
+        return len(self.latent_norm.weight)
+
+
+@dataclass(eq=False, kw_only=True)
+class DeltaRule(Attention):
+    """Gated DeltaNet, which keeps a state of fixed size for each sequence instead of pages.
+
+    `heads` counts value heads as its queries, and has the keys' size.
+    """
+
+    value_dim: int
+    filters: Tensor  # [channels, taps]: a causal convolution of queries, keys and values
+    log_rates: Tensor  # [value heads]: of how fast a state decays
+    step_bias: Tensor  # [value heads]
+    norm: Norm  # For each head's result.
+    # A row for each slot, then one for each snapshot. Without them every sequence starts empty.
+    states: Tensor | None = None  # [rows, value heads, key dim, value dim] in float32
+    recent: Tensor | None = None  # [rows, taps - 1, channels]: the convolution's last inputs
+
+    num_parts: ClassVar[int] = 0
+
+    @property
+    def state_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of a row of `states`, and of `recent`."""
+        channels, taps = self.filters.shape
+        return (self.heads.num_query, self.heads.dim, self.value_dim), (taps - 1, channels)
 
 
 class Bank(NamedTuple):
@@ -178,6 +261,12 @@ class SlotTables:
     history: Tensor  # [pages, page size]: the token at each cached position
     last_sampled: Tensor  # [slots]
     settings: Tensor  # [slots, ...], laid out by `stoker.ops.sampling`
+    window_pages: Tensor | None = None  # As `pages`. What a window has passed is out of date.
+
+    def pages_of(self, attention: Attention) -> Tensor:
+        if attention.gives_back_pages and self.window_pages is not None:
+            return self.window_pages
+        return self.pages
 
 
 @dataclass(eq=False)
@@ -191,7 +280,13 @@ class Batch:
     tables: SlotTables
     attention_work: Any  # From `ops.plan_attention`, and read only by `ops.attention`.
     tree: Tree | None = None
-    prepared: dict[int, Any] = field(default_factory=dict)  # What one layer leaves for later ones.
+    prepared: dict[Hashable, Any] = field(default_factory=dict)  # An op's, for later layers.
+    other_work: dict[Hashable, Any] = field(default_factory=dict)  # By layout, if layers differ.
+    carried: dict[Hashable, Tensor] = field(default_factory=dict)  # A block's, for later blocks.
+    snapshots: Tensor | None = None  # [tokens]: the row of states that is saved after each, or -1
+
+    def work_for(self, attention: Attention) -> Any:
+        return self.other_work.get(attention.layout, self.attention_work)
 
     @property
     def path_positions(self) -> Tensor:

@@ -14,25 +14,29 @@ from torch import Tensor
 from stoker.core.lora import LoraConfig
 from stoker.core.plan import LAST_SAMPLED, Plan
 from stoker.ops import sampling
+from stoker.ops.delta_rule import apply_delta_rule
 from stoker.ops.fp8 import quantize, real_values, widen
-from stoker.ops.kv_cache import from_cache, to_cache
+from stoker.ops.kv_cache import from_cache, indexable, to_cache
+from stoker.ops.latent import attend_to_latents
 from stoker.ops.operands import (
-    FP8,
+    CLAMP,
     Activation,
     Activations,
     AdapterRows,
     Attention,
     Bank,
     Batch,
+    DeltaRule,
     Fp8Input,
     Heads,
+    LatentAttention,
     Linear,
     Norm,
     Quantized,
     Router,
     SlotTables,
 )
-from stoker.ops.scores import attend_row
+from stoker.ops.scores import attend_row, rotate
 from stoker.ops.staging import Staging
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -41,6 +45,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
     "relu2": lambda x: F.relu(x).square(),
+    "clamped_silu": lambda x: F.silu(1.702 * x.clamp(max=CLAMP)) / 1.702,
 }
 
 
@@ -55,16 +60,26 @@ class StepSize(NamedTuple):
     has_prompts: bool  # Whether a row may have several tokens.
 
 
-def rotate(x: Tensor, angles: Tensor) -> Tensor:
-    """RoPE on `x` [tokens, heads, dim], by `angles` [tokens, rotated dims]."""
-    cos, sin = angles[:, None].chunk(2, -1)
-    half = cos.shape[-1]
-    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+def gate_with(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+    if activation == "clamped_silu":
+        up = up.clamp(-CLAMP, CLAMP) + 1
+    return ACTIVATIONS[activation](gate).mul_(up)
 
 
-def _indexable(x: Tensor) -> Tensor:
-    return x.view(torch.uint8) if x.dtype == FP8 else x
+def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    """The weights of each token's experts, and which they are. Both are [tokens, top k]."""
+    weights = logits.sigmoid() if router.is_sigmoid else logits.softmax(1)
+    merits = logits if router.bias is None else weights + router.bias
+    if router.top_groups < router.num_groups:
+        groups = merits.unflatten(1, (router.num_groups, -1))
+        group_merits = groups.topk(1 if router.bias is None else 2).values.sum(2, True)
+        best = group_merits.topk(router.top_groups, 1).indices
+        merits = (groups + torch.full_like(group_merits, -torch.inf).scatter(1, best, 0)).flatten(1)
+    chosen = merits.topk(router.top_k).indices
+    shares = weights.gather(1, chosen)
+    if router.normalizes:
+        shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
+    return shares if router.gains is None else shares * router.gains[chosen], chosen
 
 
 class ReferenceOps:
@@ -99,8 +114,8 @@ class ReferenceOps:
         """Copy the same rows of two tensors, each to the start of its partner. -1 is none."""
         indexes = indexes[indexes >= 0]
         for source, target in pairs:
-            out = _indexable(target)[: len(indexes)]
-            torch.index_select(_indexable(source), 0, indexes, out=out)
+            out = indexable(target)[: len(indexes)]
+            torch.index_select(indexable(source), 0, indexes, out=out)
 
     def add_norm(
         self, delta: Tensor | None, residual: Tensor, norm: Norm
@@ -145,25 +160,30 @@ class ReferenceOps:
 
     def activate(self, y: Tensor, linear: Linear) -> Any:
         """The rest of `linear`, after `product`."""
-        if linear.activation is not None:
-            act, y = ACTIVATIONS[linear.activation], y.float()
-            y = act(y[:, 0::2]) * y[:, 1::2] if linear.gated else act(y)
+        if (name := linear.activation) is not None:
+            y = y.float()
+            y = gate_with(name, y[:, 0::2], y[:, 1::2]) if linear.gated else ACTIVATIONS[name](y)
         return y if linear.reader == "sampler" else self.emit(y, linear.output_format)
 
     def linear_onto(self, x: Activations, linear: Linear, residual: Tensor) -> Tensor | None:
         """What is left for `add_norm` to add to `residual`: None if this has added it in place."""
         return self.linear(x, linear)
 
-    def experts(self, x: Any, router: Router, mlp_in: Linear, mlp_out: Linear) -> Tensor:
-        """The weighted sum of each token's experts, for `add_norm` to read."""
-        shares, chosen = self.linear(x, router.gate).softmax(1).topk(router.top_k)
-        if router.normalizes:
-            shares = shares / shares.sum(1, keepdim=True)
+    def experts(
+        self, x: Any, router: Router, mlp_in: Linear, mlp_out: Linear, routed: Any = None
+    ) -> Tensor:
+        """The weighted sum of each token's experts, for `add_norm` to read.
+
+        The router reads `routed`, or without that, `x`.
+        """
+        shares, chosen = route(self.linear(x if routed is None else routed, router.gate), router)
         total = torch.zeros_like(x, dtype=torch.float32)
         for index in chosen.unique().tolist():
             rows, ranks = (chosen == index).nonzero(as_tuple=True)
-            y = self.expert(self.expert(x[rows], mlp_in, index), mlp_out, index)
-            total.index_add_(0, rows, y * shares[rows, ranks, None])
+            share = shares[rows, ranks, None]
+            inputs = (x[rows] * share).to(x.dtype) if router.weighs_inputs else x[rows]
+            y = self.expert(self.expert(inputs, mlp_in, index), mlp_out, index)
+            total.index_add_(0, rows, y.float() if router.weighs_inputs else y * share)
         return total.to(self.dtype)
 
     def expert(self, x: Activations, linear: Linear, index: int) -> Any:
@@ -209,24 +229,40 @@ class ReferenceOps:
             angles = attention.rotary[batch.path_positions]
             q, k = rotate(q, angles), rotate(k, angles)
 
-        page_size = cache.shape[3]
-        pages = batch.tables.pages[batch.slots, batch.positions // page_size]
+        page_size, page_table = cache.shape[3], batch.tables.pages_of(attention)
+        pages = page_table[batch.slots, batch.positions // page_size]
         scales = attention.cache_scales
         for half, x, scale in zip(cache, (k, v), scales, strict=True):
             stored = to_cache(x, scale, cache.dtype)
-            _indexable(half)[pages, :, batch.positions % page_size] = _indexable(stored)
+            indexable(half)[pages, :, batch.positions % page_size] = indexable(stored)
 
         mixed, first = torch.empty_like(q), 0
         for slot, start, length in batch.attention_work:
             end, row = start + length, slice(first, first + length)
-            pages = batch.tables.pages[slot, : -(-end // page_size)]
-            held = from_cache(_indexable(cache)[:, pages].view(cache.dtype))
+            pages = page_table[slot, : -(-end // page_size)]
+            held = from_cache(indexable(cache)[:, pages].view(cache.dtype))
             keys, values = held.transpose(1, 2).flatten(2, 3)[:, None, :, :end]
             queries, scale = q[None, row].transpose(1, 2), attention.score_scale * scales[0]
             result = attend_row(queries, keys, values, scale, attention, batch, row)
             mixed[row] = result[0].transpose(0, 1)
             first += length
         return self.emit(mixed.flatten(1) * scales[1], attention.output_format)
+
+    def latent_attention(
+        self, queries: Tensor, turned: Tensor, keys: Tensor, layer: LatentAttention, batch: Batch
+    ) -> Tensor:
+        """Norm and turn `keys`, write them to the cache, and return a mix of latents.
+
+        That and `queries` are [tokens, heads, latent]. `turned` is the rest of the queries.
+        """
+        return attend_to_latents(queries, turned, keys, layer, batch).to(self.dtype)
+
+    def delta_rule(self, qkvz: Tensor, controls: Tensor, layer: DeltaRule, batch: Batch) -> Tensor:
+        """Advance each row's state, and return what its queries read there, normed and gated by z.
+
+        `controls` is [tokens, 2 * value heads]: how strongly to write, then how much to forget.
+        """
+        return apply_delta_rule(qkvz, controls, layer, batch).to(self.dtype)
 
     def mask_logits(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         """In each of `rows`, forbid the tokens whose bit in that row's mask is clear."""

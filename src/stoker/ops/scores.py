@@ -1,10 +1,18 @@
-"""Attention over keys and values that have been gathered, with a layer's window, cap and ALiBi."""
+"""Attention over keys and values that have been gathered, with all that a layer does to scores."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.ops.operands import Attention, Batch
+
+
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """RoPE on `x` [tokens, heads, dim], by `angles` [tokens, rotated dims]."""
+    cos, sin = angles[:, None].chunk(2, -1)
+    half = cos.shape[-1]
+    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
 def attend_row(
@@ -15,20 +23,23 @@ def attend_row(
     visible = batch.visible(row, start)
     if attention.is_plain:
         return F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
-    positions = batch.path_positions[row]
-    distances = positions[:, None] - torch.cat([torch.arange(start, device=q.device), positions])
+    ours = batch.path_positions[row, None]
+    theirs = torch.cat([torch.arange(start, device=q.device), ours[:, 0]])
     if attention.window is not None:
-        passed = max(start - attention.window + 1, 0)
-        visible, distances = (
-            (visible & (distances < attention.window))[:, passed:],
-            distances[:, passed:],
-        )
-        k, v = k[:, :, passed:], v[:, :, passed:]
+        visible &= (theirs >= attention.window_start(ours)) | (theirs < attention.num_pinned)
+        held = visible.any(0)  # The rest may lie in pages that now hold anything, even NaNs.
+        visible, theirs, k, v = visible[:, held], theirs[held], k[:, :, held], v[:, :, held]
     bias = torch.where(visible, 0.0, -torch.inf)
     if attention.slopes is not None:
-        bias = bias - attention.slopes[None, :, None, None] * distances
-    if attention.score_cap is None:
+        bias = bias - attention.slopes[None, :, None, None] * (ours - theirs)
+    if attention.score_cap is None and attention.sinks is None:
         return F.scaled_dot_product_attention(q, k, v, bias, scale=scale, enable_gqa=True)
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = torch.tanh(q @ k.mT * (scale / attention.score_cap)) * attention.score_cap
-    return (scores + bias).softmax(-1) @ v
+    scores = q @ k.mT * scale
+    if attention.score_cap is not None:
+        scores = torch.tanh(scores / attention.score_cap) * attention.score_cap
+    scores += bias
+    mixed = scores.softmax(-1) @ v
+    if attention.sinks is not None:
+        mixed *= torch.sigmoid(scores.logsumexp(-1, True) - attention.sinks[:, None, None])
+    return mixed

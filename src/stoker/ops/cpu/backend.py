@@ -17,7 +17,7 @@ from stoker.ops.cpu.gathered_attention import GatheredAttention
 from stoker.ops.cpu.matmul import choose_matmul, has_half_weight_gemm
 from stoker.ops.cpu.threads import thread_limit
 from stoker.ops.operands import Activations, Attention, Batch, Linear, Norm, SlotTables
-from stoker.ops.reference import ACTIVATIONS, Places, ReferenceOps
+from stoker.ops.reference import ACTIVATIONS, Places, ReferenceOps, gate_with
 
 
 def default_dtype() -> torch.dtype:
@@ -36,7 +36,7 @@ class CpuOps(ReferenceOps):
     def prepare(self, linear: Linear) -> None:
         """May leave only the weight's shape and size in `linear`, so that it is not held twice."""
         weight, bias = linear.weight, linear.bias
-        if linear.is_quantized or linear.output_format:
+        if linear.is_quantized or linear.output_format or linear.reader == "none":
             return
         if linear.num_experts:
             bands = self._experts[linear] = [linear.expert(i) for i in range(linear.num_experts)]
@@ -73,12 +73,10 @@ class CpuOps(ReferenceOps):
             return super().linear(x, linear)
         y = multiply(x)
         if linear.activation is not None:
-            activation = ACTIVATIONS[linear.activation]
             if linear.gated:
-                gate, up = y.chunk(2, 1)
-                y = activation(gate).mul_(up)
+                y = gate_with(linear.activation, *y.chunk(2, 1))
             else:
-                y = activation(y)
+                y = ACTIVATIONS[linear.activation](y)
         dtype = torch.float32 if linear.reader == "sampler" else self.dtype
         return y if y.dtype == dtype else y.to(dtype)
 
@@ -94,7 +92,7 @@ class CpuOps(ReferenceOps):
         return self.linear(x, bands[index])
 
     def move_tokens(self, attention: Attention, source: Places, target: Places) -> None:
-        if attention.cache.dtype != torch.float32:
+        if attention.cache.dtype != torch.float32 or type(attention) is not Attention:
             return super().move_tokens(attention, source, target)
         keys, values = attention.cache
         keys = keys.view(*keys.shape[:2], keys.shape[3], -1)  # As `DirectAttention` stores them.
@@ -106,11 +104,12 @@ class CpuOps(ReferenceOps):
             return super().attention(qkv, attention, batch)
         if self.dtype != torch.float32 and not attention.is_plain:
             return super().attention(qkv, attention, batch)
-        # Layers that turn alike share all the indexes of a step.
-        if (prepared := batch.prepared.get(id(attention.rotary))) is None:
+        # Layers that are alike share all the indexes of a step.
+        kind = id(attention.rotary), attention.heads, attention.window, attention.is_chunked
+        if (prepared := batch.prepared.get(kind)) is None:
             method = DirectAttention if self.dtype == torch.float32 else GatheredAttention
             prepared = method(batch.attention_work, attention, batch)
-            batch.prepared[id(attention.rotary)] = prepared
+            batch.prepared[kind] = prepared
         mixed = prepared.run(qkv, attention)
         if attention.output_format is None and mixed.dtype == self.dtype:
             return mixed

@@ -10,6 +10,7 @@ calls cost less than PyTorch's.
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,10 +29,10 @@ class DirectAttention:
     def __init__(
         self, rows: list[tuple[int, int, int]], attention: Attention, batch: Batch
     ) -> None:
-        """`rows` are (slot, start, length), and `attention` is any one of the layers."""
+        """`rows` are (slot, start, length), and `attention` is any of the layers of its kind."""
         self._batch = replace(batch, prepared={})  # A copy, which does not refer back to this.
         page_size = attention.cache.shape[3]
-        page_table, positions = batch.tables.pages.numpy(), batch.positions.numpy()
+        page_table, positions = batch.tables.pages_of(attention).numpy(), batch.positions.numpy()
         indexes, self._new_offsets = np.divmod(positions.astype(np.int64), page_size)
         self._new_pages = page_table[batch.slots.numpy(), indexes].astype(np.int64)
         self._rotation = None
@@ -44,7 +45,7 @@ class DirectAttention:
             end = start + length
             pages = page_table[slot, : -(-end // page_size)].astype(np.int64)
             if length == 1:
-                decodes.append((first, pages, end))
+                decodes.append(_decode(first, pages, end, attention))
             else:
                 tokens = slice(first, first + length)
                 self._prompts.append((tokens, pages, prompt_mask(batch, tokens, start)))
@@ -103,6 +104,23 @@ def _join_pages(pages: Floats, length: int) -> Tensor:
     return by_head.flatten(1, 2)[None, :, :length]
 
 
+class _Decode(NamedTuple):
+    token: int  # In the step.
+    pages: Indexes
+    seen: slice | Indexes  # Among the positions of those pages.
+    distances: Indexes  # How far back each of them is.
+
+
+def _decode(token: int, pages: Indexes, length: int, attention: Attention) -> _Decode:
+    if attention.window is None:
+        return _Decode(token, pages, slice(length), np.arange(length - 1, -1, -1))
+    page_size, start = attention.cache.shape[3], max(attention.window_start(length - 1), 0)
+    positions = np.append(np.arange(min(attention.num_pinned, start)), np.arange(start, length))
+    held, index = np.unique(positions // page_size, return_inverse=True)
+    seen = index * page_size + positions % page_size
+    return _Decode(token, pages[held], seen, length - 1 - positions)
+
+
 class _Bags:
     """Runs of rows of a table, of the given sizes."""
 
@@ -120,11 +138,11 @@ class _Bags:
 
 
 class _Decodes:
-    """All the one-token rows of a step, given as (index of the token, pages, length)."""
+    """All the one-token rows of a step."""
 
-    def __init__(self, rows: list[tuple[int, Indexes, int]], heads: Heads, page_size: int) -> None:
+    def __init__(self, rows: list[_Decode], heads: Heads, page_size: int) -> None:
         num_query, num_kv, dim = heads
-        tokens, page_lists, lengths = zip(*rows, strict=True)
+        tokens, page_lists, seen, self._distances = zip(*rows, strict=True)
         self.tokens = np.array(tokens)
         query_heads = np.arange(num_query)
         pages = np.concatenate(page_lists)
@@ -143,11 +161,11 @@ class _Decodes:
         by_head = places.swapaxes(1, 2).reshape(2, num_query, -1)
         starts = (np.cumsum(num_pages) - num_pages) * page_size
         visible = [
-            by_head[:, :, start : start + length].reshape(2, -1)
-            for start, length in zip(starts, lengths, strict=True)
+            by_head[:, :, start:][:, :, each].reshape(2, -1)
+            for start, each in zip(starts, seen, strict=True)
         ]
         self._visible_scores, value_rows = np.concatenate(visible, 1)
-        self._values = _Bags(value_rows, np.repeat(lengths, num_query))
+        self._values = _Bags(value_rows, np.repeat(list(map(len, self._distances)), num_query))
 
     def attend(self, heads: Floats, keys: Floats, values: Floats, attention: Attention) -> Floats:
         queries = heads[:, : attention.heads.num_query] * attention.score_scale
@@ -155,21 +173,22 @@ class _Decodes:
         weights, bags = scores.ravel()[self._visible_scores], self._values
         if not attention.is_plain:
             weights = self._adjusted(weights, attention)
-        weights -= np.maximum.reduceat(weights, bags.starts).repeat(bags.sizes)
+        tops = np.maximum.reduceat(weights, bags.starts)
+        weights -= tops.repeat(bags.sizes)
         np.exp(weights, out=weights)
         mixed = bags.add_up(values, weights)
-        mixed /= np.add.reduceat(weights, bags.starts)[:, None]
+        totals = np.add.reduceat(weights, bags.starts)
+        if attention.sinks is not None:
+            totals += np.exp(
+                (np.tile(attention.sinks.numpy(), len(self.tokens)) - tops).clip(max=80)
+            )
+        mixed /= totals[:, None]
         return mixed.reshape(len(self.tokens), -1)
 
     def _adjusted(self, scores: Floats, attention: Attention) -> Floats:
-        bags = self._values
-        distances = (bags.starts + bags.sizes - 1).repeat(bags.sizes) - np.arange(len(scores))
         if (cap := attention.score_cap) is not None:
             scores = np.tanh(scores / cap) * cap
         if attention.slopes is not None:
-            scores -= (
-                np.tile(attention.slopes.numpy(), len(self.tokens)).repeat(bags.sizes) * distances
-            )
-        if attention.window is not None:
-            scores[distances >= attention.window] = -np.inf
+            slopes = attention.slopes.numpy()
+            scores -= np.concatenate([np.outer(slopes, each).ravel() for each in self._distances])
         return scores

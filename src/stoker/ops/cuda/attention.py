@@ -21,7 +21,7 @@ from stoker.ops.operands import FP8, Attention, Batch, Heads
 from stoker.ops.reference import StepSize
 from stoker.ops.staging import Staging
 
-_TRITON_TYPES = {
+TRITON_TYPES = {
     torch.float32: tl.float32,
     torch.float16: tl.float16,
     torch.bfloat16: tl.bfloat16,
@@ -77,6 +77,8 @@ def default_prompt_tactic(gpu: Gpu, attention: Attention, dtype: torch.dtype, ro
     least = _group_rows(attention.heads)
     if dtype == torch.float32:
         return Tactic("prompt", max(32, least), _tile_tokens(attention, dtype, 8192), 0, 4, 2)
+    if _padded_dim(attention.heads) > 256:  # Its sums would not fit four warps' registers.
+        return Tactic("prompt", max(32, least), 16, 0, 8, 2)
     if gpu.hopper and _padded_dim(attention.heads) <= 128:
         return Tactic("prompt-tma", max(64, least), 64, 0, 4, 3)
     return Tactic("prompt", max(64, least), _tile_tokens(attention, dtype, 8192), 0, 4, 2)
@@ -150,6 +152,20 @@ def plan_prompts(
     return PromptWork(tactic, staging.put(tiles, most + programs), tile, programs)
 
 
+def merge_parts(gpu: Gpu, work: DecodeWork, parts: Tensor, weights: Tensor, out: Tensor) -> None:
+    _, num_heads, dim = parts.shape
+    # Few sequences have many parts each, so their programs take narrower and longer tiles.
+    block_dim = min(max(triton.next_power_of_2(dim), 16), 32 if work.merge_programs <= 2 else 128)
+    grid = (num_heads, work.merge_programs, triton.cdiv(dim, block_dim))
+    sizes = (num_heads, dim, 128 if block_dim == 32 else 32, block_dim)
+    gpu.launch(decode_attention.merge, grid, parts, weights, work.merges, out, *sizes)
+
+
+def operand_type(attention: Attention, dtype: torch.dtype) -> torch.dtype:
+    """Every narrow cache fits float16, to which FP8 widens in one instruction."""
+    return torch.float16 if attention.has_narrow_cache and dtype.itemsize == 2 else dtype
+
+
 class AttentionLauncher:
     def __init__(self, gpu: Gpu, dtype: torch.dtype) -> None:
         self._gpu, self._dtype = gpu, dtype
@@ -174,32 +190,27 @@ class AttentionLauncher:
             parts,
             part_weights,
             page_table.shape[1],
-            *_gains(attention),
+            *gains_of(attention),
             *_adjustments(attention),
             **_shape(attention),
-            OPERAND=_TRITON_TYPES[self._operand_dtype(attention)],
+            OPERAND=TRITON_TYPES[operand_type(attention, self._dtype)],
             BLOCK_M=tactic.block_m,
             BLOCK_N=tactic.block_n,
             PREFETCH=tactic.prefetch,
             num_warps=tactic.num_warps,
             num_stages=tactic.num_stages,
         )
-        # Few sequences have many parts each, so their programs take narrower and longer tiles.
-        block_dim = min(_padded_dim(heads), 32 if work.merge_programs <= 2 else 128)
-        grid = (heads.num_query, work.merge_programs, triton.cdiv(heads.dim, block_dim))
-        operands = (parts, part_weights, work.merges, out)
-        sizes = (heads.num_query, heads.dim, 128 if block_dim == 32 else 32, block_dim)
-        self._gpu.launch(decode_attention.merge, grid, *operands, *sizes)
+        merge_parts(self._gpu, work, parts, part_weights, out)
 
     def prompts(
         self, work: PromptWork, qkv: Tensor, attention: Attention, batch: Batch, out: Tensor
     ) -> None:
-        heads, tactic, page_table = attention.heads, work.tactic, batch.tables.pages
+        heads, tactic, page_table = attention.heads, work.tactic, batch.tables.pages_of(attention)
         path_positions, ancestors = batch.tree or (None, None)
-        operand = FP8 if tactic.kernel == "prompt-fp8" else self._operand_dtype(attention)
+        operand = FP8 if tactic.kernel == "prompt-fp8" else operand_type(attention, self._dtype)
         fresh_tokens = triton.next_power_of_2(len(qkv))
         fresh = self._fresh_buffer(fresh_tokens, heads, operand, qkv.device)
-        gain, key_gain, value_gain = _gains(attention)
+        gain, key_gain, value_gain = gains_of(attention)
         grid, lists = (
             (work.programs * heads.num_kv,),
             (attention.rotary, page_table, work.tiles, path_positions),
@@ -238,18 +249,13 @@ class AttentionLauncher:
             value_gain,
             *_adjustments(attention),
             **_shape(attention),
-            OPERAND=_TRITON_TYPES[operand],
+            OPERAND=TRITON_TYPES[operand],
             BLOCK_M=tactic.block_m,
             BLOCK_N=tactic.block_n,
             TMA=by_tma,
             num_warps=tactic.num_warps,
             num_stages=tactic.num_stages,
         )
-
-    def _operand_dtype(self, attention: Attention) -> torch.dtype:
-        """Every narrow cache fits float16, to which FP8 widens in one instruction."""
-        is_widened = attention.has_narrow_cache and self._dtype.itemsize == 2
-        return torch.float16 if is_widened else self._dtype
 
     def _fresh_buffer(
         self, tokens: int, heads: Heads, dtype: torch.dtype, device: torch.device
@@ -262,14 +268,16 @@ class AttentionLauncher:
         return self._fresh[key]
 
 
-def _gains(attention: Attention) -> tuple[float, float, float]:
+def gains_of(attention: Attention) -> tuple[float, float, float]:
     """What multiplies scores, and keys and values on their way into the cache."""
     key_scale, value_scale = attention.cache_scales
     return attention.score_scale * key_scale * math.log2(math.e), 1 / key_scale, 1 / value_scale
 
 
-def _adjustments(attention: Attention) -> tuple[Tensor | None, int, float]:
-    return attention.slopes, attention.window or 0, attention.score_cap or 0
+def _adjustments(attention: Attention) -> tuple[Any, ...]:
+    window = (attention.window, attention.is_chunked, attention.num_pinned)
+    window = window if attention.window else (0, False, 0)
+    return attention.slopes, attention.sinks, *window, attention.score_cap or 0
 
 
 def _shape(attention: Attention) -> dict[str, Any]:

@@ -13,10 +13,10 @@ from stoker.core.lora import LoraConfig
 from stoker.core.plan import Plan
 from stoker.core.schemes import FP4_GROUP_SIZES
 from stoker.ops.cuda import attention as attention_op
+from stoker.ops.cuda import delta_rule, latent, low_rank, packed_linear
 from stoker.ops.cuda import experts as experts_op
 from stoker.ops.cuda import linear as linear_op
-from stoker.ops.cuda import low_rank, packed_linear
-from stoker.ops.cuda.attention import AttentionLauncher, DecodeWork, PromptWork
+from stoker.ops.cuda.attention import AttentionLauncher
 from stoker.ops.cuda.gpu import Gpu
 from stoker.ops.cuda.kernels import rowwise, sampler
 from stoker.ops.cuda.tactics import Tactic, Tactics
@@ -27,8 +27,10 @@ from stoker.ops.operands import (
     Attention,
     Bank,
     Batch,
+    DeltaRule,
     Fp8Input,
     Heads,
+    LatentAttention,
     Linear,
     Norm,
     Quantized,
@@ -123,12 +125,24 @@ class CudaOps(ReferenceOps):
         self.linear(x, linear, residual)
         return None
 
-    def experts(self, x: Any, router: Router, mlp_in: Linear, mlp_out: Linear) -> Tensor:
-        routes = experts_op.route(self.gpu, self.linear(x, router.gate), router)
+    def experts(
+        self, x: Any, router: Router, mlp_in: Linear, mlp_out: Linear, routed: Any = None
+    ) -> Tensor:
+        logits = self.linear(x if routed is None else routed, router.gate)
+        routes = experts_op.route(self.gpu, logits, router)
+        num_pairs = routes.shares.numel()
+        if router.weighs_inputs:
+            x = (x * routes.shares[:, :, None]).to(x.dtype).flatten(0, 1)
         for linear in (mlp_in, mlp_out):
-            x = self._as_input(x, linear)
+            site = (
+                f"{linear.num_experts} experts {linear_op_for(linear).site_of(linear, self.dtype)}"
+            )
+            tactic = self.tactics.find(site, len(logits)) or experts_op.default_tactic(
+                self.gpu, linear, self.dtype, num_pairs
+            )
+            x, weighs = self._as_input(x, linear), linear is mlp_out and not router.weighs_inputs
             y = experts_op.run_experts(
-                self.gpu, x, linear, routes, self.dtype, weighs=linear is mlp_out
+                self.gpu, tactic, x, linear, routes, self.dtype, weighs=weighs
             )
             x = _labelled(y, linear.output_format)
         return y.unflatten(0, (router.top_k, -1))
@@ -155,11 +169,17 @@ class CudaOps(ReferenceOps):
 
     def plan_attention(
         self, plan: Plan, size: StepSize, attention: Attention, staging: Staging
-    ) -> tuple[DecodeWork, PromptWork | None]:
+    ) -> Any:
         def choose(kind: str, rows: int, default: Callable[..., Tactic]) -> Tactic:
             tuned = self.tactics.find(attention_op.site_of(kind, attention, self.dtype), rows)
             return tuned or default(self.gpu, attention, self.dtype, rows)
 
+        if isinstance(attention, DeltaRule):
+            return delta_rule.plan_rows(plan, size, staging)
+        if isinstance(attention, LatentAttention):
+            decode = choose("latent-decode", size.max_rows, latent.default_decode_tactic)
+            prompt = choose("latent-prompt", size.num_tokens, latent.default_prompt_tactic)
+            return latent.plan_work(self.gpu, decode, prompt, plan, size, attention, staging)
         tactic = choose("decode", size.max_rows, attention_op.default_decode_tactic)
         decodes = attention_op.plan_decodes(self.gpu, tactic, plan, size, attention.heads, staging)
         if not size.has_prompts:
@@ -170,11 +190,19 @@ class CudaOps(ReferenceOps):
     def attention(self, qkv: Tensor, attention: Attention, batch: Batch) -> Activations:
         dtype = FP8 if attention.output_format else self.dtype
         out = qkv.new_empty(len(qkv), attention.heads.widths[0], dtype=dtype)
-        decodes, prompts = batch.attention_work
+        decodes, prompts = batch.work_for(attention)
         if prompts is not None:
             self._attention.prompts(prompts, qkv, attention, batch, out)
-        self._attention.decode(decodes, qkv, attention, batch.tables.pages, out)
+        self._attention.decode(decodes, qkv, attention, batch.tables.pages_of(attention), out)
         return _labelled(out, attention.output_format)
+
+    def latent_attention(
+        self, queries: Tensor, turned: Tensor, keys: Tensor, layer: LatentAttention, batch: Batch
+    ) -> Tensor:
+        return latent.attend(self.gpu, queries, turned, keys, layer, batch)
+
+    def delta_rule(self, qkvz: Tensor, controls: Tensor, layer: DeltaRule, batch: Batch) -> Tensor:
+        return delta_rule.advance(self.gpu, qkvz, controls, layer, batch)
 
     def mask_logits(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         vocab_size, block = logits.shape[1], 4096

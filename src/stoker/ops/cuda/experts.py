@@ -1,16 +1,17 @@
 """Launching a mixture of experts. Routing stays on the device, so a graph can hold all of it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
+from stoker.ops.cuda import packed_linear
 from stoker.ops.cuda.gpu import Gpu
 from stoker.ops.cuda.kernels import experts
-from stoker.ops.cuda.linear import product_options
 from stoker.ops.cuda.tactics import Tactic
 from stoker.ops.operands import FP8, Activations, Linear, Quantized, Router
+from stoker.ops.packed import CHUNK
 
 
 class Routes(NamedTuple):
@@ -26,16 +27,27 @@ def route(gpu: Gpu, logits: Tensor, router: Router) -> Routes:
         logits.new_empty(shape, dtype=torch.int32)
         for shape in (shares.shape, (num_experts, tokens), (num_experts,))
     )
-    settings = (num_experts, router.top_k, router.normalizes)
-    gpu.launch(experts.route, (tokens,), logits, chosen, shares, tokens, *settings, num_warps=1)
+    gpu.launch(
+        experts.route,
+        (tokens,),
+        *(logits, router.bias, router.gains, chosen, shares, tokens, num_experts),
+        *(router.top_k, router.normalizes, router.is_sigmoid, router.num_groups, router.top_groups),
+        num_warps=1,
+    )
     block = 128 if shares.numel() <= 256 else 2048
     gpu.launch(experts.group, (num_experts,), chosen, members, counts, tokens, router.top_k, block)
     return Routes(shares, members, counts)
 
 
-def default_tactic(gpu: Gpu, linear: Linear, num_pairs: int) -> Tactic:
+def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, num_pairs: int) -> Tactic:
     """Tiles that hold twice an expert's mean share, so that most read their weights once."""
     itemsize, mean = linear.weight.itemsize, num_pairs / linear.num_experts
+    if linear.packed is not None:
+        is_roomy = gpu.shared_bytes > 200_000 and dtype.itemsize == 2
+        block_m = min(max(triton.next_power_of_2(int(1.5 * mean)), 16), 128 if is_roomy else 32)
+        stages = 2 if dtype.itemsize == 4 else 5 if block_m <= 32 and is_roomy else 3
+        block_n = 128 if block_m >= 64 else 64
+        return Tactic("grouped", block_m, block_n, CHUNK, block_n // 16, stages)
     if mean <= 32 or itemsize == 4:
         depth_bytes = 256 if gpu.hopper else 128
         return Tactic("grouped", 16 if mean <= 8 else 64, 64, depth_bytes // itemsize, 4, 4)
@@ -43,26 +55,48 @@ def default_tactic(gpu: Gpu, linear: Linear, num_pairs: int) -> Tactic:
 
 
 def run_experts(
-    gpu: Gpu, x: Activations, linear: Linear, routes: Routes, dtype: torch.dtype, *, weighs: bool
+    gpu: Gpu,
+    tactic: Tactic,
+    x: Activations,
+    linear: Linear,
+    routes: Routes,
+    dtype: torch.dtype,
+    *,
+    weighs: bool,
 ) -> Tensor:
     """A row for each pair, from a row for each token or for each pair."""
     values, x_scale = x if isinstance(x, Quantized) else (x, None)
+    weights: tuple[Any, ...] = (linear.weight, None, None, linear.weight_scale)
+    number, group, scaling = None, 0, None
+    if (matrix := linear.packed) is not None:
+        values, found = packed_linear.round_inputs(gpu, values, matrix)
+        x_scale = matrix.input_scale if found is None else found
+        weights, settings = packed_linear.operands_of(matrix, matrix.scheme.inputs is None)
+        number, group = settings["NUMBER"], settings["GROUP"]
+        scaling = matrix.scheme.input_scaling if matrix.scheme.inputs else None
+    elif linear.input_format is not None:
+        scaling = "token" if linear.input_format.scale is None else "static"
+
     num_experts, tokens = routes.members.shape
     num_pairs, outputs = routes.shares.numel(), len(linear.weight) // num_experts
     out_scale = linear.output_format.scale if linear.output_format else None
     out_dtype = dtype if out_scale is None else FP8
     out = values.new_empty(num_pairs, linear.output_width // num_experts, dtype=out_dtype)
-    tactic = default_tactic(gpu, linear, num_pairs)
     most_tiles = min(num_pairs, num_pairs // tactic.block_m + num_experts)
     gpu.launch(
         experts.grouped_gemm,
-        (most_tiles, triton.cdiv(outputs, tactic.block_n)),
-        *(values, linear.weight, out, x_scale, linear.weight_scale, out_scale),
+        (most_tiles * triton.cdiv(outputs, tactic.block_n),),
+        *(values, *weights, out, x_scale, linear.bias, out_scale),
         *(routes.shares if weighs else None, routes.members, routes.counts),
         *(tokens, len(values), num_pairs, num_experts, outputs, linear.num_inputs),
+        *(number, group, scaling),
+        PER_CHANNEL=weights[3] is not None and len(weights[3]) > 1,
+        ACTIVATION=linear.activation,
+        GATED=linear.gated,
         BLOCK_M=tactic.block_m,
         BLOCK_N=tactic.block_n,
         BLOCK_K=tactic.block_k,
-        **product_options(linear, tactic),
+        num_warps=tactic.num_warps,
+        num_stages=tactic.num_stages,
     )
     return out

@@ -128,7 +128,7 @@ def run_linear(
     matrix, rows, outputs = _matrix(linear), len(x), len(linear.weight)
     if tactic == EACH_GAIN:
         return _run_each_gain(gpu, x, linear, dtype, out)
-    values, x_scales = _round_inputs(gpu, x, matrix)
+    values, x_scales = round_inputs(gpu, x, matrix)
     if tactic == WIDENED:
         view = replace(linear, packed=None, weight=_widened(gpu, matrix, dtype))
         # Never a tactic for few rows: those start reading weights before they are written.
@@ -143,7 +143,7 @@ def run_linear(
 
     out = plain.new_output(x, linear, dtype, tactic.parts) if out is None else out
     multiplies_codes = tactic.kernel == "packed" and matrix.scheme.inputs is not None
-    (codes, scales, zeros, row_scales), options = _operands(matrix, not multiplies_codes)
+    (codes, scales, zeros, row_scales), options = operands_of(matrix, not multiplies_codes)
     x_scaling = matrix.scheme.input_scaling if matrix.scheme.inputs else None
     if matrix.in_pairs:
         x_scaling = None if x_scale is None else "static"
@@ -170,7 +170,9 @@ def run_linear(
     return out
 
 
-def _operands(matrix: PackedMatrix, as_bits: bool = True) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def operands_of(
+    matrix: PackedMatrix, as_bits: bool = True
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Codes, groups' scales, zeros and rows' scales; and the settings that say how to read them."""
     scheme, codes, scales = matrix.scheme, matrix.codes, matrix.scales
     if codes.dtype == FP8 and as_bits:
@@ -183,7 +185,7 @@ def _operands(matrix: PackedMatrix, as_bits: bool = True) -> tuple[tuple[Any, ..
     return (codes, by_group, matrix.zeros, by_row), settings
 
 
-def _round_inputs(gpu: Gpu, x: Tensor, matrix: PackedMatrix) -> tuple[Tensor, Tensor | None]:
+def round_inputs(gpu: Gpu, x: Tensor, matrix: PackedMatrix) -> tuple[Tensor, Tensor | None]:
     """The values, and any scales that were found for them."""
     scheme, (rows, width) = matrix.scheme, x.shape
     if scheme.inputs is None and matrix.input_gain is None and matrix.input_order is None:
@@ -208,7 +210,7 @@ def _round_inputs(gpu: Gpu, x: Tensor, matrix: PackedMatrix) -> tuple[Tensor, Te
 
 
 def _widened(gpu: Gpu, matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
-    (codes, scales, zeros, row_scales), options = _operands(matrix)
+    (codes, scales, zeros, row_scales), options = operands_of(matrix)
     wide = codes.new_empty(len(codes), matrix.num_inputs, dtype=dtype)
     grid = (len(codes), triton.cdiv(codes.shape[1], 1024))
     gpu.launch(

@@ -149,8 +149,9 @@ def load_cached(
     PAGE: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    wanted: Tensor,  # [BLOCK_N, 1], or None for all before `end`
 ) -> Tensor:
-    """A tile from position `first`, a multiple of its size. Past `end` may lie NaNs: mask them."""
+    """A tile from position `first`, a multiple of its size. What is masked may hold NaNs."""
     steps, dims = tl.arange(0, BLOCK_N)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
     ROW: tl.constexpr = stored_width(cache.dtype, DIM)
     if PAGE >= BLOCK_N:
@@ -160,6 +161,8 @@ def load_cached(
         page = tl.load(pages + (first + steps) // PAGE, first + steps < end, 0)
         starts = cache_offset(page, steps, kv_head, KV_HEADS, ROW, PAGE)
     offsets, inside = starts + dims, steps < end - first
+    if wanted is not None:
+        inside &= wanted
     if cache.dtype.element_ty.is_uint8():
         tile = _load_nvfp4(cache + starts, inside, DIM, BLOCK_DIM)
     else:
@@ -170,23 +173,48 @@ def load_cached(
 
 
 @triton.jit
+def window_start(position: Tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr) -> Tensor:
+    return position // WINDOW * WINDOW if CHUNKED else tl.maximum(position - WINDOW + 1, 0)
+
+
+@triton.jit
+def find_gap(
+    begin: Tensor, end: Tensor, oldest: Tensor, PINNED: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tuple[Tensor, Tensor]:
+    """The start and the length of the whole tiles between the pinned positions and the window."""
+    start = tl.maximum(begin, triton.cdiv(PINNED, BLOCK_N) * BLOCK_N)
+    return start, tl.maximum(tl.minimum(oldest, end) // BLOCK_N * BLOCK_N - start, 0)
+
+
+@triton.jit
+def is_in_sight(positions: Tensor, oldest: Tensor, PINNED: tl.constexpr) -> Tensor:
+    seen = positions >= oldest
+    if PINNED:
+        seen |= positions < PINNED
+    return seen
+
+
+@triton.jit
+def sink_weight(sinks: Pointer, head: Tensor, top: Tensor) -> Tensor:
+    """What a head's sink adds to the sum of its weights."""
+    return tl.exp2(tl.minimum(tl.load(sinks + head) * LOG2_E - top, 100.0))
+
+
+@triton.jit
 def adjust(
     scores: Tensor,
     gain: Tensor,
     distances: Tensor,
     slopes: Pointer,
     head: Tensor,  # [rows, 1]
-    WINDOW: tl.constexpr,
     CAP: tl.constexpr,
 ) -> Tensor:
-    """A layer's cap, ALiBi and window, on scores that `gain` has yet to multiply."""
+    """A layer's cap and ALiBi, on scores that `gain` has yet to multiply."""
     if CAP > 0:
         cap = CAP * LOG2_E / gain
         scores = cap * (2 * tl.sigmoid(2 * scores / cap) - 1)
     if slopes is not None:
         scores -= tl.load(slopes + head) * (LOG2_E / gain) * distances
-    if WINDOW:
-        scores = tl.where(distances < WINDOW, scores, float("-inf"))
     return scores
 
 

@@ -6,11 +6,14 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from stoker.ops.operands import CLAMP
+
 Tensor: TypeAlias = tl.tensor
 Pointer: TypeAlias = tl.tensor
 
 FP8_MAX = tl.constexpr(448.0)
 LOG2_E = tl.constexpr(1.4426950408889634)
+_CLAMP = tl.constexpr(CLAMP)
 
 
 @triton.jit
@@ -71,6 +74,9 @@ def activate(
         x = tl.maximum(x, 0.0)
     elif ACTIVATION == "relu2":
         x = tl.maximum(x, 0.0) * x
+    elif ACTIVATION == "clamped_silu":
+        x, up = tl.minimum(x, _CLAMP), tl.minimum(tl.maximum(up, -_CLAMP), _CLAMP) + 1
+        x = tl.fdiv(x, 1 + tl.exp2(x * (-1.702 * LOG2_E)))
     if GATED:
         x *= up
     return x

@@ -12,13 +12,17 @@ from stoker.ops.cuda.kernels.attention_parts import (
     adjust,
     as_cached,
     cache_offset,
+    find_gap,
     head_dims,
+    is_in_sight,
     load_cached,
     load_head,
     load_queries,
+    sink_weight,
     store_nvfp4,
     stored_width,
     weigh,
+    window_start,
 )
 from stoker.ops.cuda.kernels.common import Pointer, Tensor, await_inputs, inverse_scale, prefetch
 
@@ -63,7 +67,10 @@ def decode(
     key_gain: float,
     value_gain: float,
     slopes: Pointer,
+    sinks: Pointer,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
+    PINNED: tl.constexpr,
     CAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -83,8 +90,14 @@ def decode(
         await_inputs(HOPPER)
         return
     pages = page_table + slot * table_width
+    stop = end
     if WINDOW:
-        begin = tl.minimum(tl.maximum(begin, (position - WINDOW + 1) // BLOCK_N * BLOCK_N), end)
+        oldest = window_start(position, WINDOW, CHUNKED)
+        if PINNED:
+            gap_start, gap = find_gap(begin, end, oldest, PINNED, BLOCK_N)
+            stop -= gap
+        else:
+            begin = tl.minimum(tl.maximum(begin, oldest // BLOCK_N * BLOCK_N), end)
     ROW: tl.constexpr = stored_width(keys.dtype, DIM)
     newest = cache_offset(tl.load(pages + position // PAGE), position, kv_head, KV_HEADS, ROW, PAGE)
     if PREFETCH:
@@ -119,7 +132,7 @@ def decode(
     # The newest token starts the softmax, so the loop reads nothing that this step writes.
     top = tl.where(end == position, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * gain, NO_SCORE)
     if CAP > 0:
-        top = tl.where(end == position, adjust(top, 1.0, 0, None, head, 0, CAP), NO_SCORE)
+        top = tl.where(end == position, adjust(top, 1.0, 0, None, head, CAP), NO_SCORE)
     total = tl.zeros((BLOCK_M,), tl.float32) + (end == position).to(tl.float32)
     mixed = tl.broadcast_to(v.to(tl.float32), q.shape)
 
@@ -129,33 +142,57 @@ def decode(
     IN_PAIRS: tl.constexpr = values.dtype.element_ty.is_fp8() and OPERAND.is_fp16() and DIM % 2 == 0
     if IN_PAIRS:
         mixed, odd = tl.split(tl.reshape(mixed, (BLOCK_M, WIDTH // 2, 2)))
-    for first in range(begin, end, BLOCK_N):
-        old = load_cached(keys, pages, kv_head, first, end, KV_HEADS, DIM, PAGE, BLOCK_N, WIDTH)
+    for step in range(begin, stop, BLOCK_N):
+        first = step
+        if PINNED:
+            first += tl.where(step < gap_start, 0, gap)
+        seen = (
+            is_in_sight(first + tl.arange(0, BLOCK_N)[:, None], oldest, PINNED) if WINDOW else None
+        )
+        old = load_cached(
+            keys, pages, kv_head, first, end, KV_HEADS, DIM, PAGE, BLOCK_N, WIDTH, seen
+        )
         scores = tl.dot(q, old.to(OPERAND).T, input_precision="ieee")
-        if WINDOW > 0 or CAP > 0 or slopes is not None:
+        if CAP > 0 or slopes is not None:
             distances, own = (
                 position - first - tl.arange(0, BLOCK_N)[None, :],
                 head * (members < GROUP),
             )
-            scores = adjust(scores, gain, distances, slopes, own, WINDOW, CAP)
+            scores = adjust(scores, gain, distances, slopes, own, CAP)
+        if WINDOW:
+            theirs = first + tl.arange(0, BLOCK_N)[None, :]
+            scores = tl.where(is_in_sight(theirs, oldest, PINNED), scores, float("-inf"))
         scores = tl.where(tl.arange(0, BLOCK_N)[None, :] < end - first, scores, float("-inf"))
         weights, fade, top, total = weigh(scores, gain, top, total)
         weights = weights.to(OPERAND)
         if IN_PAIRS:
             pairs = values.to(tl.pointer_type(tl.float16))
             pairs = load_cached(
-                pairs, pages, kv_head, first, end, KV_HEADS, DIM // 2, PAGE, BLOCK_N, WIDTH // 2
+                pairs,
+                pages,
+                kv_head,
+                first,
+                end,
+                KV_HEADS,
+                DIM // 2,
+                PAGE,
+                BLOCK_N,
+                WIDTH // 2,
+                seen,
             )
             mixed = tl.dot(weights, _widen_byte(pairs, 0, HOPPER), mixed * fade)
             odd = tl.dot(weights, _widen_byte(pairs, 1, HOPPER), odd * fade)
         else:
             old = load_cached(
-                values, pages, kv_head, first, end, KV_HEADS, DIM, PAGE, BLOCK_N, WIDTH
+                values, pages, kv_head, first, end, KV_HEADS, DIM, PAGE, BLOCK_N, WIDTH, seen
             )
             mixed = tl.dot(weights, old.to(OPERAND), mixed * fade, input_precision="ieee")
     if IN_PAIRS:
         mixed = tl.interleave(mixed, odd)
 
+    if sinks is not None:
+        own = kv_head * GROUP + tl.minimum(tl.arange(0, BLOCK_M), GROUP - 1)
+        total += tl.where(end == position, sink_weight(sinks, own, top), 0.0)
     if WINDOW:
         total = tl.maximum(total, 1e-20)  # The window may have passed this whole part.
     mixed *= (out_gain / total)[:, None]

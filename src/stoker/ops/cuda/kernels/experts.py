@@ -6,19 +6,45 @@ A *pair* is a token with one of its choices, numbered `rank * tokens + token`.
 import triton
 import triton.language as tl
 
-from stoker.ops.cuda.kernels.common import Pointer, activate, await_inputs, inverse_scale
+from stoker.ops.cuda.kernels.common import Pointer, Tensor, activate, await_inputs, inverse_scale
 from stoker.ops.cuda.kernels.gemm import scale_and_shift, store_tile, tensor_scale
+from stoker.ops.cuda.kernels.packed_gemm import first_tiles, multiply
+
+
+@triton.jit
+def _in_best_groups(
+    merits: Tensor,
+    SIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP: tl.constexpr,
+    BY_TWO: tl.constexpr,
+) -> Tensor:
+    groups, experts = tl.arange(0, triton.next_power_of_2(GROUPS)), tl.arange(0, merits.shape[0])
+    belongs = groups[:, None] == experts[None, :] // SIZE
+    own = tl.where(belongs, merits[None, :], float("-inf"))
+    scores, best = tl.max(own, 1, return_indices=True)
+    if BY_TWO:
+        scores += tl.max(tl.where(experts[None, :] == best[:, None], float("-inf"), own), 1)
+    ours, theirs = scores[:, None], scores[None, :]
+    is_ahead = (theirs > ours) | ((theirs == ours) & (groups[None, :] < groups[:, None]))
+    is_among_best = tl.sum(is_ahead.to(tl.int32), 1) < TOP
+    return tl.max((belongs & is_among_best[:, None]).to(tl.int32), 0) > 0
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def route(
     logits: Pointer,
+    bias: Pointer,
+    gains: Pointer,
     chosen: Pointer,  # [pairs]
     shares: Pointer,  # [pairs]
     tokens: int,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     NORMALIZES: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
@@ -26,18 +52,31 @@ def route(
     ranks = tl.arange(0, triton.next_power_of_2(TOP_K))
     await_inputs(HOPPER)
     x = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, float("-inf"))
-    weights = tl.exp(x - tl.max(x))
+    if SIGMOID:
+        weights = tl.sigmoid(x)
+    else:
+        weights = tl.exp(x - tl.max(x))
+        if bias is not None or not NORMALIZES:
+            weights /= tl.sum(weights)
+    if bias is not None:
+        x = weights + tl.load(bias + experts, experts < EXPERTS, 0.0)
     # Padding may hold NaN, and even it must choose each expert at most once.
     left = tl.where(experts < EXPERTS, tl.where(x > -1e30, x, -1e30), float("-inf"))
+    if TOP_GROUPS < GROUPS:
+        is_open = _in_best_groups(left, EXPERTS // GROUPS, GROUPS, TOP_GROUPS, bias is not None)
+        left = tl.where(is_open, left, float("-inf"))
     best, picked = tl.zeros(ranks.shape, tl.int32), tl.zeros(ranks.shape, tl.float32)
     for rank in tl.static_range(TOP_K):
         expert = tl.argmax(left, 0)
         best = tl.where(ranks == rank, expert, best)
         picked += tl.where(ranks == rank, tl.sum(tl.where(experts == expert, weights, 0.0)), 0.0)
         left = tl.where(experts == expert, float("-inf"), left)
-    total = tl.sum(picked) if NORMALIZES else tl.sum(weights)
+    if NORMALIZES:
+        picked /= tl.sum(picked) + 1e-20
+    if gains is not None:
+        picked *= tl.load(gains + best)
     tl.store(chosen + ranks * tokens + token, best, ranks < TOP_K)
-    tl.store(shares + ranks * tokens + token, picked / total, ranks < TOP_K)
+    tl.store(shares + ranks * tokens + token, picked, ranks < TOP_K)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -61,13 +100,38 @@ def group(
     tl.store(counts + expert, count)
 
 
+@triton.jit
+def _multiply_plain(
+    x: Pointer,
+    weight: Pointer,
+    outputs: Tensor,
+    rows: Tensor,
+    is_row: Tensor,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> Tensor:
+    depth = tl.arange(0, BLOCK_K)
+    weights = weight + outputs.to(tl.int64) * K + depth[None, :]
+    inputs = x + rows.to(tl.int64) * K + depth[:, None]
+    sums = tl.zeros((outputs.shape[0], rows.shape[1]), tl.float32)
+    for k in range(0, K, BLOCK_K):
+        inside = (K % BLOCK_K == 0) | (k + depth < K)
+        left = tl.load(weights + k, inside[None, :], 0.0)
+        right = tl.load(inputs + k, inside[:, None] & is_row, 0.0)
+        sums = tl.dot(left, right, sums, input_precision="ieee")
+    return sums
+
+
 @triton.jit(do_not_specialize=["tokens", "x_rows", "num_pairs"])
 def grouped_gemm(
     x: Pointer,  # A row for each token, or for each pair.
-    weight: Pointer,  # [EXPERTS * N, K]
+    weight: Pointer,  # [EXPERTS * N, K], or a packed matrix's codes
+    scales: Pointer,
+    zeros: Pointer,
+    weight_scale: Pointer,
     out: Pointer,  # A row for each pair.
     x_scale: Pointer,
-    weight_scale: Pointer,
+    bias: Pointer,
     out_scale: Pointer,
     shares: Pointer,
     members: Pointer,
@@ -78,7 +142,9 @@ def grouped_gemm(
     EXPERTS: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    PER_TOKEN: tl.constexpr,
+    NUMBER: tl.constexpr,  # None for weights that are not packed. See `packed_parts`.
+    GROUP: tl.constexpr,
+    X_SCALING: tl.constexpr,
     PER_CHANNEL: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
@@ -87,38 +153,46 @@ def grouped_gemm(
     BLOCK_K: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """The grid has tiles for the worst routing. Each program finds its own, or ends."""
-    scale = tensor_scale(x_scale, weight_scale, PER_TOKEN, PER_CHANNEL)
+    """The grid has tiles for the worst routing. Each program finds its own, or ends.
+
+    An expert's programs run together, so that its weights and its tokens both stay in L2.
+    """
+    PER_TOKEN: tl.constexpr = X_SCALING == "token"
+    ACROSS: tl.constexpr = triton.cdiv(N, BLOCK_N)
+    scale = tensor_scale(x_scale, weight_scale, X_SCALING != "static", PER_CHANNEL)
     out_gain = inverse_scale(out_scale)
     await_inputs(HOPPER)
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
-    tiles = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, 0), BLOCK_M)
-    is_before = tl.cumsum(tiles) <= tl.program_id(0)
+    programs = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, 0), BLOCK_M) * ACROSS
+    is_before = tl.cumsum(programs) <= tl.program_id(0)
     expert = tl.sum(is_before.to(tl.int32))
     if expert >= EXPERTS:
         return
-    tile = tl.program_id(0) - tl.sum(tl.where(is_before, tiles, 0))
+    index, count = (
+        tl.program_id(0) - tl.sum(tl.where(is_before, programs, 0)),
+        tl.load(counts + expert),
+    )
+    tile, across = index % tl.cdiv(count, BLOCK_M), index // tl.cdiv(count, BLOCK_M)
     places = tile * BLOCK_M + tl.arange(0, BLOCK_M)
-    is_used = places < tl.load(counts + expert)
+    is_used = places < count
     pairs = tl.load(members + expert * tokens + places, is_used, num_pairs)
     rows = pairs % x_rows
+    own = expert * N + tl.minimum(across * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
 
-    columns, depth = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
-    own = expert * N + tl.minimum(columns, N - 1)
-    weights = weight + own.to(tl.int64)[:, None] * K + depth[None, :]
-    inputs = x + rows[None, :].to(tl.int64) * K + depth[:, None]
-    sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for k in range(0, K, BLOCK_K):
-        inside = (K % BLOCK_K == 0) | (k + depth < K)
-        left = tl.load(weights + k, inside[None, :], 0.0)
-        right = tl.load(inputs + k, inside[:, None] & is_used[None, :], 0.0)
-        sums = tl.dot(left, right, sums, input_precision="ieee")
+    if NUMBER is None:
+        sums = _multiply_plain(x, weight, own[:, None], rows[None, :], is_used[None, :], K, BLOCK_K)
+    else:
+        tiles, inputs = first_tiles(x, weight, rows[None, :], own[:, None], K, GROUP)
+        sums = multiply(
+            tiles, inputs, scales, zeros, x_scale, own[:, None], rows[None, :], is_used[None, :], 0,
+            K, NUMBER, GROUP, X_SCALING, 1, HOPPER,
+        )  # fmt: skip
 
     y, width = tl.trans(sums) * scale, EXPERTS * N
     y = scale_and_shift(
-        y, rows, own, x_scale, weight_scale, None, True, x_rows, width, PER_TOKEN, PER_CHANNEL
+        y, rows, own, x_scale, weight_scale, bias, True, x_rows, width, PER_TOKEN, PER_CHANNEL
     )
     y = activate(y, ACTIVATION, GATED, False) * out_gain
     if shares is not None:
         y *= tl.load(shares + pairs, is_used, 0.0)[:, None]
-    store_tile(out, y, pairs, tl.program_id(1), num_pairs, N // (1 + GATED))
+    store_tile(out, y, pairs, across, num_pairs, N // (1 + GATED))

@@ -15,12 +15,36 @@ from stoker.ops.cuda.kernels.packed_parts import (
 )
 
 
+@triton.constexpr_function
+def fp4_widening(plane: int) -> str:
+    """PTX that moves a code's sign and magnitude into a bfloat16, and undoes its exponent bias."""
+    shift = 6 - 4 * plane
+    return f"""{{
+        .reg .b32 size, sign, lift;
+        {"shl" if shift > 0 else "shr"}.b32 size, $1, {abs(shift)};
+        shl.b32 sign, $1, {shift + 6};
+        and.b32 size, size, 0x01C001C0;
+        and.b32 sign, sign, 0x80008000;
+        or.b32 size, size, sign;
+        mov.b32 lift, 0x7E807E80;
+        mul.rn.bf16x2 $0, size, lift;
+        }}"""
+
+
+@triton.jit
+def _fp4_as_bfloat16(words: Tensor, PLANE: tl.constexpr) -> Tensor:
+    """Two at a time, in half the instructions of the way through float32. Exact, as MXFP4 is."""
+    return tl.inline_asm_elementwise(fp4_widening(PLANE), "=r,r", [words], tl.bfloat16, True, 2)
+
+
 @triton.jit
 def _planes(
     words: Tensor, NUMBER: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr
 ) -> Tensor:
     """Lifted, and side by side. In the tensor cores' layout, that only renames registers."""
-    if COUNT == 1:
+    if COUNT == 1 and NUMBER == "bf16":
+        values = _fp4_as_bfloat16(words, FIRST)
+    elif COUNT == 1:
         values = lifted(words, NUMBER, FIRST)
     else:
         low = _planes(words, NUMBER, FIRST, COUNT // 2)
@@ -36,6 +60,88 @@ def _spread(by_run: Tensor, RUN: tl.constexpr) -> Tensor:
         repeated = tl.broadcast_to(by_run[:, :, None], (by_run.shape[0], by_run.shape[1], RUN))
         by_run = tl.reshape(repeated, (by_run.shape[0], by_run.shape[1] * RUN))
     return by_run
+
+
+@triton.jit
+def first_tiles(
+    x: Pointer, codes: Pointer, rows: Tensor, outputs: Tensor, K: tl.constexpr, GROUP: tl.constexpr
+) -> tuple[Pointer, Pointer]:
+    """Where `multiply` starts to read the weights of `outputs` [n, 1] and `rows` [1, m] of `x`."""
+    IN_PLANES: tl.constexpr = codes.dtype.element_ty.primitive_bitwidth == 16
+    # The depth of one product.
+    STEP: tl.constexpr = run_of(GROUP, 128) if x.dtype.element_ty.primitive_bitwidth == 8 else 128
+    WIDTH: tl.constexpr = triton.cdiv(K, 128) * 32 if IN_PLANES else K
+    tiles = codes + outputs.to(tl.int64) * WIDTH + tl.arange(0, 32 if IN_PLANES else STEP)[None, :]
+    return tiles, x + rows.to(tl.int64) * K + tl.arange(0, STEP)[:, None]
+
+
+@triton.jit
+def multiply(
+    tiles: Pointer,
+    inputs: Pointer,
+    scales: Pointer,
+    zeros: Pointer,
+    x_scale: Pointer,
+    outputs: Tensor,
+    rows: Tensor,
+    is_row: Tensor,
+    part: Tensor,
+    K: tl.constexpr,
+    NUMBER: tl.constexpr,
+    GROUP: tl.constexpr,
+    X_SCALING: tl.constexpr,
+    PARTS: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> Tensor:
+    """Tensor cores in the type of `x`, with the weights on the left, where registers may feed them.
+
+    Wide weights are scaled before the product. 8-bit ones cannot be, so each group's sum is.
+    """
+    OPERAND: tl.constexpr = inputs.dtype.element_ty
+    IS_NARROW: tl.constexpr = OPERAND.primitive_bitwidth == 8
+    IN_PLANES: tl.constexpr = tiles.dtype.element_ty.primitive_bitwidth == 16
+    IN_HALVES: tl.constexpr = HOPPER and NUMBER == "mxfp4" and OPERAND.is_bf16()
+    RUN: tl.constexpr = run_of(GROUP, 128)
+    STEP: tl.constexpr = RUN if IS_NARROW else 128
+    SPAN: tl.constexpr = triton.cdiv(K, PARTS * 128) * 128
+    IS_EVEN: tl.constexpr = SPAN * PARTS == K
+    depth = tl.arange(0, STEP)
+    sums = tl.zeros((outputs.shape[0], rows.shape[1]), tl.float32)
+    for chunk in range(part * (SPAN // 128), (part + 1) * (SPAN // 128)):
+        if IN_PLANES:
+            inside = IS_EVEN | (chunk * 128 < K)
+            words = tl.load(tiles + chunk * 32, inside, 0, eviction_policy="evict_first")
+        for step in tl.static_range(128 // STEP):
+            k = chunk * 128 + step * STEP
+            within = IS_EVEN | (k + depth < K)
+            if not IN_PLANES:
+                words = tl.load(tiles + k, within[None, :], 0.0, eviction_policy="evict_first")
+            right = tl.load(inputs + k, within[:, None] & is_row, 0.0)
+            runs = k + tl.arange(0, STEP // RUN)[None, :] * RUN
+            groups, exist = find_groups(outputs, runs, K, GROUP)
+            left = words
+            if IN_HALVES:
+                left = _planes(words, "bf16", 0, 4)
+                left *= _spread(load_steps(scales, groups, exist, NUMBER).to(OPERAND), RUN)
+            elif IN_PLANES or not IS_NARROW:
+                gain, shift = load_line(None if IS_NARROW else scales, zeros, groups, exist, NUMBER)
+                left = _planes(words, NUMBER, step * STEP // 32, STEP // 32 if IN_PLANES else 1)
+                left *= _spread(gain, RUN)
+                if offset_of(NUMBER) > 0:
+                    left -= _spread(shift, RUN)
+                left = left.to(OPERAND)
+            if IS_NARROW:
+                product = tl.dot(left, right).to(tl.float32)
+                if scales is not None:
+                    product *= load_steps(scales, groups, exist, NUMBER)
+                if X_SCALING == "group":
+                    product *= tl.load(
+                        x_scale + find_groups(rows, k, K, GROUP)[0], exist & is_row, 0.0
+                    )
+                sums += product
+            else:
+                sums = tl.dot(left, right, sums, input_precision="ieee")
+    return sums
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -62,58 +168,14 @@ def packed_gemm(
     PARTS: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """Tensor cores in the type of `x`, with the weights on the left, where registers may feed them.
-
-    Wide weights are scaled before the product. 8-bit ones cannot be, so each group's sum is.
-    """
-    OPERAND: tl.constexpr = x.dtype.element_ty
-    IS_NARROW: tl.constexpr = OPERAND.primitive_bitwidth == 8
-    IN_PLANES: tl.constexpr = codes.dtype.element_ty.primitive_bitwidth == 16
-    RUN: tl.constexpr = run_of(GROUP, 128)
-    STEP: tl.constexpr = RUN if IS_NARROW else 128  # The depth of one product.
-    WIDTH: tl.constexpr = triton.cdiv(K, 128) * 32 if IN_PLANES else K
-    SPAN: tl.constexpr = triton.cdiv(K, PARTS * 128) * 128
-    IS_EVEN: tl.constexpr = SPAN * PARTS == K
     rows, part = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :], tl.program_id(2)
     outputs = tl.minimum(tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)[:, None]
-    depth = tl.arange(0, STEP)
-    tiles = codes + outputs.to(tl.int64) * WIDTH + tl.arange(0, 32 if IN_PLANES else STEP)[None, :]
-    inputs = x + rows.to(tl.int64) * K + depth[:, None]
+    tiles, inputs = first_tiles(x, codes, rows, outputs, K, GROUP)
     await_inputs(HOPPER)
-
-    sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for chunk in range(part * (SPAN // 128), (part + 1) * (SPAN // 128)):
-        if IN_PLANES:
-            inside = IS_EVEN | (chunk * 128 < K)
-            words = tl.load(tiles + chunk * 32, inside, 0, eviction_policy="evict_first")
-        for step in tl.static_range(128 // STEP):
-            k = chunk * 128 + step * STEP
-            within = IS_EVEN | (k + depth < K)
-            if not IN_PLANES:
-                words = tl.load(tiles + k, within[None, :], 0.0, eviction_policy="evict_first")
-            right = tl.load(inputs + k, within[:, None] & (rows < M), 0.0)
-            runs = k + tl.arange(0, STEP // RUN)[None, :] * RUN
-            groups, exist = find_groups(outputs, runs, K, GROUP)
-            left = words
-            if IN_PLANES or not IS_NARROW:
-                gain, shift = load_line(None if IS_NARROW else scales, zeros, groups, exist, NUMBER)
-                left = _planes(words, NUMBER, step * STEP // 32, STEP // 32 if IN_PLANES else 1)
-                left *= _spread(gain, RUN)
-                if offset_of(NUMBER) > 0:
-                    left -= _spread(shift, RUN)
-                left = left.to(OPERAND)
-            if IS_NARROW:
-                product = tl.dot(left, right).to(tl.float32)
-                if scales is not None:
-                    product *= load_steps(scales, groups, exist, NUMBER)
-                if X_SCALING == "group":
-                    product *= tl.load(
-                        x_scale + find_groups(rows, k, K, GROUP)[0], exist & (rows < M), 0.0
-                    )
-                sums += product
-            else:
-                sums = tl.dot(left, right, sums, input_precision="ieee")
-
+    sums = multiply(
+        tiles, inputs, scales, zeros, x_scale, outputs, rows, rows < M, part,
+        K, NUMBER, GROUP, X_SCALING, PARTS, HOPPER,
+    )  # fmt: skip
     finish(
         tl.trans(sums), tl.ravel(rows), tl.program_id(1), part, out, x_scale, row_scales, bias,
         out_scale, M, N, X_SCALING, ACTIVATION, GATED,

@@ -17,13 +17,17 @@ from stoker.ops.cuda.kernels.attention_parts import (
     adjust,
     as_cached,
     cache_offset,
+    find_gap,
     head_dims,
+    is_in_sight,
     load_cached,
     load_head,
     load_queries,
+    sink_weight,
     store_nvfp4,
     stored_width,
     weigh,
+    window_start,
 )
 from stoker.ops.cuda.kernels.common import FP8_MAX, Pointer, Tensor, await_inputs, inverse_scale
 
@@ -136,7 +140,10 @@ def prompt(
     gain: float,
     value_gain: float,
     slopes: Pointer,
+    sinks: Pointer,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
+    PINNED: tl.constexpr,
     CAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -174,26 +181,52 @@ def prompt(
         columns = tl.arange(0, BLOCK_N)[None, :]
         cached = first_position - (first_token - row_token)
         ADJUSTS: tl.constexpr = WINDOW > 0 or CAP > 0 or slopes is not None
-        first_cached, first_fresh, score_gain = 0, row_token, row_gain
+        first_cached, stop, first_fresh, score_gain = 0, cached, row_token, row_gain
         if OPERAND.is_fp8():
             score_gain = row_gain[:, None]
         if WINDOW:
             # A tree's nodes may be as early as its root.
-            earliest = (first_position if ancestors is None else cached) - WINDOW + 1
-            first_cached = tl.maximum(earliest, 0) // BLOCK_N * BLOCK_N
-            first_fresh += tl.maximum(earliest - cached, 0)
-        for first in range(first_cached, cached, BLOCK_N):
+            earliest = window_start(
+                first_position if ancestors is None else cached, WINDOW, CHUNKED
+            )
+            oldest = window_start(angle, WINDOW, CHUNKED)
+            first_fresh += tl.where(cached < PINNED, 0, tl.maximum(earliest - cached, 0))
+            if PINNED:
+                gap_start, gap = find_gap(0, cached, earliest, PINNED, BLOCK_N)
+                stop -= gap
+            else:
+                first_cached = earliest // BLOCK_N * BLOCK_N
+        for step in range(first_cached, stop, BLOCK_N):
+            first = step
+            if PINNED:
+                first += tl.where(step < gap_start, 0, gap)
+            seen = (
+                is_in_sight(first + tl.arange(0, BLOCK_N)[:, None], earliest, PINNED)
+                if WINDOW
+                else None
+            )
             k = load_cached(
-                keys, pages, kv_head, first, cached, KV_HEADS, DIM, PAGE, BLOCK_N, q.shape[1]
+                keys, pages, kv_head, first, cached, KV_HEADS, DIM, PAGE, BLOCK_N, q.shape[1], seen
             )
             v = load_cached(
-                values, pages, kv_head, first, cached, KV_HEADS, DIM, PAGE, BLOCK_N, q.shape[1]
+                values,
+                pages,
+                kv_head,
+                first,
+                cached,
+                KV_HEADS,
+                DIM,
+                PAGE,
+                BLOCK_N,
+                q.shape[1],
+                seen,
             )
             scores = tl.dot(q, k.to(OPERAND).T, input_precision="ieee")
             if ADJUSTS:
-                scores = adjust(
-                    scores, score_gain, angle - first - columns, slopes, head, WINDOW, CAP
-                )
+                scores = adjust(scores, score_gain, angle - first - columns, slopes, head, CAP)
+            if WINDOW:
+                is_seen = is_in_sight(first + columns, oldest, PINNED)
+                scores = tl.where(is_seen, scores, float("-inf"))
             if first + BLOCK_N > cached:
                 scores = tl.where(first + columns < cached, scores, float("-inf"))
             top, total, mixed = _absorb(scores, v.to(OPERAND), row_gain, top, total, mixed)
@@ -208,7 +241,9 @@ def prompt(
                     theirs = tl.load(
                         path_positions + first + columns, first + columns < first_token + count
                     )
-                scores = adjust(scores, score_gain, angle - theirs, slopes, head, WINDOW, CAP)
+                scores = adjust(scores, score_gain, angle - theirs, slopes, head, CAP)
+                if WINDOW:
+                    scores = tl.where(is_in_sight(theirs, oldest, PINNED), scores, float("-inf"))
             if first + BLOCK_N > first_token:
                 scores = tl.where(first + columns <= token, scores, float("-inf"))
             if ancestors is not None:  # noqa: SIM102
@@ -218,6 +253,8 @@ def prompt(
                     scores = tl.where(is_seen, scores, float("-inf"))
             top, total, mixed = _absorb(scores, v, row_gain, top, total, mixed)
 
+        if sinks is not None:
+            total += sink_weight(sinks, kv_head * GROUP + tl.arange(0, BLOCK_M) % GROUP, top)
         dims = tl.arange(0, q.shape[1])[None, :]
         at = (token.to(tl.int64) * GROUP * KV_HEADS + head) * DIM + dims
         tl.store(out + at, mixed * (out_gain / total)[:, None], valid & (dims < DIM))

@@ -1,0 +1,136 @@
+"""Multi-head latent attention on a GPU: its tactics, work lists and launches."""
+
+from dataclasses import replace
+
+import torch
+import triton
+from torch import Tensor
+
+from stoker.core.plan import Plan
+from stoker.ops.cuda.attention import (
+    TRITON_TYPES,
+    DecodeWork,
+    PromptWork,
+    gains_of,
+    merge_parts,
+    operand_type,
+    plan_decodes,
+    plan_prompts,
+)
+from stoker.ops.cuda.gpu import Gpu
+from stoker.ops.cuda.kernels import latent_attention
+from stoker.ops.cuda.tactics import Tactic
+from stoker.ops.operands import Attention, Batch, Heads, LatentAttention
+from stoker.ops.reference import StepSize
+from stoker.ops.staging import Staging
+
+
+def _is_roomy(gpu: Gpu, dtype: torch.dtype) -> bool:
+    return gpu.shared_bytes > 200_000 and dtype.itemsize == 2
+
+
+def _tiles_ahead(gpu: Gpu, layer: Attention, block_n: int, wanted: int) -> int:
+    """A prefetch takes one run of memory, in multiples of 16 bytes."""
+    _, _, _, page_size, width = layer.cache.shape
+    return wanted if gpu.hopper and page_size >= block_n and width % 16 == 0 else 0
+
+
+def default_decode_tactic(gpu: Gpu, layer: Attention, dtype: torch.dtype, rows: int) -> Tactic:
+    if not _is_roomy(gpu, dtype):
+        return Tactic("latent", 16, 64 // dtype.itemsize, 0, 4, 1, parts=4)
+    block_m = 16 if layer.heads.num_query <= 16 else 32
+    return Tactic("latent", block_m, 64, 0, 4, 3, parts=2, prefetch=_tiles_ahead(gpu, layer, 64, 2))
+
+
+def decode_candidates(gpu: Gpu, layer: Attention, dtype: torch.dtype, rows: int) -> list[Tactic]:
+    default = default_decode_tactic(gpu, layer, dtype, rows)
+    shapes = [(64, 4, 1), (64, 4, 3), (64, 8, 3), (32, 2, 3), (32, 4, 3), (32, 4, 5), (16, 2, 5)]
+    found = [
+        Tactic(
+            "latent", default.block_m, n, 0, warps, stages, parts, _tiles_ahead(gpu, layer, n, k)
+        )
+        for n, warps, stages in shapes
+        for parts in (2, 4)
+        for k in (0, 1, 2, 3)
+    ]
+    return list(dict.fromkeys([default, *found]))
+
+
+def default_prompt_tactic(gpu: Gpu, layer: Attention, dtype: torch.dtype, rows: int) -> Tactic:
+    if _is_roomy(gpu, dtype):
+        return Tactic("latent", 32, 64, 0, 4, 3)
+    return Tactic("latent", 16, 64 // dtype.itemsize, 0, 4, 1)
+
+
+def _in_blocks(layer: Attention, tactic: Tactic) -> Heads:
+    """The heads of one program stand where those of one KV head would."""
+    group = min(layer.heads.num_query, tactic.block_m)
+    blocks = triton.cdiv(layer.heads.num_query, group)
+    return Heads(group * blocks, blocks, layer.heads.dim)
+
+
+def plan_work(
+    gpu: Gpu,
+    decode: Tactic,
+    prompt: Tactic,
+    plan: Plan,
+    size: StepSize,
+    layer: Attention,
+    staging: Staging,
+) -> tuple[DecodeWork, PromptWork | None]:
+    written = replace(plan, starts=plan.starts + 1)
+    decodes = plan_decodes(gpu, decode, written, size, _in_blocks(layer, decode), staging)
+    if not size.has_prompts:
+        return decodes, None
+    return decodes, plan_prompts(prompt, plan, size, _in_blocks(layer, prompt), staging)
+
+
+def attend(
+    gpu: Gpu, queries: Tensor, turned: Tensor, keys: Tensor, layer: LatentAttention, batch: Batch
+) -> Tensor:
+    (decodes, prompts), page_table = batch.work_for(layer), batch.tables.pages
+    (_, num_heads, latent), (gain, key_gain, _) = queries.shape, gains_of(layer)
+    shape = {
+        "LATENT": latent,
+        "ROTATED": turned.shape[2],
+        "INTERLEAVED": layer.is_interleaved,
+        "PAGE": layer.cache.shape[3],
+    }
+    tables = (layer.cache, layer.rotary, page_table)
+    gpu.launch(
+        latent_attention.store_latents,
+        (len(batch.slots),),
+        *(keys, layer.latent_norm.weight, *tables),
+        *(batch.slots, batch.positions, batch.path_positions),
+        *(page_table.shape[1], keys.stride(0), layer.latent_norm.eps, key_gain),
+        **shape,
+        num_warps=2,
+    )
+
+    def launch(kernel: object, tactic: Tactic, count: int, *lists: object, **options: int) -> None:
+        gpu.launch(
+            kernel,
+            (count * _in_blocks(layer, tactic).num_kv,),
+            *(queries, turned, *tables, *lists, page_table.shape[1]),
+            *(queries.stride()[:2], turned.stride()[:2], gain, 1 / key_gain),
+            **shape | options,
+            HEADS=num_heads,
+            OPERAND=TRITON_TYPES[operand_type(layer, queries.dtype)],
+            BLOCK_M=tactic.block_m,
+            BLOCK_N=tactic.block_n,
+            num_warps=tactic.num_warps,
+            num_stages=tactic.num_stages,
+        )
+
+    out = queries.new_empty(queries.shape)
+    if prompts is not None:
+        lists = (prompts.tiles, out, batch.path_positions, batch.tree and batch.tree.ancestors)
+        launch(latent_attention.latent_prompt, prompts.tactic, prompts.programs, *lists)
+    parts = queries.new_empty(decodes.max_parts, num_heads, latent, dtype=torch.float32)
+    weights, tactic = parts.new_empty(parts.shape[:2]), decodes.tactic
+    lists = (decodes.items, out, parts, weights)
+    launch(
+        latent_attention.latent_decode, tactic, len(decodes.items), *lists, PREFETCH=tactic.prefetch
+    )
+    merge_parts(gpu, decodes, parts, weights, out)
+    return out
