@@ -130,7 +130,7 @@ def test_damaged_tensors_are_named(name, edit, message, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"mapping": {"world_size": 2}}, "split for 2 GPUs"),
+        ({"mapping": {"world_size": 2}}, "world_size is not tp_size times pp_size"),
         ({"architecture": "GPTForCausalLM"}, "GPTForCausalLM"),
         ({"position_embedding_type": "alibi"}, "alibi"),
         ({"quantization": {"quant_algo": "W4A16_GPTQ"}}, "W4A16_GPTQ"),

@@ -96,7 +96,8 @@ def test_every_flag_of_trtllm_build_is_taken_and_reported_once(byte_llama, tmp_p
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--tp_size 2", "--tp_size cannot be honoured"),
+        ("--cp_size 2", "--cp_size cannot be honoured"),
+        ("--tp_size 3", "The nearest layout that can is --tp_size 2"),
         ("--streamingllm enable", "--streamingllm cannot be honoured"),
         ("--weight_streaming", "--weight_streaming cannot be honoured"),
         ("--lora_dir a", "--lora_dir cannot be honoured"),

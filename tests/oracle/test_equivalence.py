@@ -140,3 +140,23 @@ def test_every_combination_gives_the_plain_tokens(tiny_llama, scripted, plain, f
     assert 300 < num_accepted < num_drafted - 300
     assert num_pauses > 10
     assert num_cached_tokens > 200
+
+
+@pytest.mark.parametrize(("tp_size", "pp_size"), [(2, 1), (1, 2)])
+def test_ranks_give_the_plain_tokens(tiny_llama, scripted, plain, free_drafts, tp_size, pp_size):
+    """Real processes, with pauses, reuse, adapters, grammars, beams and trees of drafts."""
+    prompts, params, expected = map(list, zip(*plain[tp_size::2], strict=True))
+    settings = {
+        "tensor_parallel_size": tp_size,
+        "pipeline_parallel_size": pp_size,
+        "speculative_config": LookaheadDecodingConfig(),
+        "lora_config": LoraConfig(max_lora_rank=16, max_loras=1),
+    }
+    limits = {"max_seq_len": MAX_SEQ_LEN, "max_num_tokens": 37, "page_size": 4, "cache_tokens": 128}
+    with start_llm(tiny_llama, tokenizer=scripted, **settings, **limits) as llm:
+        results = run(llm, prompts, params, streaming=False)
+        stats = llm.stats()
+    for got, wanted in zip(chain(*results), chain(*expected), strict=True):
+        assert got[0] == wanted[0]
+        assert got[1] == pytest.approx(wanted[1], abs=1e-3)
+    assert stats.total_accepted_tokens and stats.total_cached_tokens and stats.total_pauses

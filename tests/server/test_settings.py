@@ -66,7 +66,7 @@ def test_trtllm_serves_file_works_however_it_was_saved(settle):
         ("max_bach_size: 1", {}, "Did you mean max_batch_size"),
         ("kv_cache_config: {max_token: 9}", {}, "Did you mean kv_cache_config.max_tokens"),
         ("port: 1\nport: 2", {}, "line 2.*set twice"),
-        ("tensor_parallel_size: 2", {}, "one GPU"),
+        ("context_parallel_size: 2", {}, "no use for the key"),
         ("api_key:", {}, "leave the server open"),
         ("api_key: []", {}, "leave the server open"),
         ("lora: [x]", {}, "NAME=PATH"),

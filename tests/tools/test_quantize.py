@@ -229,7 +229,7 @@ def test_bad_calibration_files_name_the_line(byte_llama, tmp_path, content, mess
         (("--qformat", "int3"), "must be one of fp8"),
         (("--qformat", "int4_wo", "--awq_block_size", 48), "multiple of 32"),
         (("--qformat", "fp8", "--calib_dataset", "data/missing.txt"), "neither a file nor"),
-        (("--tp_size", 2), "--tp_size cannot be honoured"),
+        (("--tp_size", 3), "--tp_size 3 cannot work"),
         (("--autoq_format", "fp8,int4_awq"), "--autoq_format cannot be honoured"),
     ],
 )

@@ -132,7 +132,7 @@ def test_an_older_postprocessing_may_pass_logprobs_through(root):
 
 def test_other_kinds_of_model_are_refused(root):
     fill(root, "tensorrt_llm_bls", "draft_model_name:small")
-    append(root / "llmapi" / "1" / "model.yaml", "pipeline_parallel_size: 2\n")
+    append(root / "llmapi" / "1" / "model.yaml", "context_parallel_size: 2\n")
     append(root / "ensemble" / "config.pbtxt", 'input { name: "x" data_type: TYPE_BOOL dims: 1 }')
     (root / "postprocessing" / "1").mkdir()
     (root / "postprocessing" / "1" / "hooks.py").write_text("")
@@ -140,7 +140,7 @@ def test_other_kinds_of_model_are_refused(root):
     (root / "resnet" / "config.pbtxt").write_text('backend: "onnxruntime"')
     for name, message in {
         "tensorrt_llm_bls": "has no model 'small'",
-        "llmapi": "'pipeline_parallel_size': 2 is not supported",
+        "llmapi": "'context_parallel_size': 2 is not supported",
         "ensemble": "'x' is mapped to no step",
         "postprocessing": "--allow-hooks",
         "resnet": "'onnxruntime'",

@@ -143,7 +143,7 @@ def test_running_out_is_explained_and_the_error_holds_no_weights(tmp_path, monke
         weights.append(weakref.ref(model.embedding.tokens))
         raise failure
 
-    monkeypatch.setattr(startup, "Runner", fail)
+    monkeypatch.setattr("stoker.worker.share.Runner", fail)
     with pytest.raises(ConfigError, match="ran out of memory") as kept:
         load_dummy(tmp_path, CONFIGS["llama"])
     assert kept.value and weights[0]() is None

@@ -68,6 +68,15 @@ class LLM:
         lora_config: LoraConfig | None = None,
         verify_key: str | Path | None = None,
         trust_engine: bool = False,
+        tensor_parallel_size: int | None = None,
+        pipeline_parallel_size: int | None = None,
+        moe_expert_parallel_size: int | None = None,
+        moe_tensor_parallel_size: int | None = None,
+        enable_attention_dp: bool = False,
+        world_size: int | None = None,
+        gpu_device_ids: Sequence[int] | None = None,
+        leader_address: str | None = None,
+        rank_timeout_seconds: float = EngineConfig.rank_timeout_seconds,
     ) -> None:
         show_logs()
         config = EngineConfig(
@@ -90,6 +99,15 @@ class LLM:
             lora_config=LoraConfig() if enable_lora and lora_config is None else lora_config,
             verify_key=verify_key,  # type: ignore[arg-type]
             trust_engine=trust_engine,
+            tensor_parallel_size=tensor_parallel_size,
+            pipeline_parallel_size=pipeline_parallel_size,
+            moe_expert_parallel_size=moe_expert_parallel_size,
+            moe_tensor_parallel_size=moe_tensor_parallel_size,
+            enable_attention_dp=enable_attention_dp,
+            world_size=world_size,
+            gpu_device_ids=gpu_device_ids,  # type: ignore[arg-type]
+            leader_address=leader_address,
+            rank_timeout_seconds=rank_timeout_seconds,
         )
         open_engine(config.model, config.verify_key)  # Before its chat template is read.
         if skip_tokenizer_init and (tokenizer is not None or chat_template is not None):

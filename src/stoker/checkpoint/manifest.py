@@ -5,6 +5,7 @@ A signature covers the manifest's bytes, and so the whole engine. Nothing here i
 
 import hashlib
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -16,6 +17,7 @@ from msgspec import Meta, Struct
 from stoker.checkpoint import signing
 from stoker.checkpoint.files import read_bytes, read_json
 from stoker.core.errors import ModelError
+from stoker.core.layout import Layout
 from stoker.core.schemes import Scheme
 
 MANIFEST = "stoker-engine.json"
@@ -23,8 +25,9 @@ SIGNATURE = "stoker-engine.sig"
 TACTICS = "tactics.json"
 KERNELS = "kernels/"
 WEIGHTS = "rank0/"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # It added layouts. An engine for one rank is still written as version 1.
 
+_RANK_FOLDER = re.compile(r"rank[0-9]+/")
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # What file managers leave, and nothing reads.
 _REBUILD = "Copy the engine again, or rebuild it with `stoker build`."
 
@@ -55,11 +58,12 @@ class FileRecord(Struct, frozen=True):
 
 
 class Manifest(Struct, kw_only=True):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     stoker_version: str
     quantization: str | None
     kv_cache_dtype: Literal["auto", "fp8", "int8", "nvfp4"]
     defaults: Defaults
+    layout: Layout = Layout()
     target: Target | None = None
     schemes: list[Scheme]
     layers: dict[str, int]  # Each quantized layer's index in `schemes`.
@@ -116,8 +120,20 @@ def open_engine(model: str | Path, verify_key: str | None = None) -> EngineFolde
         raise ModelError(
             f"{folder / extra[0]} was not in the engine when it was signed. Remove it."
         )
-    engine.check_hashes([name for name in files if not name.startswith(WEIGHTS)])
+    engine.check_hashes([name for name in files if not _RANK_FOLDER.match(name)])
     return engine
+
+
+def weights_of(rank: int) -> str:
+    return f"rank{rank}/"
+
+
+def built_layout(model: str) -> Layout | None:
+    """None if `model` is no engine. It checks nothing else, so it is quick."""
+    path = Path(os.path.expanduser(model)) / MANIFEST
+    if not os.path.isfile(path):
+        return None
+    return _parse(msgspec.json.encode(read_json(path)), path).layout
 
 
 def unlisted_files(engine: EngineFolder) -> list[str]:
@@ -156,7 +172,8 @@ def _parse(content: bytes, path: Path) -> Manifest:
         raise ModelError(f"{path} is damaged ({error}). {_REBUILD}") from None
     paths = map(PurePosixPath, manifest.files)
     if (
-        version != FORMAT_VERSION
+        version not in range(1, FORMAT_VERSION + 1)
+        or not manifest.layout.can_exist
         or "config.json" not in manifest.files
         or any(path.is_absolute() or ".." in path.parts for path in paths)
         or not all(scheme.can_run for scheme in manifest.schemes)

@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import msgspec
+
 from stoker.checkpoint import tensorrt_llm
 from stoker.checkpoint.files import read_json
 from stoker.checkpoint.hub import resolve_model
-from stoker.checkpoint.manifest import WEIGHTS, EngineFolder, open_engine
+from stoker.checkpoint.manifest import EngineFolder, open_engine, weights_of
 from stoker.checkpoint.producers.common import Settings, StoredQuantization
 from stoker.checkpoint.quantization import read_quantization
 from stoker.checkpoint.weights import Weights, open_weight_files, open_weights
 from stoker.core.errors import ModelError
+from stoker.core.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class StoredModel:
     quantization: StoredQuantization | None
     open_weights: Callable[[], Weights]  # Downloads or checks them, which can take long.
     engine: EngineFolder | None = None
+    layout: Layout | None = None  # The one that it was written for, which `stoker build` keeps.
 
     @property
     def is_plain(self) -> bool:
@@ -50,26 +54,41 @@ def open_model(
         stored = StoredQuantization(
             manifest.quantization, manifest.kv_cache_dtype, tuple(manifest.schemes)
         )
-        return StoredModel("engine", folder, config, stored, partial(_open_checked, engine), engine)
+        opener = partial(open_rank, engine, 0)
+        return StoredModel("engine", folder, config, stored, opener, engine, manifest.layout)
     if "pretrained_config" in config and "build_config" in config:
         raise ModelError(
             f"{folder} is a TensorRT engine, whose format is closed. Give the checkpoint or the "
             "Hugging Face model that it was built from."
         )
     if tensorrt_llm.is_checkpoint(config):
-        config, quantization = tensorrt_llm.read_config(path, config)
-        opener = partial(tensorrt_llm.open_weights, folder, config, quantization)
-        return StoredModel("TensorRT-LLM checkpoint", folder, config, quantization, opener)
+        translated, quantization = tensorrt_llm.read_config(path, config)
+        division = tensorrt_llm.read_division(path, config)
+        opener = partial(tensorrt_llm.open_weights, folder, division, quantization)
+        kind = "TensorRT-LLM checkpoint"
+        return StoredModel(kind, folder, translated, quantization, opener, layout=division.layout)
     return StoredModel(
         HUGGING_FACE,
         folder,
         config,
         read_quantization(folder, config),
         lambda: open_weights(resolve_model(model, revision)),
+        layout=_noted_layout(path, config),
     )
 
 
-def _open_checked(engine: EngineFolder) -> Weights:
-    names = engine.names(WEIGHTS)
+def _noted_layout(path: Path, config: Settings) -> Layout | None:
+    """By `stoker quantize`. Ranks read their slices straight from its files, in any layout."""
+    try:
+        layout = msgspec.convert((config.get("quantized_by") or {}).get("layout", {}), Layout)
+        if layout.can_exist:
+            return layout
+    except msgspec.ValidationError:
+        pass
+    raise ModelError(f"{path} has a layout under quantized_by that cannot exist. Remove it.")
+
+
+def open_rank(engine: EngineFolder, rank: int) -> Weights:
+    names = engine.names(weights_of(rank))
     engine.check_hashes(names)
     return open_weight_files(engine.folder, names)

@@ -20,11 +20,12 @@ from stoker.checkpoint.producers.common import (
     with_group_size,
 )
 from stoker.checkpoint.quantization import refusing_by_name
-from stoker.checkpoint.weights import Weights, open_weight_files
+from stoker.checkpoint.tensorrt_llm_ranks import Division, open_joined
+from stoker.checkpoint.weights import Weights
 from stoker.core.errors import ModelError
+from stoker.core.layout import Layout
 from stoker.core.schemes import Scheme
 
-WEIGHT_FILE = "rank0.safetensors"
 ARCHITECTURE = "LlamaForCausalLM"
 # Its own exporter leaves these weights in 16 bits, for the build to round.
 DEFERRED_ALGORITHMS = {"W8A16": Scheme("int8"), "W4A16": Scheme("int4", symmetric=False)}
@@ -101,17 +102,11 @@ def is_checkpoint(config: Settings) -> bool:
 def read_config(path: Path, config: Settings) -> tuple[Settings, StoredQuantization | None]:
     """The same model's Hugging Face config, and its quantization."""
     with refusing_by_name(path):
-        ranks = section(config, "mapping").get("world_size", 1)
         changed = [key for key, kept in _NEUTRAL.items() if config.get(key) not in (None, *kept)]
         if section(config, "moe").get("num_experts"):
             changed.append("moe")
         quantization = _read_quantization(section(config, "quantization"))
         rope = section(config, "rotary_scaling")
-    if ranks != 1:
-        raise ModelError(
-            f"{path} is split for {ranks} GPUs, and Stoker runs a model on one. Convert it "
-            "with --tp_size 1 --pp_size 1, or give the Hugging Face model."
-        )
     if str(config["architecture"]).lower() != ARCHITECTURE.lower() or changed:
         what = f"{changed[0]} {config[changed[0]]!r}" if changed else config["architecture"]
         raise ModelError(
@@ -132,6 +127,30 @@ def read_config(path: Path, config: Settings) -> tuple[Settings, StoredQuantizat
     return defaults | {k: v for k, v in translated.items() if v is not None}, quantization
 
 
+def read_division(path: Path, config: Settings) -> Division:
+    with refusing_by_name(path):
+        mapping = section(config, "mapping")
+    sizes = [mapping.get(key, 1) for key in ("tp_size", "pp_size")]
+    tp_size, pp_size = (size if type(size) is int else 0 for size in sizes)
+    layout = Layout(tp_size, pp_size)
+    if not layout.can_exist or mapping.get("world_size", layout.world_size) != layout.world_size:
+        raise ModelError(
+            f"{path} has a mapping whose world_size is not tp_size times pp_size. Stoker reads no "
+            "other kind of split: give the Hugging Face model instead."
+        )
+    heads = config.get("num_attention_heads", 0)
+    return Division(
+        layout,
+        config.get("num_hidden_layers", 0),
+        heads,
+        config.get("num_key_value_heads") or heads,
+        config.get("vocab_size", 0),
+        int(bool(config.get("embedding_sharding_dim")))
+        if config.get("use_parallel_embedding")
+        else None,
+    )
+
+
 def _read_quantization(settings: Settings) -> StoredQuantization | None:
     algorithm, kv_algorithm = settings.get("quant_algo"), settings.get("kv_cache_quant_algo")
     if not algorithm and not kv_algorithm:
@@ -144,7 +163,7 @@ def _read_quantization(settings: Settings) -> StoredQuantization | None:
     return replace(modelopt.read_settings(settings), has_kv_scales=True)
 
 
-def write_config(config: Settings, quantization: Settings) -> Settings:
+def write_config(config: Settings, quantization: Settings, layout: Layout) -> Settings:
     """From a Hugging Face config that has every key spelled as in `_CONFIG_KEYS`."""
     translated = {key: config[ours] for key, ours in _CONFIG_KEYS.items() if ours in config}
     return {
@@ -152,7 +171,7 @@ def write_config(config: Settings, quantization: Settings) -> Settings:
         "logits_dtype": "float32",
         "position_embedding_type": "rope_gpt_neox",
         **translated,
-        "mapping": {"world_size": 1, "tp_size": 1, "pp_size": 1},
+        "mapping": {name: getattr(layout, name) for name in ("world_size", "tp_size", "pp_size")},
         "quantization": quantization,
     }
 
@@ -166,10 +185,9 @@ def stored_name(name: str) -> str:
 
 
 def open_weights(
-    folder: Path, config: Settings, quantization: StoredQuantization | None
+    folder: Path, division: Division, quantization: StoredQuantization | None
 ) -> Weights:
-    """`config` and `quantization` are from `read_config`."""
-    stored = open_weight_files(folder, [WEIGHT_FILE])
+    stored = open_joined(folder, division)
     schemes = quantization.schemes if quantization else ()
     if any(x.endswith("per_channel_scale") for x in stored.names()) and not any(
         scheme.inputs for scheme in schemes
@@ -189,7 +207,7 @@ def open_weights(
         suffix = (_SUFFIXES | aliases).get(suffix, suffix)
         module = f"{f'model.layers.{layer}.' if layer else ''}{_MODULES[module]}"
         if module.endswith("qkv"):
-            for letter, part in _split_qkv(read, suffix, config):
+            for letter, part in _split_qkv(read, suffix, division):
                 readers[f"{module.removesuffix('qkv')}{letter}_proj.{suffix}"] = part
         else:
             readers[f"{module}.{suffix}"] = read
@@ -213,10 +231,9 @@ def _read(stored: Weights, name: str, is_fp8: bool) -> Tensor:
 
 
 def _split_qkv(
-    read: Callable[[], Tensor], suffix: str, config: Settings
+    read: Callable[[], Tensor], suffix: str, division: Division
 ) -> Iterator[tuple[str, Callable[[], Tensor]]]:
-    num_query = config["num_attention_heads"]
-    num_kv = config.get("num_key_value_heads") or num_query
+    num_query, num_kv = division.num_heads, division.num_kv_heads
     total = num_query + 2 * num_kv
 
     def part(first_head: int, num_heads: int) -> Tensor:

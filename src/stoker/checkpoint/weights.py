@@ -33,6 +33,10 @@ class Weights:
     def unread(self) -> list[str]:
         return [name for name in self._readers if name not in self._read]
 
+    def dismiss(self, layers: set[str]) -> None:
+        """Counts these layers' tensors as read."""
+        self._read.update(name for name in self._readers if name.rpartition(".")[0] in layers)
+
     def read(self, name: str) -> torch.Tensor:
         """A CPU tensor in its stored dtype. Every read of a name shares memory: do not write."""
         if name not in self._readers:

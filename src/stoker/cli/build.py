@@ -9,7 +9,18 @@ import typer
 from stoker.checkpoint.files import read_json
 from stoker.cli.build_flags import FOREIGN_FLAGS
 from stoker.cli.foreign_flags import judge, judge_values
-from stoker.cli.options import DeviceFlag, DtypeFlag, RevisionFlag, TokenizerFlag
+from stoker.cli.options import (
+    AttentionDpFlag,
+    DeviceFlag,
+    DtypeFlag,
+    EpSizeFlag,
+    MoeTpSizeFlag,
+    PpSizeFlag,
+    RevisionFlag,
+    TokenizerFlag,
+    TpSizeFlag,
+    layout_settings,
+)
 from stoker.core.checks import Checks
 from stoker.core.config import KV_CACHE_DTYPES, QUANTIZATIONS, EngineConfig, KvCacheConfig
 from stoker.core.errors import ConfigError
@@ -71,6 +82,11 @@ def build(
     fast_build: Annotated[bool, typer.Option("--fast-build", help="Tune nothing.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, and write nothing.")] = False,
     log_level: Annotated[str, typer.Option(help=f"One of {', '.join(_LOG_LEVELS)}.")] = "info",
+    tp_size: TpSizeFlag = None,
+    pp_size: PpSizeFlag = None,
+    ep_size: EpSizeFlag = None,
+    moe_tp_size: MoeTpSizeFlag = None,
+    enable_attention_dp: AttentionDpFlag = False,
     device: DeviceFlag = "auto",
     revision: RevisionFlag = None,
     tokenizer: TokenizerFlag = None,
@@ -108,6 +124,8 @@ def build(
         kv_cache_config=KvCacheConfig(
             dtype=kv_cache_dtype, tokens_per_block=limits["tokens_per_block"]
         ),
+        enable_attention_dp=enable_attention_dp,
+        **layout_settings(tp_size, pp_size, ep_size, moe_tp_size),
     )
 
     from stoker.tools.build.run import BuildOptions, build_engine, check_build
@@ -122,7 +140,8 @@ def build(
         return
     manifest = build_engine(config, output_dir, options)
     size = describe_bytes(sum(record.size_bytes for record in manifest.files.values()))
-    print(f"Wrote {'a signed' if sign_key else 'an'} engine of {size} to {output_dir}")
+    ranks = f" for {manifest.layout}" if manifest.layout.world_size > 1 else ""
+    print(f"Wrote {'a signed' if sign_key else 'an'} engine of {size}{ranks} to {output_dir}")
 
 
 def _context_length(limits: dict[str, int | None]) -> int | None:

@@ -1,6 +1,6 @@
 """The flags of trtllm-build, and of guides to it, that choose nothing in an engine of Stoker's."""
 
-from stoker.cli.foreign_flags import OFF, ONE_GPU, SWITCH, Flags
+from stoker.cli.foreign_flags import OFF, SWITCH, WHOLE_CONTEXT, Flags
 
 _PLUGIN = (
     *("auto", "float16", "bfloat16", "float32", "int32", "fp8", "nvfp4"),
@@ -12,7 +12,7 @@ _DRAFT_MODES = (
 )
 
 FOREIGN_FLAGS = (
-    ONE_GPU,
+    WHOLE_CONTEXT,
     Flags(
         "context_fmha use_paged_context_fmha use_fp8_context_fmha remove_input_padding "
         "use_fused_mlp norm_quant_fusion paged_kv_cache use_inflight_batching multi_block_mode "
@@ -27,7 +27,7 @@ FOREIGN_FLAGS = (
         "kernels follow from the weights' format, as `stoker inspect` shows",
         _PLUGIN,
     ),
-    Flags("reduce_fusion user_buffer", "one GPU has nothing to reduce", SWITCH),
+    Flags("reduce_fusion user_buffer", "ranks fuse what they can when they start", SWITCH),
     Flags("opt_num_tokens", "kernels are chosen for every size of step"),
     Flags("max_beam_width", "each request chooses its own width"),
     Flags(

@@ -8,8 +8,18 @@ from typing import Annotated, Any
 import typer
 from msgspec import structs
 
-from stoker.cli.foreign_flags import ONE_GPU, Flags, judge
-from stoker.cli.options import DeviceFlag, DtypeFlag, RevisionFlag, TokenizerFlag
+from stoker.cli.foreign_flags import WHOLE_CONTEXT, Flags, judge
+from stoker.cli.options import (
+    DeviceFlag,
+    DtypeFlag,
+    EpSizeFlag,
+    MoeTpSizeFlag,
+    PpSizeFlag,
+    RevisionFlag,
+    TokenizerFlag,
+    TpSizeFlag,
+    layout_settings,
+)
 from stoker.cli.quantize import CalibLengthFlag, CalibSizeFlag, DatasetFlag, ModelDirFlag
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError
@@ -18,9 +28,12 @@ from stoker.tools.quantize.recipe import UNQUANTIZED, CalibrationText, Recipe, r
 log = logging.getLogger(__name__)
 
 FOREIGN_FLAGS = (
-    ONE_GPU,
+    WHOLE_CONTEXT,
     Flags("workers load_by_shard load_model_on_cpu", "one process converts a layer at a time"),
-    Flags("use_parallel_embedding embedding_sharding_dim", "there is one GPU"),
+    Flags(
+        "use_parallel_embedding embedding_sharding_dim",
+        "ranks divide the embedding as they load it",
+    ),
     Flags("per_channel", "8-bit integer weights always have a scale for each output"),
     Flags("per_group", "INT4 weights always have groups, of --group_size"),
     Flags("disable_weight_only_quant_plugin log_level", "it is a setting of TensorRT's"),
@@ -69,6 +82,10 @@ def convert(
     calib_dataset: DatasetFlag = None,
     calib_size: CalibSizeFlag = CalibrationText.num_rows,
     calib_max_seq_length: CalibLengthFlag = CalibrationText.row_length,
+    tp_size: TpSizeFlag = None,
+    pp_size: PpSizeFlag = None,
+    ep_size: EpSizeFlag = None,
+    moe_tp_size: MoeTpSizeFlag = None,
     device: DeviceFlag = "auto",
     revision: RevisionFlag = None,
     tokenizer: TokenizerFlag = None,
@@ -102,7 +119,8 @@ def convert(
         recipe_for(qformat, group_size), dtype=dtype, kv_cache_dtype=kv_cache or "auto"
     )
     recipe = _as_stored(recipe, algorithm, smoothquant)
-    config = EngineConfig(model=model_dir, revision=revision, device=device)
+    sizes = layout_settings(tp_size, pp_size, ep_size, moe_tp_size)
+    config = EngineConfig(model=model_dir, revision=revision, device=device, **sizes)
     text = CalibrationText(
         dataset=calib_dataset,
         num_rows=calib_size,

@@ -33,11 +33,7 @@ class Flags:
     harmless: tuple[str, ...] | None = None
 
 
-ONE_GPU = Flags(
-    "tp_size pp_size cp_size moe_tp_size moe_ep_size",
-    "Stoker runs a model on one GPU",
-    harmless=("1", "-1"),
-)
+WHOLE_CONTEXT = Flags("cp_size", "Stoker has no context parallelism", harmless=("1", "-1"))
 
 
 def beside(table: Iterable[Flags]) -> dict[str, Any]:

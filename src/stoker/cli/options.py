@@ -19,6 +19,7 @@ import typer
 from stoker.core.config import (
     DTYPES,
     KV_CACHE_DTYPES,
+    PARALLEL_SIZES,
     QUANTIZATIONS,
     CapacitySchedulerPolicy,
     EngineConfig,
@@ -45,6 +46,31 @@ DtypeFlag = Annotated[str, typer.Option(help=f"One of {', '.join(DTYPES)}.")]
 VerifyKeyFlag = Annotated[
     str | None,
     typer.Option(metavar="FILE", help="Refuse all but an engine that this public key verifies."),
+]
+TpSizeFlag = Annotated[
+    int | None,
+    typer.Option("--tp-size", "--tensor-parallel-size", help="Ranks that share each layer."),
+]
+PpSizeFlag = Annotated[
+    int | None,
+    typer.Option("--pp-size", "--pipeline-parallel-size", help="Stages, each with some layers."),
+]
+EpSizeFlag = Annotated[
+    int | None,
+    typer.Option(
+        *("--ep-size", "--moe-ep-size", "--moe-expert-parallel-size"),
+        help="Sets of experts among the ranks that share a layer.",
+    ),
+]
+MoeTpSizeFlag = Annotated[
+    int | None,
+    typer.Option(
+        "--moe-tp-size", "--moe-tensor-parallel-size", help="Ranks that share each expert."
+    ),
+]
+AttentionDpFlag = Annotated[
+    bool,
+    typer.Option("--enable-attention-dp", help="Divide only experts, and sequences among ranks."),
 ]
 
 
@@ -113,6 +139,19 @@ def engine_config(
     trust_engine: Annotated[
         bool, _flag("Use an engine's compiled kernels without a signature.", "--trust-engine")
     ] = False,
+    tp_size: TpSizeFlag = None,
+    pp_size: PpSizeFlag = None,
+    ep_size: EpSizeFlag = None,
+    moe_tp_size: MoeTpSizeFlag = None,
+    enable_attention_dp: AttentionDpFlag = False,
+    world_size: Annotated[int | None, _flag("All ranks; alone, it is --tp-size.")] = None,
+    gpu_device_ids: Annotated[str | None, _flag("The GPUs of a host's ranks, as in 2,3.")] = None,
+    leader_address: Annotated[
+        str | None, _flag("HOST:PORT, at which other hosts' ranks reach the first.")
+    ] = None,
+    rank_timeout_seconds: Annotated[
+        float, _flag("A rank that is silent for so long ends them all.")
+    ] = EngineConfig.rank_timeout_seconds,
 ) -> EngineConfig:
     drafting = _given(
         mode=None if speculative_decoding_mode == "none" else speculative_decoding_mode,
@@ -152,7 +191,23 @@ def engine_config(
         lora_config=LoraConfig(**lora) if lora or enable_lora else None,
         verify_key=verify_key,
         trust_engine=trust_engine,
+        **layout_settings(tp_size, pp_size, ep_size, moe_tp_size),
+        enable_attention_dp=enable_attention_dp,
+        world_size=world_size,
+        gpu_device_ids=None if gpu_device_ids is None else _numbers(gpu_device_ids),
+        leader_address=leader_address,
+        rank_timeout_seconds=rank_timeout_seconds,
     )
+
+
+def layout_settings(*sizes: int | None) -> dict[str, Any]:
+    """From --tp-size, --pp-size, --ep-size and --moe-tp-size."""
+    return dict(zip(PARALLEL_SIZES, sizes, strict=True))
+
+
+def _numbers(text: str) -> Any:
+    """What is no number is left for the config to refuse."""
+    return [int(word) if word.isdecimal() else word for word in text.replace(",", " ").split()]
 
 
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -165,10 +220,12 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**values: Any) -> None:
         from stoker.checkpoint.manifest import open_engine
+        from stoker.engine.ranks.launchers import follow_if_launched
 
         config = engine_config(**{name: values.pop(name) for name in shared})
         if config.model != NO_MODEL:
             open_engine(config.model, config.verify_key)  # Before any process reads its templates.
+        follow_if_launched(config)
         command(config, **values)
 
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -7,15 +7,25 @@ from typing import Annotated
 
 import typer
 
-from stoker.cli.foreign_flags import ONE_GPU, Flags, judge
-from stoker.cli.options import DeviceFlag, DtypeFlag, RevisionFlag, TokenizerFlag
+from stoker.cli.foreign_flags import WHOLE_CONTEXT, Flags, judge
+from stoker.cli.options import (
+    DeviceFlag,
+    DtypeFlag,
+    EpSizeFlag,
+    MoeTpSizeFlag,
+    PpSizeFlag,
+    RevisionFlag,
+    TokenizerFlag,
+    TpSizeFlag,
+    layout_settings,
+)
 from stoker.core.config import KV_CACHE_DTYPES, EngineConfig
 from stoker.tools.quantize.recipe import QFORMATS, UNQUANTIZED, CalibrationText, recipe_for
 
 log = logging.getLogger(__name__)
 
 FOREIGN_FLAGS = (
-    ONE_GPU,
+    WHOLE_CONTEXT,
     Flags("batch_size device_map", "calibration sizes its own batches, a layer at a time"),
     Flags("tokenizer_max_seq_length", "--calib_max_seq_length alone cuts the text"),
     Flags("nemo_ckpt_path", "Stoker reads no NeMo checkpoints", harmless=()),
@@ -60,6 +70,10 @@ def quantize(
     calib_max_seq_length: CalibLengthFlag = CalibrationText.row_length,
     seed: Annotated[int, typer.Option(help="For drawing the rows.")] = CalibrationText.seed,
     dtype: DtypeFlag = "auto",
+    tp_size: TpSizeFlag = None,
+    pp_size: PpSizeFlag = None,
+    ep_size: EpSizeFlag = None,
+    moe_tp_size: MoeTpSizeFlag = None,
     device: DeviceFlag = "auto",
     revision: RevisionFlag = None,
     tokenizer: TokenizerFlag = None,
@@ -74,7 +88,8 @@ def quantize(
     )
     if awq_block_size is not None and not (recipe.scheme and recipe.scheme.weights == "int4"):
         log.info("No difference from --awq_block_size: only INT4 has a choice of groups.")
-    config = EngineConfig(model=model_dir, revision=revision, device=device)
+    sizes = layout_settings(tp_size, pp_size, ep_size, moe_tp_size)
+    config = EngineConfig(model=model_dir, revision=revision, device=device, **sizes)
     text = CalibrationText(
         dataset=calib_dataset,
         num_rows=calib_size,

@@ -77,6 +77,7 @@ def serve(
     ] = None,
 ) -> None:
     """Serve a model, or a Triton repository, over OpenAI's, Anthropic's and Triton's APIs."""
+    from stoker.engine.ranks.launchers import find_launch, layout_of
     from stoker.server.supervisor import serve_model, serve_repository
 
     operator.set_log_format()
@@ -87,6 +88,9 @@ def serve(
         _send_log_to(triton.log_file)
     repository = triton.repository_options()
     options = operator.apply(triton.server_options(host, port, num_frontends))
+    if find_launch(config, layout_of(config)).address:  # Only the launcher can restart all ranks.
+        limits = msgspec.structs.replace(options.limits, max_restarts=0)
+        options = msgspec.structs.replace(options, limits=limits)
     if repository is None:
         if operator.wants_lora:
             config = replace(config, lora_config=config.lora_config or LoraConfig())

@@ -99,10 +99,8 @@ def _defaults(context: typer.Context, values: dict[str, Any], path: Path) -> dic
     defaults: dict[str, Any] = {}
     idle = context.meta[_IDLE] = []
     for key, value in _flattened(values):
-        if key in _NO_EFFECT or (key.endswith("_parallel_size") and value == "1"):
+        if key in _NO_EFFECT or (key, value) == ("context_parallel_size", "1"):
             idle.append(key)
-        elif key.endswith("_parallel_size"):
-            raise ConfigError(f"{path} sets {quoted(key)}, but Stoker runs a model on one GPU.")
         elif (found := flags.get(_FLAGS.get(key, key))) is None:
             if key not in _SECTIONS or not is_null(value):
                 guess = suggestion(key, [*flags, *_FLAGS, *_SECTIONS, *_NO_EFFECT])
@@ -145,7 +143,7 @@ def _value_for(flag: Any, is_negated: bool, value: Any, where: str) -> Any:
         raise ConfigError(f"{where} must be a value, with no keys under it.")
     if flag.multiple:
         return items
-    if flag.name == "lora_target_modules":
+    if flag.name in ("lora_target_modules", "gpu_device_ids"):
         return ",".join(items)
     if isinstance(value, list):
         raise ConfigError(f"{where} must be one value, not a list.")

@@ -54,6 +54,12 @@ def verify(
     if report_json is not None and (report_json.is_dir() or not report_json.parent.is_dir()):
         raise ConfigError(f"Cannot write {report_json}. Give a file in a folder that exists.")
 
+    if config.layout().world_size > 1:
+        raise ConfigError(
+            "verify runs a model on one device. To check several ranks, serve them and give the "
+            "URL as --reference."
+        )
+
     import msgspec
 
     from stoker.tools.verify import run

@@ -7,6 +7,7 @@ from enum import StrEnum
 
 from stoker.core.checks import Checks
 from stoker.core.errors import ConfigError
+from stoker.core.layout import MAX_RANKS, Layout
 from stoker.core.lora import LoraConfig
 from stoker.core.schemes import KV_CACHE_RANGES, SCHEMES, SEARCHED_FORMATS
 from stoker.core.speculative import SpeculativeConfig
@@ -15,6 +16,9 @@ DTYPES = ("auto", "bfloat16", "float16", "float32")
 QUANTIZATIONS = tuple(name for name in SCHEMES if name not in SEARCHED_FORMATS)
 KV_CACHE_DTYPES = ("auto", *KV_CACHE_RANGES)
 LOAD_FORMATS = ("auto", "dummy")
+PARALLEL_SIZES = tuple(
+    f"{kind}_parallel_size" for kind in ("tensor", "pipeline", "moe_expert", "moe_tensor")
+)
 
 _check = Checks(lambda message, _name: ConfigError(message))
 _store = object.__setattr__  # The classes are frozen.
@@ -24,6 +28,13 @@ def _check_limits(config: object, **least_by_name: int) -> None:
     for name, least in least_by_name.items():
         if (value := getattr(config, name)) is not None:
             _store(config, name, _check.integer(name, value, least))
+
+
+def split_address(address: object) -> tuple[str, int]:
+    found = re.fullmatch(r"([\w.-]+):([0-9]{1,5})", address) if isinstance(address, str) else None
+    if not found or not 0 < int(found[2]) < 2**16:
+        raise _check.refuse("leader_address", "HOST:PORT", address)
+    return found[1], int(found[2])
 
 
 class CapacitySchedulerPolicy(StrEnum):
@@ -90,6 +101,16 @@ class EngineConfig:
     lora_config: LoraConfig | None = None
     verify_key: str | None = None  # The file of a public key that must have signed the engine.
     trust_engine: bool = False  # Use an engine's compiled kernels without a signature.
+    # With none of the next six, an engine has the layout that it was built for.
+    tensor_parallel_size: int | None = None
+    pipeline_parallel_size: int | None = None
+    moe_expert_parallel_size: int | None = None  # Times the next, it is the tensor-parallel size.
+    moe_tensor_parallel_size: int | None = None
+    enable_attention_dp: bool = False
+    world_size: int | None = None  # All ranks. What the other sizes leave open is tensor-parallel.
+    gpu_device_ids: tuple[int, ...] | None = None  # For each of a host's ranks.
+    leader_address: str | None = None  # HOST:PORT, at which other hosts' ranks reach the first.
+    rank_timeout_seconds: float = 10.0  # A rank that is silent for so long ends them all.
 
     def __post_init__(self) -> None:
         if isinstance(self.model, os.PathLike):
@@ -123,6 +144,48 @@ class EngineConfig:
             raise _check.refuse("speculative_config", expected, self.speculative_config)
         if not isinstance(self.lora_config, LoraConfig | None):
             raise _check.refuse("lora_config", "a LoraConfig", self.lora_config)
+        self._check_ranks()
+
+    def layout(self, built: Layout | None = None) -> Layout:
+        """`built` is the one that the model's files were written for."""
+        tp, pp, ep, moe_tp = (getattr(self, name) for name in PARALLEL_SIZES)
+        is_open = not (tp or pp or ep or moe_tp or self.enable_attention_dp)
+        if built and is_open and self.world_size in (None, built.world_size):
+            return built
+        pp = pp or 1
+        tp = tp or (-(-self.world_size // pp) if self.world_size else (ep or 1) * (moe_tp or 1))
+        ep = ep or (max(tp // moe_tp, 1) if moe_tp else tp if self.enable_attention_dp else 1)
+        layout = Layout(tp, pp, ep, self.enable_attention_dp)
+        if tp % ep or moe_tp not in (None, tp // ep):
+            nearest = max(size for size in range(1, min(ep, tp) + 1) if tp % size == 0)
+            raise ConfigError(
+                f"--moe_tp_size times --ep_size must be --tp_size, which is {tp}. The nearest "
+                f"that can work is --ep_size {nearest} --moe_tp_size {tp // nearest}."
+            )
+        if self.world_size not in (None, layout.world_size):
+            raise ConfigError(
+                f"--world_size is {self.world_size}, but {layout} has {layout.world_size} ranks."
+            )
+        _check.integer("The number of ranks", layout.world_size, 1, MAX_RANKS)
+        return layout
+
+    def _check_ranks(self) -> None:
+        for name in PARALLEL_SIZES[2:]:
+            if getattr(self, name) == -1:  # TensorRT-LLM's way to leave one unset.
+                _store(self, name, None)
+        _check_limits(self, **dict.fromkeys((*PARALLEL_SIZES, "world_size"), 1))
+        _check.flag("enable_attention_dp", self.enable_attention_dp)
+        if (ids := self.gpu_device_ids) is not None:
+            if not isinstance(ids, list | tuple) or not ids:
+                raise _check.refuse("gpu_device_ids", "a list of GPUs' numbers", ids)
+            _store(self, "gpu_device_ids", tuple(_check.integer("A GPU", x, 0) for x in ids))
+            if self.device not in ("auto", "cuda"):
+                raise ConfigError(f"Give either gpu_device_ids or the device {self.device}.")
+        if self.leader_address is not None:
+            split_address(self.leader_address)
+        name = "rank_timeout_seconds"
+        _store(self, name, _check.number(name, self.rank_timeout_seconds, 1, 86400))
+        self.layout()
 
     def _check_quantization(self) -> None:
         if self.quantization not in SEARCHED_FORMATS:

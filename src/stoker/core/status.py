@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from stoker.core.layout import Layout
+
 
 class Drafting(Struct, frozen=True, kw_only=True):
     """What a drafter can do, and what it costs. Times are shares of a step of very few rows."""
@@ -60,6 +62,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     weight_bytes: int
     workspace_bytes: int
     kv_cache_bytes: int
+    layout: Layout = Layout()  # With several ranks, costs and sizes are the leader's alone.
 
 
 class EngineStats(Struct, kw_only=True):

@@ -38,7 +38,7 @@ class Worker(Protocol):
     def adapters(self) -> AdapterSource | None: ...
 
     def launch(self, plan: Plan) -> None:
-        """Queue a step. At most two are in flight."""
+        """Queue a step. At most two are in flight, or one for each stage of a pipeline."""
 
     def collect(self) -> StepOutput:
         """Wait for the oldest step in flight."""
@@ -56,13 +56,15 @@ class Engine:
         self.adapters = worker.adapters
         self.plan: Plan | None = None  # What the latest `step` launched.
         self._worker = worker
-        self._overlap = not config.disable_overlap_scheduler
+        num_stages = 1 if config.disable_overlap_scheduler else self.info.layout.pp_size
+        self._num_ahead = 0 if config.disable_overlap_scheduler else max(num_stages - 1, 1)
         self._scheduler = Scheduler(
             self.info.capacity,
             policy=config.scheduler_config.capacity_scheduler_policy,
             reuse_pages=config.kv_cache_config.enable_block_reuse,
             chunk_prompts=config.enable_chunked_prefill,
             steps_are_padded=self.info.device != "cpu" and config.enable_cuda_graphs,
+            num_stages=num_stages,
             fetch_adapter=worker.adapters.fetch if worker.adapters else lambda _: None,
         )
         self._beams = BeamSearches(self._scheduler, self.info.capacity.max_seq_len)
@@ -103,7 +105,7 @@ class Engine:
                 worker.launch(plan)
         elif not scheduler.num_steps_in_flight and scheduler.request_ids:
             time.sleep(_POLL_SECONDS)  # Nothing can run until an adapter or a mask is ready.
-        num_left_running = 1 if self._overlap and plan is not None else 0
+        num_left_running = self._num_ahead if plan is not None else 0
         if scheduler.num_steps_in_flight > num_left_running:
             with self.trace("collect"):
                 output = worker.collect()

@@ -52,10 +52,22 @@ class _Host:
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode = msgspec.msgpack.Decoder(wire.ToEngine).decode
         self._stats_due = 0.0
+        self._last_outboxes: list[zmq.Socket] = []  # Closing one would drop its message.
 
     def broadcast(self, message: wire.FromEngine) -> None:
         for outbox in self._outboxes:
             outbox.send(self._encode(message))
+
+    def end_for_lost_rank(self, cause: str) -> None:
+        """On another thread, since the loop's may be idle, or waiting for that rank."""
+        for index in range(self._wiring.num_frontends):
+            outbox = wire.open_outbox(zmq.Context.instance(), self._wiring.frontend_address(index))
+            outbox.send(msgspec.msgpack.encode(wire.Failed(cause)))
+            self._last_outboxes.append(outbox)
+        if self.has_started:
+            logger.error("%s", cause)
+            sleep(_LAST_WORDS_SECONDS)
+            os._exit(1)
 
     def run(self, engine: "Engine") -> None:
         self._errands = errands = Errands(engine, self._wiring)
@@ -145,7 +157,7 @@ def _main() -> None:
     try:
         from stoker.engine.startup import start_engine
 
-        engine = start_engine(config)
+        engine = start_engine(config, host.end_for_lost_rank)
         gc.freeze()  # A full collection over PyTorch's objects would stall several steps.
         host.run(engine)
     except StokerError as error:

@@ -144,15 +144,19 @@ class Banks:
         module = name.removeprefix("base_model.model.").removesuffix(".weight")
         layer = self._modules.get(module.removesuffix(".base_layer"))
         if layer is not None and stored.read(name).shape == self._like.shape:
-            base = layer.tokens if isinstance(layer, Embedding) else layer.weight
+            base, rows = self._base_rows(layer)
             is_readable = not base.is_meta and base.itemsize > 1 and base.is_floating_point()
-            tensor = stored.read(name).float()
+            tensor = stored.read(name)[rows].float()
             if not is_readable or torch.dist(base.cpu().float(), tensor) <= tensor.norm() / 100:
                 return
         raise ModelError(
             f"The adapter holds {name}, which Stoker cannot apply. Merge the adapter into its "
             "model with PEFT, and serve that."
         )
+
+    def _base_rows(self, layer: Layer) -> tuple[Tensor, slice]:
+        """The weights that are at hand, and which of the layer's rows they are."""
+        return layer.tokens if isinstance(layer, Embedding) else layer.weight, slice(None)
 
     def _split(self, parts: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
         def for_unit(matrices: Sequence[Tensor], first: int) -> Tensor:

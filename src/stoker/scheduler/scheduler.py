@@ -52,8 +52,10 @@ class Scheduler:
         reuse_pages: bool = True,
         chunk_prompts: bool = True,
         steps_are_padded: bool = False,
+        num_stages: int = 1,
         fetch_adapter: Fetch = lambda _: None,
     ) -> None:
+        self._num_stages = num_stages
         self._capacity = capacity
         self._never_pause = policy == CapacitySchedulerPolicy.GUARANTEED_NO_EVICT
         self._chunk_prompts = chunk_prompts
@@ -130,6 +132,10 @@ class Scheduler:
             and (self._in_flight[-1].has_drafts or self._speculation.wants_turn(decodes))
         ):
             return None
+        if self._num_stages > 1 and not (
+            self._speculation and self._speculation.wants_turn(decodes)
+        ):
+            decodes = self._next_in_pipeline(decodes)
         needs_page = table.num_computed[decodes] == table.num_pages[decodes] * table.page_size
         may_admit = True
         if np.count_nonzero(needs_page):
@@ -176,6 +182,13 @@ class Scheduler:
         deltas, self._deltas = self._deltas, Deltas()
         self._totals.total_output_tokens += len(deltas.token_ids)
         return deltas
+
+    def _next_in_pipeline(self, decodes: Indexes) -> Indexes:
+        """An equal share for each stage, of those whose newest token has been committed."""
+        is_ready = np.ones(self._capacity.max_batch_size, np.bool_)
+        for step in self._in_flight:
+            is_ready[step.sampling_slots] = False
+        return decodes[is_ready[decodes]][: -(-len(decodes) // self._num_stages)]
 
     def _grow(self, slots: Indexes) -> Indexes:
         """Give each slot its next page. Returns those that were refused, and sit this step out."""

@@ -1,4 +1,4 @@
-"""`stoker convert`: writes a Llama in TensorRT-LLM's checkpoint format, for one GPU."""
+"""`stoker convert`: writes a Llama in TensorRT-LLM's checkpoint format, a file for each rank."""
 
 import logging
 from dataclasses import replace
@@ -12,11 +12,13 @@ import stoker
 from stoker.checkpoint import tensorrt_llm
 from stoker.checkpoint.matrix import QuantizedMatrix
 from stoker.checkpoint.producers import modelopt
+from stoker.checkpoint.tensorrt_llm_ranks import Division, divide, file_of
 from stoker.checkpoint.writing import new_folder, own_copy, save_tensors, write_json
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError, ModelError
 from stoker.core.schemes import Scheme
 from stoker.models.llama import Llama
+from stoker.parallel.fitting import check_layout
 from stoker.tools.export import copy_text, explaining_exhaustion, plain_config
 from stoker.tools.quantize.quantizer import Piece, Quantizer
 from stoker.tools.quantize.recipe import CalibrationText, Recipe
@@ -39,6 +41,7 @@ def convert_model(
                 f"{config.model} is no {tensorrt_llm.ARCHITECTURE}, the one family that Stoker "
                 "converts. Give it straight to `stoker quantize`, `build` or `serve`."
             )
+        check_layout(layout := config.layout(), blueprint)
         scheme = recipe.scheme and _for_every_layer(recipe.scheme, family)
         is_deferred = algorithm in tensorrt_llm.DEFERRED_ALGORITHMS
         quantizer = Quantizer(config, replace(recipe, scheme=None if is_deferred else scheme), text)
@@ -48,7 +51,9 @@ def convert_model(
             tensors |= _renamed(piece)
         if "lm_head.weight" not in tensors:
             tensors["lm_head.weight"] = tensors["transformer.vocab_embedding.weight"].clone()
-        save_tensors(folder / tensorrt_llm.WEIGHT_FILE, tensors)
+        division = Division(layout, family.num_layers, *family.heads[:2], family.vocab_size)
+        for rank, own in enumerate(divide(tensors, division)):
+            save_tensors(folder / file_of(rank), own)
 
         kv_cache = quantizer.recipe.kv_cache_dtype
         quantization = {
@@ -61,9 +66,8 @@ def convert_model(
         }
         settings = _spelled_out(plain_config(blueprint.stored, quantizer.dtype), family)
         producer = {"producer": {"name": "stoker", "version": stoker.__version__}}
-        write_json(
-            folder / "config.json", producer | tensorrt_llm.write_config(settings, quantization)
-        )
+        settings = tensorrt_llm.write_config(settings, quantization, layout)
+        write_json(folder / "config.json", producer | settings)
     return sum(tensor.nbytes for tensor in tensors.values())
 
 

@@ -22,6 +22,7 @@ from stoker.ops.cuda.tactics import Sites, Tactic
 from stoker.ops.cuda.trials import AttentionTrial, fill_cache, linear_input, relative_error
 from stoker.ops.operands import Activations, Linear
 from stoker.ops.reference import ReferenceOps, StepSize
+from stoker.parallel.share import lone_share
 from stoker.worker.graphs import Graphs
 from stoker.worker.runner import Runner
 from stoker.worker.startup import load_worker
@@ -54,7 +55,7 @@ class Contest:
 
 
 def start_tuner(config: EngineConfig) -> "Tuner":
-    worker = load_worker(replace(config, enable_cuda_graphs=False))
+    worker = load_worker(replace(config, enable_cuda_graphs=False), share=lone_share(config))
     assert isinstance(worker.runner.ops, CudaOps)
     torch.cuda.set_device(worker.runner.ops.device)
     return Tuner(worker.runner, worker.runner.ops)

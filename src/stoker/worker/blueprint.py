@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from stoker.checkpoint.model import StoredModel, open_model
+from stoker.checkpoint.model import StoredModel, open_model, open_rank
 from stoker.checkpoint.quantization import StoredQuantization
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError
 from stoker.core.schemes import SCHEMES, Scheme
 from stoker.layers import engine_weights
 from stoker.layers.decoder import Family
-from stoker.layers.source import CheckpointSource, RandomSource, Source
+from stoker.layers.pieces import PiecesSource, SlicingSource
+from stoker.layers.source import RandomSource, Source
 from stoker.models.registry import find_family
 
 log = logging.getLogger(__name__)
@@ -49,14 +50,21 @@ class Blueprint:
             scheme.inputs == "fp8" for scheme in self.schemes
         )
 
-    def open_source(self, device: torch.device, dtype: torch.dtype) -> Source:
+    def open_source(self, device: torch.device, dtype: torch.dtype, rank: int = 0) -> Source:
+        """`rank` is that of the folder to read first, in an engine that has several."""
         if self.config.load_format == "dummy":
             return RandomSource(device, dtype)
         stored = self.stored
         read = (stored.quantization or StoredQuantization(None)).read
         if stored.engine is not None:
             read = partial(engine_weights.read_layer, stored.engine.manifest)
-        return CheckpointSource(stored.open_weights(), self.family.base_prefix, device, dtype, read)
+
+        def open_folder(index: int) -> SlicingSource:
+            weights = open_rank(stored.engine, index) if stored.engine else stored.open_weights()
+            return SlicingSource(weights, self.family.base_prefix, device, dtype, read)
+
+        count = stored.engine.manifest.layout.world_size if stored.engine else 1
+        return open_folder(0) if count == 1 else PiecesSource(open_folder, count, rank)
 
 
 def read_blueprint(config: EngineConfig, config_path: Path | None = None) -> Blueprint:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 
 import torch
@@ -53,9 +54,14 @@ def estimate_weight_bytes(
 
 
 def load_blocks(
-    blueprint: Blueprint, source: Source, embedding: Embedding, *, multiplies_fp4: bool
+    blueprint: Blueprint,
+    source: Source,
+    embedding: Embedding,
+    *,
+    multiplies_fp4: bool,
+    blocks: Iterator[Block] | None = None,
 ) -> Iterator[Block]:
-    """Each in its final formats, with its fusions chosen."""
+    """Each in its final formats, with its fusions chosen. `blocks` replaces all of the family's."""
     family, kv_cache_dtype = blueprint.family, blueprint.kv_cache_dtype
     context = blueprint.config.max_seq_len or family.max_seq_len
     tables = RotaryTables(context, max(context, ROW_LENGTH), source.device)
@@ -63,8 +69,8 @@ def load_blocks(
     if scheme and not multiplies_fp4:
         scheme = without_fp4_inputs(scheme)
     calibration = None
-    for index in range(family.num_layers):
-        block = family.block(source, index)
+    blocks = blocks or (family.block(source, index) for index in range(family.num_layers))
+    for index, block in enumerate(blocks):
         block.attention.rotary = tables.of(block.rotary or family.rotary)
         _convert_kv_scales(block.attention, blueprint)
         lacks_kv_scales = kv_cache_dtype != "auto" and block.attention.kv_scales is None
@@ -73,7 +79,7 @@ def load_blocks(
             calibration = Calibration(ids, family, embedding, kv_cache_dtype)
         if not multiplies_fp4:
             for linear in block.linears:
-                _keep_inputs_wide(linear)
+                keep_inputs_wide(linear)
         input_amax = calibration.observe(block) if calibration else {}
         for linear in block.linears:
             if scheme and not linear.is_quantized:
@@ -84,6 +90,13 @@ def load_blocks(
         yield block
     if calibration:
         warn_of_harmful_cache(calibration.cache_error, kv_cache_dtype)
+
+
+def needs_calibration(blueprint: Blueprint, first: Block) -> bool:
+    """For its cache's sake. `first` is as the family made it."""
+    attention = copy(first.attention)
+    _convert_kv_scales(attention, blueprint)
+    return blueprint.kv_cache_dtype != "auto" and attention.kv_scales is None
 
 
 def load_decoder(blueprint: Blueprint, source: Source, ops: ReferenceOps) -> Decoder:
@@ -103,7 +116,7 @@ def load_decoder(blueprint: Blueprint, source: Source, ops: ReferenceOps) -> Dec
         blocks.append(block)
     head = family.head(source, embedding)
     if not ops.multiplies_fp4:
-        _keep_inputs_wide(head)
+        keep_inputs_wide(head)
     ops.prepare(head)
     norm = family.final_norm(source)
     source.refuse_left_overs(family.unused_prefixes)
@@ -122,7 +135,7 @@ def _quantize(linear: Linear, scheme: Scheme, input_amax: torch.Tensor | None, w
         )
 
 
-def _keep_inputs_wide(linear: Linear) -> None:
+def keep_inputs_wide(linear: Linear) -> None:
     if linear.packed is not None:
         linear.packed = replace(linear.packed, scheme=without_fp4_inputs(linear.packed.scheme))
 

@@ -60,6 +60,7 @@ def check_weights_fit(
     free = free_bytes(device) + loaded_bytes
     if weight_bytes > free:
         smaller = "" if quantized else ", or halve its size with --quantization fp8"
+        smaller += ". --tp_size divides it among GPUs" if device.type == "cuda" else ""
         raise ModelError(
             f"The model's weights need {describe_bytes(weight_bytes)}, but {device} has only "
             f"{describe_bytes(free)} of memory free. Free some, choose a smaller model{smaller}."
@@ -109,8 +110,9 @@ def count_pages(
     workspace: int,
     max_useful_pages: int,
     step_flags: str,
+    num_sharers: int = 1,
 ) -> int:
-    free = free_bytes(device)
+    free = free_bytes(device) // num_sharers
     budget = (free - workspace) * config.free_gpu_memory_fraction
     if device.type == "cpu" and config.max_tokens is None:
         budget = min(budget, _CPU_CACHE_BYTES, free * _CPU_CACHE_SHARE)

@@ -11,7 +11,6 @@ from msgspec import structs
 from stoker.core.config import EngineConfig, KvCacheConfig
 from stoker.core.errors import ConfigError
 from stoker.core.status import Capacity, EngineInfo, ModelCost
-from stoker.layers.adapters import Banks
 from stoker.layers.decoder import Decoder, Family
 from stoker.ops.cpu.threads import dismiss_idle_threads
 from stoker.ops.kv_cache import CACHE_DTYPES, format_name, stored_width
@@ -22,10 +21,9 @@ from stoker.worker import memory
 from stoker.worker.adapters import Adapters
 from stoker.worker.blueprint import Blueprint, read_blueprint
 from stoker.worker.drafters.costs import describe_drafting
-from stoker.worker.drafters.loading import load_drafter
 from stoker.worker.engine_kernels import adopt_tactics, install_kernels
-from stoker.worker.loading import estimate_weight_bytes, load_decoder
-from stoker.worker.runner import Runner
+from stoker.worker.loading import estimate_weight_bytes
+from stoker.worker.share import Share
 from stoker.worker.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -36,14 +34,17 @@ MakeOps = Callable[[torch.device, torch.dtype], ReferenceOps]
 DEFAULT_LIMITS = {"cuda": (2048, 8192, 64), "cpu": (64, 512, 32)}
 
 
-def load_worker(config: EngineConfig, make_ops: MakeOps = devices.make_ops) -> Worker:
-    device = devices.choose_device(config.device)
+def load_worker(
+    config: EngineConfig, make_ops: MakeOps = devices.make_ops, share: Share | None = None
+) -> Worker:
+    share = share or Share()
+    device = share.device(config)
     on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     try:
         with on_device, torch.inference_mode():
             # The config alone shows most reasons to refuse a model, so weights are fetched last.
             blueprint = read_blueprint(config)
-            worker = _load(blueprint, device, make_ops)
+            worker = _load(blueprint, device, make_ops, share)
     except Exception as error:
         # A notebook keeps its last error, whose frames would hold the memory that a retry needs.
         traceback.clear_frames(error.__traceback__)
@@ -58,27 +59,27 @@ def load_worker(config: EngineConfig, make_ops: MakeOps = devices.make_ops) -> W
     return worker
 
 
-def _load(blueprint: Blueprint, device: torch.device, make_ops: MakeOps) -> Worker:
+def _load(blueprint: Blueprint, device: torch.device, make_ops: MakeOps, share: Share) -> Worker:
     config, family, quantization = blueprint.config, blueprint.family, blueprint.quantization
     dtype = devices.choose_dtype(config.dtype, device, blueprint.stored.config)
     if blueprint.needs_fp8_arithmetic:
         devices.check_fp8_support(device)
     weight_bytes = estimate_weight_bytes(family, device, dtype, blueprint.bytes_per_weight)
-    memory.check_weights_fit(weight_bytes, device, bool(quantization))
+    memory.check_weights_fit(weight_bytes // share.layout.world_size, device, bool(quantization))
 
-    source = blueprint.open_source(device, dtype)
+    source = share.open_source(blueprint, device, dtype)
     if device.type == "cuda":
         install_kernels(blueprint)
     ops = make_ops(device, dtype)
     adopt_tactics(blueprint, ops)
-    model = load_decoder(blueprint, source, ops)
+    model = share.load_model(blueprint, source, ops)
 
     drafter, banks, weight_bytes = None, None, model.size_bytes
     if config.speculative_config:
-        drafter = load_drafter(config.speculative_config, blueprint, model, ops)
-        weight_bytes += drafter.weight_bytes
+        drafter = share.load_drafter(config.speculative_config, blueprint, model, ops)
+        weight_bytes += drafter.weight_bytes if drafter else 0
     if lora := config.lora_config:
-        banks = Banks(model, lora.lora_target_modules)
+        banks = share.make_banks(model, lora.lora_target_modules)
         memory.check_adapters_fit(banks.unit_bytes * lora.num_units, device)
         banks.allocate(lora.num_units)
         weight_bytes += banks.unit_bytes * lora.num_units
@@ -88,20 +89,23 @@ def _load(blueprint: Blueprint, device: torch.device, make_ops: MakeOps) -> Work
     cache_dtypes = {block.attention: cache_dtype for block in model.blocks}
     cache_dtypes |= dict.fromkeys(drafter.attention_layers if drafter else (), dtype)
     token_bytes = sum(_kv_bytes(layer.heads, kind) for layer, kind in cache_dtypes.items())
-    capacity, workspace = _fit(config, family, model, weight_bytes, token_bytes)
+    share.await_weights()
+    capacity, workspace = _fit(config, family, model, weight_bytes, token_bytes, share.num_sharers)
     capacity = structs.replace(
         capacity,
         drafting=drafter and describe_drafting(drafter, cost.layer_bytes + cost.head_bytes, device),
         num_adapter_units=lora.num_units if lora else 0,
     )
+    capacity = share.agree(capacity)
     for layer, kind in cache_dtypes.items():
         width = stored_width(layer.heads.dim, kind)
         shape = (2, capacity.num_pages, layer.heads.num_kv, capacity.page_size, width)
         layer.cache = torch.empty(shape, dtype=kind, device=device)
     adapters = Adapters(banks, lora, capacity.max_batch_size) if banks and lora else None
-    runner = Runner(model, ops, capacity, adapters=adapters)
+    runner = share.make_runner(model, ops, capacity, adapters)
     if drafter:
         drafter.attach(runner, config.enable_cuda_graphs)
+    share.settle(model)
     if ops.is_capturable:
         runner.warm_up(capture_graphs=config.enable_cuda_graphs)
     info = EngineInfo(
@@ -117,12 +121,18 @@ def _load(blueprint: Blueprint, device: torch.device, make_ops: MakeOps) -> Work
         weight_bytes=weight_bytes,
         workspace_bytes=workspace,
         kv_cache_bytes=capacity.num_pages * capacity.page_size * token_bytes,
+        layout=share.layout,
     )
     return Worker(runner, info, drafter)
 
 
 def _fit(
-    config: EngineConfig, family: Family, model: Decoder, weight_bytes: int, kv_bytes_per_token: int
+    config: EngineConfig,
+    family: Family,
+    model: Decoder,
+    weight_bytes: int,
+    kv_bytes_per_token: int,
+    num_sharers: int,
 ) -> tuple[Capacity, int]:
     """The limits that the config and the free memory allow, and the workspace that they need."""
     device = model.embedding.tokens.device
@@ -147,6 +157,7 @@ def _fit(
         # Every slot full at the model's own context, which leaves room for idle prefixes.
         max_useful_pages=max(max_batch_size, 64) * -(-family.max_seq_len // page_size),
         step_flags=step_flags,
+        num_sharers=num_sharers,
     )
     if config.max_memory_bytes is not None:
         room = memory.room_in_budget(config.max_memory_bytes, weight_bytes, workspace)
@@ -192,6 +203,12 @@ def _report(info: EngineInfo, config: EngineConfig) -> None:
     capacity, size = info.capacity, memory.describe_bytes
     formats = info.dtype + (f" with {info.quantization} layers" if info.quantization else "")
     log.info("Running on %s (%s) in %s.", info.device, info.device_name, formats)
+    if info.layout.world_size > 1:
+        log.info(
+            "It leads %d ranks (%s), and these sizes are its own.",
+            info.layout.world_size,
+            info.layout,
+        )
     log.info(
         "Memory: weights %s, workspace %s, KV cache %s.",
         *map(size, (info.weight_bytes, info.workspace_bytes, info.kv_cache_bytes)),

@@ -1,5 +1,6 @@
 """One step on the device: update the tables, draft, run the model, score, sample and verify."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,6 +18,8 @@ from stoker.worker.scoring import BLOCK_ROWS
 from stoker.worker.steering import Reports, Steering
 from stoker.worker.verification import Samples, with_drafts
 
+Moves = list[tuple[int, int, int]]  # A slot, a place in its pages, and where that token belongs.
+
 
 @dataclass(slots=True)
 class LaunchedStep:
@@ -28,6 +31,8 @@ class LaunchedStep:
 class Stepper:
     def __init__(self, runner: Runner, drafter: Drafter | None) -> None:
         self._runner, self._drafter = runner, drafter
+        # Tells other ranks what they cannot know: a plan with its drafts, and the moves after it.
+        self.announce: Callable[[Plan | Moves], None] = lambda work: None
         self._is_on_cpu = runner.ops.device.type == "cpu"
         self._request_ids: dict[int, int] = {}  # By slot.
         self._steering = Steering(runner.ops, runner.logits.shape[1])
@@ -40,6 +45,8 @@ class Stepper:
         self._update_tables(plan)
         drafts = drafter.draft(plan) if drafter and plan.wishes else {}
         plan = with_drafts(plan, drafts)
+        if plan.wishes:
+            self.announce(plan)
         samples, reports, runs = Samples(plan, drafts), Reports(), self._scorer.runs(plan)
         num_samples = len(samples.slots)
         step = runner.stage(plan, scored=[run.indexes for run in runs])
@@ -98,8 +105,11 @@ class Stepper:
             for depth, node in enumerate(path, 1)
             if node != depth
         ]
-        if not moves:
-            return
+        if moves:
+            self.announce(moves)
+            self.move_tokens(moves)
+
+    def move_tokens(self, moves: Moves) -> None:
         ops, tables = self._runner.ops, self._runner.tables
         page_size = tables.history.shape[1]
         slots, *places = upload(np.array(moves, np.int64).T.copy(), ops.device)

@@ -12,14 +12,14 @@ from stoker.worker.adapters import Adapters
 from stoker.worker.drafters.base import Drafter
 from stoker.worker.graphs import release_cached_memory
 from stoker.worker.runner import Runner
-from stoker.worker.stepper import LaunchedStep, Stepper
+from stoker.worker.stepper import LaunchedStep, Moves, Stepper
 
 
 class Worker:
     def __init__(self, runner: Runner, info: EngineInfo, drafter: Drafter | None = None) -> None:
         self.runner = runner
         self.info = info
-        self._stepper = Stepper(runner, drafter)
+        self.stepper = Stepper(runner, drafter)
         self._device = runner.ops.device
         self._on_gpu = self._device.type == "cuda"
         self._in_flight: deque[LaunchedStep] = deque()
@@ -27,12 +27,21 @@ class Worker:
     @torch.inference_mode()
     def launch(self, plan: Plan) -> None:
         with torch.cuda.device(self._device) if self._on_gpu else thread_limit.applied():
-            self._in_flight.append(self._stepper.launch(plan))
+            self._in_flight.append(self.stepper.launch(plan))
 
     @torch.inference_mode()
     def collect(self) -> StepOutput:
         """Wait for the oldest step that was launched."""
-        return self._stepper.collect(self._in_flight.popleft())
+        return self.stepper.collect(self._in_flight.popleft())
+
+    @torch.inference_mode()
+    def follow(self, work: Plan | Moves) -> None:
+        """On a rank other than the leader, which has no use for a step's results."""
+        with torch.cuda.device(self._device) if self._on_gpu else thread_limit.applied():
+            if isinstance(work, Plan):
+                self.stepper.launch(work)
+            else:
+                self.stepper.move_tokens(work)
 
     @property
     def adapters(self) -> Adapters | None:
@@ -50,6 +59,6 @@ class Worker:
         if "runner" in self.__dict__:
             if self.adapters:
                 self.adapters.close()
-            del self.runner, self._stepper
+            del self.runner, self.stepper
         if self._on_gpu:
             release_cached_memory()

@@ -33,6 +33,7 @@ class StoredLayer:
     inputs: int
     device: torch.device
     transposed: bool = False
+    copies: bool = True  # Otherwise what is already on the device stays in its file's memory.
 
     def has(self, suffix: str) -> bool:
         return f"{self.name}.{suffix}" in self.weights
@@ -53,7 +54,7 @@ class StoredLayer:
                 f"but config.json implies {dtypes[0]} of shape {list(shape)}. "
                 "Check that the config and the weights are of the same model."
             )
-        return stored.reshape(shape).to(self.device, copy=True)
+        return stored.reshape(shape).to(self.device, copy=self.copies)
 
     def scalar(self, suffix: str) -> Tensor:
         scale = self.read(suffix, FLOATS, 1).float()

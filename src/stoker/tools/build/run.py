@@ -5,34 +5,31 @@ import logging
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 import stoker
 from stoker.checkpoint import signing
 from stoker.checkpoint.manifest import (
+    FORMAT_VERSION,
     KERNELS,
     TACTICS,
-    WEIGHTS,
     Defaults,
     Manifest,
     Target,
     is_only_an_engine,
     seal,
 )
-from stoker.checkpoint.writing import ShardWriter, new_folder, write_json
+from stoker.checkpoint.writing import new_folder, write_json
 from stoker.core.config import EngineConfig
 from stoker.core.errors import EngineError
-from stoker.layers.formats import matrix_of, select_outputs, stored_rows
-from stoker.ops.operands import Linear
+from stoker.parallel.fitting import check_layout
 from stoker.tools import export
+from stoker.tools.build.weights import write_weights
 from stoker.worker.blueprint import Blueprint, read_blueprint
 from stoker.worker.device import check_fp8_support, choose_device
-from stoker.worker.loading import load_blocks
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +48,10 @@ def build_engine(config: EngineConfig, output_dir: Path, options: BuildOptions) 
     with new_folder(output_dir, is_only_an_engine) as folder, export.explaining_exhaustion():
         blueprint, device = check_build(config, options)
         config = blueprint.config
+        layout = config.layout(blueprint.stored.layout)
         manifest = Manifest(
+            format_version=1 if layout.world_size == 1 else FORMAT_VERSION,
+            layout=layout,
             stoker_version=stoker.__version__,
             quantization=blueprint.quantization,
             kv_cache_dtype=blueprint.kv_cache_dtype,  # type: ignore[arg-type]
@@ -68,7 +68,7 @@ def build_engine(config: EngineConfig, output_dir: Path, options: BuildOptions) 
         dtype = export.stored_dtype(config.dtype, blueprint.stored.config)
         export.copy_text(blueprint.stored, options.tokenizer, folder)
         write_json(folder / "config.json", export.plain_config(blueprint.stored, dtype))
-        _write_weights(blueprint, device, dtype, manifest, folder)
+        write_weights(blueprint, device, dtype, manifest, folder)
         if device.type == "cuda":
             seal(folder, manifest, None)
             manifest.target = _write_tactics(folder, device, options.tunes)
@@ -83,49 +83,10 @@ def build_engine(config: EngineConfig, output_dir: Path, options: BuildOptions) 
 def check_build(config: EngineConfig, options: BuildOptions) -> tuple[Blueprint, torch.device]:
     """All that can be refused before any weight is read."""
     blueprint, device = read_blueprint(config, options.model_config), choose_device(config.device)
+    check_layout(config.layout(blueprint.stored.layout), blueprint)
     if blueprint.needs_fp8_arithmetic:
         check_fp8_support(device)
     return blueprint, device
-
-
-@torch.inference_mode()
-def _write_weights(
-    blueprint: Blueprint, device: torch.device, dtype: torch.dtype, manifest: Manifest, folder: Path
-) -> None:
-    family, source = blueprint.family, blueprint.open_source(device, dtype)
-    writer, embedding = ShardWriter(folder / WEIGHTS), family.embedding(source)
-    writer.add(embedding.named_tensors())
-    # FP4 activations keep their scales, for whichever GPU runs the engine.
-    blocks = load_blocks(blueprint, source, embedding, multiplies_fp4=True)
-    for block in export.with_progress(blocks, family.num_layers, "Packing"):
-        tensors = export.norm_tensors(*block.norms)
-        tensors |= export.kv_scale_tensors(block.attention)
-        linears = block.linears + block.gates
-        writer.add(tensors | dict(x for y in linears for x in _layer_tensors(y, manifest)))
-    tensors, head = export.norm_tensors(family.final_norm(source)), family.head(source, embedding)
-    if head.weight is not embedding.tokens:
-        tensors |= dict(_layer_tensors(head, manifest))
-    elif head.bias is not None:
-        tensors[f"{family.head_name}.bias"] = head.bias
-    source.refuse_left_overs(family.unused_prefixes)
-    writer.add(tensors)
-    writer.finish()
-
-
-def _layer_tensors(linear: Linear, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:
-    """As `layers.engine_weights` reads them. Also enters the layer's scheme in the manifest."""
-    is_transposed = bool(linear.origin and linear.origin.transposed)
-    for name, rows in stored_rows(linear).items():
-        part = select_outputs(linear, rows)
-        if part.bias is not None:
-            yield f"{name}.bias", part.bias
-        if matrix := matrix_of(part):
-            if matrix.scheme not in manifest.schemes:
-                manifest.schemes.append(matrix.scheme)
-            manifest.layers[name] = manifest.schemes.index(matrix.scheme)
-            yield from ((f"{name}.{field}", x) for field, x in matrix.tensors().items())
-        else:
-            yield f"{name}.weight", part.weight.T if is_transposed else part.weight
 
 
 def _write_tactics(folder: Path, device: torch.device, tunes: bool) -> Target:
@@ -145,7 +106,7 @@ def _write_tactics(folder: Path, device: torch.device, tunes: bool) -> Target:
 
 
 def _write_kernels(folder: Path, device: torch.device) -> None:
-    """A new process with an empty cache compiles exactly what every later start will need."""
+    """A new process with an empty cache compiles what every later start of the leader will need."""
     from stoker.ops.cuda.kernel_cache import prune
     from stoker.worker.graphs import release_cached_memory
 

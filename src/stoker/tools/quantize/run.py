@@ -1,8 +1,10 @@
 """Writes a quantizer's pieces as a Hugging Face folder, in compressed-tensors' layout."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import torch
 
 import stoker
@@ -10,9 +12,11 @@ from stoker.checkpoint.producers import compressed_tensors
 from stoker.checkpoint.writing import ShardWriter, new_folder, write_json
 from stoker.core.config import EngineConfig
 from stoker.core.schemes import Scheme
+from stoker.parallel.fitting import check_layout
 from stoker.tools.export import copy_text, explaining_exhaustion, plain_config, with_progress
 from stoker.tools.quantize.quantizer import Piece, Quantizer
 from stoker.tools.quantize.recipe import CalibrationText, Recipe
+from stoker.worker.blueprint import read_blueprint
 
 
 @torch.inference_mode()
@@ -21,6 +25,9 @@ def quantize_model(
 ) -> int:
     """Returns the size of the weights in bytes."""
     with new_folder(output_dir) as folder, explaining_exhaustion():
+        blueprint = read_blueprint(config)
+        layout = config.layout(blueprint.stored.layout)
+        check_layout(layout, replace(blueprint, schemes=(recipe.scheme,) if recipe.scheme else ()))
         quantizer = Quantizer(config, recipe, text)
         stored, family = quantizer.blueprint.stored, quantizer.blueprint.family
         copy_text(stored, text.tokenizer, folder)
@@ -46,6 +53,7 @@ def quantize_model(
             "qformat": recipe.qformat,
             "kv_cache_dtype": kv_cache,
             "calibration_tokens": quantizer.num_tokens,
+            "layout": msgspec.to_builtins(layout),
         }
         write_json(folder / "config.json", settings)
     return writer.size_bytes

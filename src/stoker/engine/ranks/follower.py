@@ -1,0 +1,118 @@
+"""A rank other than the leader: `python -m ... ADDRESS RANK SEAT... TIMEOUT`."""
+
+import gc
+import logging
+import os
+import sys
+import threading
+from queue import SimpleQueue
+from time import monotonic, sleep
+from typing import NoReturn
+
+import msgspec
+import zmq
+
+from stoker.core.errors import StokerError
+from stoker.core.layout import Place
+from stoker.core.logs import show_logs
+from stoker.engine.children import wait_for_parent
+from stoker.engine.ranks import messages
+from stoker.engine.ranks.launchers import JOIN_SECONDS, layout_of
+from stoker.engine.ranks.messages import BEAT_SECONDS, START_UP_PATIENCE, Beat, End, Start
+
+log = logging.getLogger("stoker.engine.ranks.follower")  # __name__ is "__main__".
+
+_GRACE_SECONDS = 0.5  # If another rank's loss caused an error here, the leader hears of that first.
+
+
+class _Link:
+    """Keeps in touch with the leader, and ends the process when the leader ends or falls silent."""
+
+    def __init__(self, address: str, rank: int, timeout_seconds: float) -> None:
+        self.rank, self._timeout_seconds = rank, timeout_seconds
+        self.is_ready = False
+        self.error: str | None = None
+        self.starts: SimpleQueue[Start] = SimpleQueue()
+        self._is_remote = address.startswith("tcp")  # Then the leader's log is elsewhere.
+        threading.Thread(target=self._run, args=(self.connect(address),), daemon=True).start()
+
+    def connect(self, address: str) -> zmq.Socket:
+        socket: zmq.Socket = zmq.Context.instance().socket(zmq.DEALER)
+        socket.setsockopt(zmq.ROUTING_ID, str(self.rank).encode())
+        socket.setsockopt(zmq.RCVHWM, 0)
+        socket.setsockopt(zmq.SNDHWM, 0)
+        socket.connect(address)
+        return socket
+
+    def _run(self, socket: zmq.Socket) -> None:
+        deadline, beat_due = monotonic() + JOIN_SECONDS, 0.0
+        while True:
+            socket.poll(50)
+            now = monotonic()
+            while socket.poll(0):
+                message = msgspec.msgpack.decode(socket.recv(), type=messages.Watch)
+                if isinstance(message, End):
+                    self._exit(message.error)
+                elif isinstance(message, Start):
+                    self.starts.put(message)
+                else:
+                    patience = 1 if message.is_ready else START_UP_PATIENCE
+                    deadline = monotonic() + self._timeout_seconds * patience
+            if now > deadline:
+                self._is_remote = True
+                self._exit("The leader does not answer.")
+            if now >= beat_due:
+                news = End(self.error) if self.error else Beat(self.is_ready)
+                socket.send(msgspec.msgpack.encode(news))
+                beat_due = now + BEAT_SECONDS
+
+    def _exit(self, error: str | None) -> NoReturn:
+        if error and self._is_remote:
+            log.error("Rank %d ends. %s", self.rank, error)
+        os._exit(bool(error))
+
+
+def _follow(link: _Link, seat: list[int]) -> None:
+    from stoker.engine.ranks import joining
+    from stoker.parallel.share import RankShare
+    from stoker.worker.startup import load_worker
+
+    link.is_ready = True
+    start = link.starts.get()
+    work, config = link.connect(start.work_address), start.config
+    device = joining.device_at(joining.Seat(*seat), config)
+    store = joining.reach_store(start.store)
+    work.send(b"")
+    place = Place(layout_of(config), link.rank)
+    mesh = joining.join(place, device, store, start.store, check=lambda: None)
+    worker = load_worker(config, share=RankShare(mesh))
+    gc.freeze()
+    work.send(b"")
+    while True:
+        message = messages.decode_work(work.recv())
+        worker.follow(messages.read_plan(message) if isinstance(message, dict) else message)
+
+
+def _exit_with_parent() -> None:
+    wait_for_parent()
+    os._exit(0)
+
+
+def _main() -> None:
+    address, rank, *seat, timeout_seconds = sys.argv[1:]
+    threading.Thread(target=_exit_with_parent).start()
+    show_logs(logging.ERROR)  # The leader says all that the others would.
+    link = _Link(address, int(rank), float(timeout_seconds))
+    try:
+        _follow(link, list(map(int, seat)))
+    except StokerError as error:
+        link.error = str(error)
+    except BaseException as error:
+        sleep(_GRACE_SECONDS)
+        log.exception("Rank %s has failed.", rank)
+        link.error = str(error) or type(error).__name__
+    threading.Event().wait()
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,62 @@
+"""Whether a model can be divided as a layout says, and if not, the nearest layout that works."""
+
+from collections.abc import Iterator
+
+from stoker.core.errors import ConfigError
+from stoker.core.layout import Layout
+from stoker.core.schemes import MIN_GROUP_SIZE
+from stoker.worker.blueprint import Blueprint
+
+
+def check_layout(layout: Layout, blueprint: Blueprint) -> None:
+    if (obstacle := _obstacle(layout, blueprint)) is None:
+        return
+    fitting = (each for each in _neighbours(layout) if _obstacle(each, blueprint) is None)
+    nearest = min(fitting, key=lambda each: _distance(each, layout))
+    raise ConfigError(
+        f"{layout} cannot work: {obstacle}. The nearest layout that can is {nearest}."
+    )
+
+
+def _obstacle(layout: Layout, blueprint: Blueprint) -> str | None:
+    family, size = blueprint.family, layout.tp_size
+    if layout.pp_size > family.num_layers:
+        return f"the model has only {family.num_layers} layers"
+    if not family.num_experts and (layout.ep_size > 1 or layout.attention_dp):
+        return "the model has no experts"
+    if layout.ep_size > max(family.num_experts, 1):
+        return f"the model has only {family.num_experts} experts"
+    if layout.ep_size > 1 or layout.attention_dp:
+        return "expert parallelism is not supported"
+    if layout.attention_dp:
+        if layout.pp_size > 1:
+            return "data-parallel attention has no pipeline"
+        return None if size > 1 else "data-parallel attention needs several ranks"
+    num_query, num_kv, _ = family.heads
+    if num_query % size:
+        return f"the model's {num_query} attention heads do not divide among {size} ranks"
+    if num_kv % size and size % num_kv:
+        return f"{size} ranks can neither divide nor share the model's {num_kv} key-value heads"
+    width = family.heads.widths[0] // size
+    for scheme in blueprint.schemes if size > 1 else ():
+        if scheme.group_size and width % min(scheme.group_size, MIN_GROUP_SIZE):
+            return f"a rank's {width} attention outputs would break up groups of quantized weights"
+    return None
+
+
+def _neighbours(layout: Layout) -> Iterator[Layout]:
+    """On no more ranks, since there may be no more devices."""
+    for tp_size in range(1, layout.world_size + 1):
+        for pp_size in range(1, layout.world_size // tp_size + 1):
+            for ep_size in (n for n in range(1, tp_size + 1) if tp_size % n == 0):
+                for attention_dp in {layout.attention_dp, False}:
+                    yield Layout(tp_size, pp_size, ep_size, attention_dp)
+
+
+def _distance(candidate: Layout, wanted: Layout) -> tuple[int, ...]:
+    return (
+        wanted.world_size - candidate.world_size,  # Fewer ranks may not hold the model.
+        candidate.attention_dp != wanted.attention_dp,
+        abs(candidate.tp_size - wanted.tp_size),
+        abs(candidate.ep_size - wanted.ep_size),
+    )

@@ -1,0 +1,135 @@
+"""A worker's start-up as one rank of several.
+
+Only the leader drafts. A drafter is small, so dividing it would cost more time than it saved.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from msgspec import structs
+
+from stoker.checkpoint.manifest import built_layout
+from stoker.core.config import EngineConfig
+from stoker.core.errors import ConfigError
+from stoker.core.layout import Place
+from stoker.core.speculative import SpeculativeConfig
+from stoker.core.status import Capacity
+from stoker.layers.adapters import Banks
+from stoker.layers.decoder import Decoder
+from stoker.layers.source import Source
+from stoker.ops.reference import ReferenceOps
+from stoker.parallel.banks import RankBanks
+from stoker.parallel.decoder import RankDecoder
+from stoker.parallel.fitting import check_layout
+from stoker.parallel.loading import load_slices
+from stoker.parallel.mesh import Mesh, exchange
+from stoker.parallel.reducing import Reducer
+from stoker.parallel.runner import FollowingRunner, RankRunner
+from stoker.parallel.splitting import cuts_of
+from stoker.worker.adapters import Adapters
+from stoker.worker.blueprint import Blueprint, read_blueprint
+from stoker.worker.drafters.base import Drafter
+from stoker.worker.loading import keep_inputs_wide
+from stoker.worker.runner import Runner
+from stoker.worker.share import Share
+
+
+def lone_share(config: EngineConfig) -> Share:
+    """The leader's share with no other rank running: enough to tune, compile and time it."""
+    layout = config.layout(built_layout(config.model))
+    if layout.world_size == 1:
+        return Share()
+    check_layout(layout, read_blueprint(config))
+    return RankShare(Mesh.alone(Place(layout, 0), Share().device(config)))
+
+
+class RankShare(Share):
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh, self._place = mesh, mesh.place
+        self.layout, self.num_sharers = mesh.place.layout, mesh.num_sharers
+        self.is_leader = mesh.place.rank == 0
+        self._reducer: Reducer | None = None
+
+    def device(self, config: EngineConfig) -> torch.device:
+        return self.mesh.device
+
+    def open_source(self, blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> Source:
+        engine = blueprint.stored.engine
+        is_as_built = engine is not None and engine.manifest.layout == self.layout
+        return blueprint.open_source(device, dtype, self._place.rank if is_as_built else 0)
+
+    def load_model(self, blueprint: Blueprint, source: Source, ops: ReferenceOps) -> Decoder:
+        slices = self._slices = load_slices(blueprint, source, ops, self._place)
+        outline, summed = slices.outline, set()
+        for index, block in slices.blocks.items():
+            cuts = cuts_of(whole := outline.blocks[index], self._place)
+            pairs = zip(whole.linears, block.linears, strict=True)
+            summed |= {own for linear, own in pairs if cuts[linear].columns}
+        self._reducer = Reducer(self.mesh.stage, ops)
+        return RankDecoder(
+            slices.embedding,
+            list(slices.blocks.values()),
+            outline.norm,
+            slices.head or outline.head,
+            outline.logit_cap,
+            mesh=self.mesh,
+            reducer=self._reducer,
+            table=slices.table,
+            summed=summed,
+        )
+
+    def load_drafter(
+        self, config: SpeculativeConfig, blueprint: Blueprint, model: Decoder, ops: ReferenceOps
+    ) -> Drafter | None:
+        if not self.is_leader:
+            return None
+        if config.draft_model is not None:  # It may keep the whole embedding and head.
+            family, source = blueprint.family, blueprint.open_source(ops.device, ops.dtype)
+            embedding, slices = family.embedding(source), self._slices
+            head = family.head(source, embedding)
+            keep_inputs_wide(head)
+            blocks = [slices.blocks.get(i, x) for i, x in enumerate(slices.outline.blocks)]
+            model = replace(model, embedding=embedding, blocks=blocks, head=head)
+        return super().load_drafter(config, blueprint, model, ops)
+
+    def make_banks(self, model: Decoder, targets: Sequence[str]) -> Banks:
+        return RankBanks(self._slices, self._place, targets)
+
+    def await_weights(self) -> None:
+        if self.mesh.device.type == "cuda":
+            torch.cuda.empty_cache()
+        exchange(self.mesh.everyone, True, bool)
+
+    def agree(self, capacity: Capacity) -> Capacity:
+        capacities = exchange(self.mesh.everyone, capacity, Capacity)
+        least = {
+            name: min(getattr(each, name) for each in capacities)
+            for name in ("num_pages", "max_seq_len")
+        }
+        return structs.replace(capacities[0], **least)
+
+    def make_runner(
+        self, model: Decoder, ops: ReferenceOps, capacity: Capacity, adapters: Adapters | None
+    ) -> Runner:
+        assert isinstance(model, RankDecoder)
+        kind = RankRunner if self.is_leader else FollowingRunner
+        return kind(model, ops, capacity, adapters=adapters)
+
+    def settle(self, model: Decoder) -> None:
+        del self._slices
+        if not model.taps.keys() <= {*model.blocks, model.norm}:
+            raise ConfigError(
+                "The drafter reads layers that lie in an earlier stage. Use --tp_size in place of "
+                "--pp_size, or another kind of drafter."
+            )
+        # That tap finishes the last block for every token, which takes the whole stage.
+        is_tapped = exchange(self.mesh.everyone, model.norm in model.taps, bool)[0]
+        if is_tapped and self._place.is_last_stage:
+            model.taps.setdefault(model.norm, [])
+
+    def close(self) -> None:
+        """Any thread may call it, to free one that waits for another rank."""
+        if self._reducer is not None:
+            self._reducer.close()
+        self.mesh.close()

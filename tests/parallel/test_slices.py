@@ -1,0 +1,158 @@
+"""However a model is divided, its ranks together compute one process's logits."""
+
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from stoker.core.errors import ConfigError, ModelError
+from stoker.core.layout import Layout, Place
+from stoker.parallel.fitting import check_layout
+from stoker.parallel.mesh import Mesh
+from stoker.parallel.share import RankShare
+from stoker.worker.blueprint import read_blueprint
+from stoker.worker.startup import load_worker
+from tests.support import families
+from tests.support.folders import edit_json, edit_weights, edited_copy
+from tests.support.logits import prompt_logits
+from tests.support.ranks import on_cpu, ranks_logits
+
+PUBLISHED = Path(__file__).parents[1] / "checkpoint" / "published"
+IDS = random.Random(0).choices(range(32), k=20)
+
+
+def sizes(tp=1, pp=1, ep=1):
+    return {
+        "tensor_parallel_size": tp,
+        "pipeline_parallel_size": pp,
+        "moe_expert_parallel_size": ep,
+    }
+
+
+def assert_as_one_process(config, layout, tolerance=2e-4):
+    logits, expected = ranks_logits(replace(config, **layout), IDS), prompt_logits(config, IDS)
+    assert (logits - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("llama-biases", sizes(4)),
+        ("llama-grouped-queries", sizes(4, 2)),  # Fewer KV heads than ranks.
+        ("llama-tied", sizes(2, 2)),
+        ("neox-parallel", sizes(2, 2)),
+        ("gpt2", sizes(2, 2)),  # Three layers, stored transposed, with learned positions.
+        ("gemma2", sizes(2, 2)),
+        ("qwen3", sizes(2)),
+        ("phi3", sizes(2)),
+        ("gptj", sizes(2)),
+        ("falcon-40b", sizes(4)),
+        ("bloom-six-heads", sizes(3)),  # Three ranks do not divide its vocabulary.
+        ("mixtral", sizes(2, 2)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "x".join(map(str, value.values())),
+)
+def test_families(name, layout, tmp_path):
+    families.save_random_model(families.CONFIGS[name], tmp_path)
+    assert_as_one_process(on_cpu(tmp_path), layout)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("autoawq", "compressed-tensors-w8a16", "compressed-tensors-mxfp4", "modelopt-awq"),
+        *("modelopt-nvfp4", "modelopt-smoothquant", "tensorrt-llm-fp8"),
+    ],
+)
+def test_quantized_checkpoints(name):
+    assert_as_one_process(on_cpu(PUBLISHED / name), sizes(2))
+
+
+@pytest.mark.parametrize("name", ["transformers-block-fp8", "compressed-tensors-w8a8"])
+def test_dynamic_scales_are_each_ranks_own(name):
+    assert_as_one_process(on_cpu(PUBLISHED / name), sizes(2), tolerance=0.08)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quantization": "fp8", "kv_cache_dtype": "fp8"},
+        {"quantization": "int4_wo"},
+        {"kv_cache_dtype": "int8"},
+        {"load_format": "dummy"},
+    ],
+    ids=str,
+)
+def test_what_is_made_while_loading_is_made_as_one_process_would(byte_llama, settings):
+    assert_as_one_process(on_cpu(byte_llama, **settings), sizes(2, 2), tolerance=2e-3)
+
+
+def test_a_rank_reads_and_holds_only_its_slice(tiny_llama, tmp_path):
+    def spoil_all_but_the_last_ranks(tensors):
+        for name, weight in tensors.items():
+            if "layers.1" in name or "lm_head" in name:
+                weight.fill_(torch.nan)
+            elif weight.ndim == 2:
+                by_columns = "o_proj" in name or "down_proj" in name
+                weight.chunk(2, int(by_columns))[0].fill_(torch.nan)
+
+    edit_weights(edited_copy(tiny_llama, tmp_path), spoil_all_but_the_last_ranks)
+    share = RankShare(Mesh.alone(Place(Layout(2, 2), 3), torch.device("cpu")))
+    worker, whole = load_worker(on_cpu(tmp_path), share=share), load_worker(on_cpu(tiny_llama))
+    assert worker.info.weight_bytes == whole.info.weight_bytes / 4
+    assert worker.info.kv_cache_bytes == whole.info.kv_cache_bytes / 4
+    model = worker.runner.model
+    assert model.table.tokens.isfinite().all()
+    for linear in model.blocks[0].linears:
+        assert worker.runner.ops.linear(torch.ones(1, linear.num_inputs), linear).isfinite().all()
+
+
+def test_ranks_still_notice_weights_of_another_model(tiny_llama, tmp_path):
+    folder = edited_copy(tiny_llama, tmp_path)
+    edit_json(folder / "config.json", num_hidden_layers=1)
+    with pytest.raises(ModelError, match=r"model\.layers\.1\..* no place"):
+        ranks_logits(on_cpu(folder, **sizes(2)), IDS)
+
+
+def test_act_order_is_refused_by_name():
+    with pytest.raises(ConfigError, match=r"act-order.*--pp_size"):
+        ranks_logits(on_cpu(PUBLISHED / "gptq-act-order", **sizes(2)), IDS)
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [
+        (Layout(3), "4 attention heads do not divide among 3 ranks.* is --tp_size 2.$"),
+        (Layout(8), "is --tp_size 4 --pp_size 2.$"),
+        (Layout(1, 4), "only 2 layers.* is --tp_size 2 --pp_size 2.$"),
+        (Layout(2, 1, 2), "no experts.* is --tp_size 2.$"),
+    ],
+)
+def test_impossible_layouts_name_the_nearest(tiny_llama, layout, message):
+    with pytest.raises(ConfigError, match=message):
+        check_layout(layout, read_blueprint(on_cpu(tiny_llama)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"world_size": 4, "pipeline_parallel_size": 2}, Layout(2, 2)),
+        ({"moe_expert_parallel_size": 2, "moe_tensor_parallel_size": 2}, Layout(4, 1, 2)),
+        ({"tensor_parallel_size": 4, "moe_tensor_parallel_size": 1}, Layout(4, 1, 4)),
+        ({"tensor_parallel_size": 2, "enable_attention_dp": True}, Layout(2, 1, 2, True)),
+        ({"tensor_parallel_size": 2, "moe_expert_parallel_size": -1}, Layout(2)),
+        (sizes(4, 1, 3), "--ep_size 2 --moe_tp_size 2"),
+        ({"world_size": 3, "tensor_parallel_size": 2}, "--world_size is 3"),
+        ({"tensor_parallel_size": 0}, "tensor_parallel_size must be"),
+        ({"leader_address": "host"}, "HOST:PORT"),
+        ({"gpu_device_ids": ["a"]}, "A GPU must be"),
+    ],
+)
+def test_settings_make_a_layout(settings, expected):
+    if isinstance(expected, Layout):
+        assert on_cpu("model", **settings).layout() == expected
+    else:
+        with pytest.raises(ConfigError, match=expected):
+            on_cpu("model", **settings)
