@@ -50,7 +50,9 @@ def assert_as_one_process(config, layout, tolerance=2e-4):
         ("gptj", sizes(2)),
         ("falcon-40b", sizes(4)),
         ("bloom-six-heads", sizes(3)),  # Three ranks do not divide its vocabulary.
-        ("mixtral", sizes(2, 2)),
+        ("mixtral", sizes(4, 2, 2)),
+        ("qwen3-moe", sizes(4, 1, 4)),  # Six experts.
+        ("qwen3-moe-raw-shares", sizes(4, 1, 2) | {"enable_attention_dp": True}),
     ],
     ids=lambda value: value if isinstance(value, str) else "x".join(map(str, value.values())),
 )

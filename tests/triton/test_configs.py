@@ -95,7 +95,7 @@ def test_a_config_reads_the_same_however_it_was_saved(config, save):
         ("platform: \u201cx\u201d", "curly quotes"),
         ("batch_input { }", "batch_input is not supported"),
         (parameter("decoding_mode", "medusa"), "medusa needs the draft's weights"),
-        (parameter("gpu_device_ids", "0,1"), "several GPUs"),
+        (parameter("gpu_device_ids", "0,1;2"), "as many GPUs for each replica"),
         (parameter("max_queue_size", "many"), "max_queue_size must be a whole number, not 'many'"),
         (parameter("gpu_memory_budget", "24"), "a size such as 24GiB"),
         ("version_policy { specific { versions: [3] } }", r"asks for \[3\]"),

@@ -60,6 +60,12 @@ def test_each_listed_gpu_gets_one_replica(used, root, addition, devices):
     assert [replica.device for replica in read_models(root)[0].replicas] == devices
 
 
+def test_commas_give_a_replica_several_ranks(used, root):
+    append(root / "tensorrt_llm" / "config.pbtxt", parameter("gpu_device_ids", "0,1;2,3"))
+    replicas = read_models(root)[0].replicas
+    assert [(x.layout().tp_size, x.gpu_device_ids) for x in replicas] == [(2, (0, 1)), (2, (2, 3))]
+
+
 def test_models_that_load_together_share_a_gpu(used, root):
     specs = [*read_models(root), *read_models(root, "llmapi")]
     budgets, used[0] = Budgets(), 10 * GIB

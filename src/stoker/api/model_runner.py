@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, Self
 from stoker.api.llm import LLM
 from stoker.api.outputs import CompletionOutput, RequestOutput
 from stoker.api.prompts import list_params
-from stoker.core.config import KvCacheConfig
+from stoker.core.config import EngineConfig, KvCacheConfig
 from stoker.core.errors import ConfigError, RequestError
 from stoker.core.lora import LoRARequest
 from stoker.core.sampling import SamplingParams
+from stoker.engine.ranks.launchers import find_launch, layout_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -65,8 +66,9 @@ class ModelRunner:
         folders = [lora_dir] if isinstance(lora_dir, str | Path) else lora_dir or ()
         if folders:
             options["enable_lora"] = True
-        if rank != 0:
-            raise ConfigError(f"rank must be 0, not {rank!r}: Stoker runs a model on one GPU.")
+        config = EngineConfig(model=engine_dir)  # type: ignore[arg-type]
+        if rank != 0 and rank not in find_launch(config, layout_of(config)).ranks[:1]:
+            raise ConfigError(f"rank must be 0, not {rank!r}: this process starts the others.")
         options = {name: value for name, value in options.items() if value is not None}
         if idle := [name for name in _IDLE_OPTIONS if options.pop(name, None) is not None]:
             logger.info("No difference from %s: engines fix no such limit.", ", ".join(idle))

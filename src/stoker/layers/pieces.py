@@ -75,15 +75,14 @@ class PiecesSource(Source):
         super().__init__(self._home.device, self._home.dtype)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        self._home.dtype, dtype = self.dtype, self._home.dtype
-        try:
-            part = Part(name.removesuffix(".weight"), shape[0], shape[-1])
-            is_table = len(shape) == 2 and name.endswith(".weight")
-            if is_table and ((kept := self._home.kept(part)) is None or kept.rows is not None):
+        if len(shape) == 2 and name.endswith(".weight"):
+            part = Part(name.removesuffix(".weight"), shape[0], shape[1])
+            if (kept := self._home.kept(part)) is None or kept.rows is not None:
                 return self._joined(part).weight
-            return self._home.tensor(name, *shape)
-        finally:
-            self._home.dtype = dtype
+        return self._home.tensor(name, *shape)
+
+    def exact(self, name: str, *shape: int) -> Tensor:
+        return self._home.exact(name, *shape)
 
     def stores_linear(self, name: str) -> bool:
         """It is asked about the head, which matters only to ranks whose folders have it."""

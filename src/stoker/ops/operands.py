@@ -108,6 +108,7 @@ class Router(NamedTuple):
     top_groups: int = 1
     gains: Tensor | None = None  # [experts]: multiplies the weights last.
     weighs_inputs: bool = False  # An expert's input is weighed, and not its result.
+    held: range | None = None  # The experts that the layers hold, if other ranks hold the rest.
 
 
 @dataclass(eq=False)

@@ -178,7 +178,8 @@ class ReferenceOps:
         """
         shares, chosen = route(self.linear(x if routed is None else routed, router.gate), router)
         total = torch.zeros_like(x, dtype=torch.float32)
-        for index in chosen.unique().tolist():
+        chosen = chosen - (router.held.start if router.held else 0)
+        for index in filter(range(mlp_in.num_experts).__contains__, chosen.unique().tolist()):
             rows, ranks = (chosen == index).nonzero(as_tuple=True)
             share = shares[rows, ranks, None]
             inputs = (x[rows] * share).to(x.dtype) if router.weighs_inputs else x[rows]

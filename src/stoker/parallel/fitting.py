@@ -26,8 +26,6 @@ def _obstacle(layout: Layout, blueprint: Blueprint) -> str | None:
         return "the model has no experts"
     if layout.ep_size > max(family.num_experts, 1):
         return f"the model has only {family.num_experts} experts"
-    if layout.ep_size > 1 or layout.attention_dp:
-        return "expert parallelism is not supported"
     if layout.attention_dp:
         if layout.pp_size > 1:
             return "data-parallel attention has no pipeline"

@@ -96,30 +96,30 @@ class GlooGroup(Group):
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=host)]
         options._timeout, options._threads = CONNECTING_TIMEOUT, 1
-        self._backend: Any = gloo(store, rank, size, options)
-        self._backend._set_default_timeout(TIMEOUT)
-        self._check = check
+        self.backend: Any = gloo(store, rank, size, options)
+        self.backend._set_default_timeout(TIMEOUT)
+        self.store, self._check = store, check
         self._posted: list[Any] = []
 
     def all_reduce(self, x: Tensor) -> None:
-        self._in_place(self._backend.allreduce, x)
+        self._in_place(self.backend.allreduce, x)
 
     def broadcast(self, x: Tensor) -> None:
-        self._in_place(self._backend.broadcast, x)
+        self._in_place(self.backend.broadcast, x)
 
     def post(self, x: Tensor) -> None:
         if self._posted:
             self._wait(self._posted.pop())
-        self._posted.append(self._backend.broadcast([x.to("cpu", copy=True)]))
+        self._posted.append(self.backend.broadcast([x.to("cpu", copy=True)]))
 
     def all_gather(self, x: Tensor) -> Tensor:
         out = torch.empty(self.size, *x.shape, dtype=x.dtype)
-        self._wait(self._backend.allgather([list(out)], [x.cpu()]))
+        self._wait(self.backend.allgather([list(out)], [x.cpu()]))
         return out.to(x.device)
 
     def all_to_all(self, x: Tensor) -> Tensor:
         out = torch.empty_like(x, device="cpu")
-        self._wait(self._backend.alltoall_base(out, x.cpu(), [], [], dist.AllToAllOptions()))
+        self._wait(self.backend.alltoall_base(out, x.cpu(), [], [], dist.AllToAllOptions()))
         return out.to(x.device)
 
     def _in_place(self, collective: Any, x: Tensor) -> None:
@@ -138,7 +138,7 @@ class GlooGroup(Group):
                 if work.is_completed():
                     work.wait()
                     return
-                _abandon_if_failed(self._check, self._backend)
+                _abandon_if_failed(self._check, self.backend)
 
 
 _abandoned: list[Any] = []

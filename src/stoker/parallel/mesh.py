@@ -23,8 +23,7 @@ class Mesh:
     before: Group | None = None  # With its like in the stage before, which is the first of the two.
     after: Group | None = None
     num_sharers: int = 1  # The ranks on its device.
-    is_one_host: bool = True  # Whether its whole stage is.
-    store: dist.Store | None = None
+    neighbours: GlooGroup | None = None  # Its stage, if that is several GPUs of one host.
 
     @classmethod
     def alone(cls, place: Place, device: torch.device) -> "Mesh":
@@ -60,8 +59,12 @@ class Mesh:
         before = None if place.is_first_stage else group(f"into {rank}", 1, 2)
         after = None if place.is_last_stage else group(f"into {rank - layout.tp_size}", 0, 2)
         is_one_host = all(at == host for at, _ in seats[first : first + layout.tp_size])
+        neighbours = None
+        if card and is_one_host and layout.tp_size > 1:
+            own_store = dist.PrefixStore(f"neighbours {place.stage}", store)
+            neighbours = GlooGroup(own_store, place.tp_rank, layout.tp_size, host, check)
         num_sharers = seats.count(seats[rank])
-        return cls(place, device, everyone, stage, before, after, num_sharers, is_one_host, store)
+        return cls(place, device, everyone, stage, before, after, num_sharers, neighbours)
 
     def close(self) -> None:
         for group in (self.stage, self.before, self.after):

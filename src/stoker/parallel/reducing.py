@@ -17,6 +17,19 @@ class Term:
     def __add__(self, other: "Term") -> "Term":
         return Term(self.joined() + other.joined())
 
+    @property
+    def ndim(self) -> int:
+        return self.values.ndim
+
+    def __getitem__(self, part: int) -> "Term":
+        return Term(self.values[part])
+
+    def add_(self, other: "Term") -> None:
+        self.values.add_(other.values)
+
+    def addcmul_(self, other: "Term", gains: Tensor) -> None:
+        self.values.addcmul_(other.values, gains)
+
     def joined(self) -> Tensor:
         return self.values.sum(0) if self.values.ndim == 3 else self.values
 

@@ -5,6 +5,7 @@ Only the leader drafts. A drafter is small, so dividing it would cost more time 
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from msgspec import structs
@@ -20,6 +21,7 @@ from stoker.layers.decoder import Decoder
 from stoker.layers.source import Source
 from stoker.ops.reference import ReferenceOps
 from stoker.parallel.banks import RankBanks
+from stoker.parallel.data_parallel import LaneDecoder, LaneRunner
 from stoker.parallel.decoder import RankDecoder
 from stoker.parallel.fitting import check_layout
 from stoker.parallel.loading import load_slices
@@ -48,7 +50,7 @@ class RankShare(Share):
     def __init__(self, mesh: Mesh) -> None:
         self.mesh, self._place = mesh, mesh.place
         self.layout, self.num_sharers = mesh.place.layout, mesh.num_sharers
-        self.is_leader = mesh.place.rank == 0
+        self._samples = mesh.place.rank == 0 or self.layout.attention_dp
         self._reducer: Reducer | None = None
 
     def device(self, config: EngineConfig) -> torch.device:
@@ -66,8 +68,8 @@ class RankShare(Share):
             cuts = cuts_of(whole := outline.blocks[index], self._place)
             pairs = zip(whole.linears, block.linears, strict=True)
             summed |= {own for linear, own in pairs if cuts[linear].columns}
-        self._reducer = Reducer(self.mesh.stage, ops)
-        return RankDecoder(
+        self._reducer = self._choose_reducer(ops, blueprint.family.hidden_size)
+        return (LaneDecoder if self.layout.attention_dp else RankDecoder)(
             slices.embedding,
             list(slices.blocks.values()),
             outline.norm,
@@ -82,7 +84,7 @@ class RankShare(Share):
     def load_drafter(
         self, config: SpeculativeConfig, blueprint: Blueprint, model: Decoder, ops: ReferenceOps
     ) -> Drafter | None:
-        if not self.is_leader:
+        if not self._samples:
             return None
         if config.draft_model is not None:  # It may keep the whole embedding and head.
             family, source = blueprint.family, blueprint.open_source(ops.device, ops.dtype)
@@ -113,7 +115,8 @@ class RankShare(Share):
         self, model: Decoder, ops: ReferenceOps, capacity: Capacity, adapters: Adapters | None
     ) -> Runner:
         assert isinstance(model, RankDecoder)
-        kind = RankRunner if self.is_leader else FollowingRunner
+        kind = RankRunner if self._samples else FollowingRunner
+        kind = LaneRunner if self.layout.attention_dp else kind
         return kind(model, ops, capacity, adapters=adapters)
 
     def settle(self, model: Decoder) -> None:
@@ -127,6 +130,18 @@ class RankShare(Share):
         is_tapped = exchange(self.mesh.everyone, model.norm in model.taps, bool)[0]
         if is_tapped and self._place.is_last_stage:
             model.taps.setdefault(model.norm, [])
+
+    def _choose_reducer(self, ops: ReferenceOps, width: int) -> Reducer:
+        stage, on_host = self.mesh.stage, self.mesh.neighbours
+        if on_host is None or not stage.is_capturable or self.layout.attention_dp:
+            return Reducer(stage, ops)
+        from stoker.ops.cuda.backend import CudaOps
+        from stoker.parallel.fused_reducing import FusedReducer, checked_reducer, symmetric_buffers
+
+        assert isinstance(ops, CudaOps)
+        allocate = partial(symmetric_buffers, on_host, ops.device)
+        make = partial(FusedReducer, stage, ops, width, allocate)
+        return checked_reducer(stage, on_host, ops, width, make)
 
     def close(self) -> None:
         """Any thread may call it, to free one that waits for another rank."""

@@ -42,6 +42,9 @@ class Sketch(Source):
         self.parts[layer] = Part(layer, shape[0], shape[1])
         return stand_in(shape, self.device, self.dtype)
 
+    def exact(self, name: str, *shape: int) -> Tensor:
+        return self._source.exact(name, *shape)
+
     def stores_linear(self, name: str) -> bool:
         return self._source.stores_linear(name)
 

@@ -48,6 +48,8 @@ def cuts_of(block: Block, place: Place) -> Cuts:
         cuts |= _expert_cuts(block.mlp_in, block.mlp_out, place)
     elif count > 1:
         cuts |= _mlp_cuts(block.mlp_in, block.mlp_out, count, index)
+    if count > 1 and block.shared is not None:
+        cuts |= _mlp_cuts(block.shared.mlp_in, block.shared.mlp_out, count, index)
     if count > 1 and not cuts.keys() >= set(block.linears):
         raise ConfigError("Stoker cannot divide this model's layers. Use --pp_size, not --tp_size.")
     return dict.fromkeys(block.linears + block.gates, Cut()) | cuts
@@ -60,6 +62,12 @@ def narrow(block: Block, place: Place) -> None:
     attention.heads = Heads(len(queries), len(keys), attention.heads.dim)
     if attention.slopes is not None:
         attention.slopes = attention.slopes[queries.start : queries.stop].clone()
+    if attention.sinks is not None:
+        attention.sinks = attention.sinks[queries.start : queries.stop].clone()
+    if block.router is not None and place.layout.ep_size > 1:
+        held = _expert_part(block.mlp_in.num_experts, place)
+        block.router = block.router._replace(held=held)
+        block.mlp_in.num_experts = block.mlp_out.num_experts = len(held)
     block.fuse()
 
 

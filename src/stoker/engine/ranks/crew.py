@@ -37,14 +37,14 @@ class Crew:
         self._start: Start | None = None
         self._ready: set[int] = set()
         self._has_ended, self._is_closing = threading.Event(), False
-        self._context, self._folder = zmq.Context(), wire.private_folder()
-        self.folder = self._folder.name
+        self._context = zmq.Context()
+        self._folder = None if self.host else wire.private_folder()
+        self.folder = self._folder.name if self._folder else ""
         try:
             self._watch, address = self._listen("watch", self.launch.address)
             self._work, self.work_address = self._listen("work", None)
         except ConfigError:
             self._context.destroy(0)
-            self._folder.cleanup()
             raise
         self._children = launchers.start_followers(self.launch, address, self._timeout_seconds)
         self._thread = threading.Thread(target=self._keep_watch, name="stoker-ranks", daemon=True)
@@ -81,7 +81,6 @@ class Crew:
         self._failure, self._is_closing = self._failure or error, True
         self._thread.join()
         self._context.destroy(200)
-        self._folder.cleanup()
 
     def _listen(self, name: str, at: tuple[str, int] | None) -> tuple[zmq.Socket, str]:
         socket = self._context.socket(zmq.ROUTER)
@@ -115,6 +114,8 @@ class Crew:
         self._tell(End(self._failure))
         self._has_ended.set()
         stop_children(list(self._children.values()), timeout=0.2 if failure else 2)
+        if self._folder is not None:
+            self._folder.cleanup()
         if failure is not None and not self._is_closing:
             self._on_failure(failure)
             for cleanup in self.cleanups:

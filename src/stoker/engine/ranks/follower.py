@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import shutil
 import sys
 import threading
 from queue import SimpleQueue
@@ -74,6 +75,7 @@ class _Link:
 
 def _follow(link: _Link, seat: list[int]) -> None:
     from stoker.engine.ranks import joining
+    from stoker.engine.ranks.lanes import serve_lane
     from stoker.parallel.share import RankShare
     from stoker.worker.startup import load_worker
 
@@ -88,19 +90,23 @@ def _follow(link: _Link, seat: list[int]) -> None:
     worker = load_worker(config, share=RankShare(mesh))
     gc.freeze()
     work.send(b"")
+    if place.layout.attention_dp:
+        serve_lane(worker, config, work)
     while True:
         message = messages.decode_work(work.recv())
         worker.follow(messages.read_plan(message) if isinstance(message, dict) else message)
 
 
-def _exit_with_parent() -> None:
+def _exit_with_parent(address: str) -> None:
     wait_for_parent()
+    if address.startswith("ipc://"):  # A leader that was killed has left its folder behind.
+        shutil.rmtree(os.path.dirname(address.removeprefix("ipc://")), ignore_errors=True)
     os._exit(0)
 
 
 def _main() -> None:
     address, rank, *seat, timeout_seconds = sys.argv[1:]
-    threading.Thread(target=_exit_with_parent).start()
+    threading.Thread(target=_exit_with_parent, args=(address,)).start()
     show_logs(logging.ERROR)  # The leader says all that the others would.
     link = _Link(address, int(rank), float(timeout_seconds))
     try:

@@ -10,7 +10,7 @@ from time import monotonic
 import numpy as np
 
 from stoker.core.config import EngineConfig
-from stoker.core.errors import StokerError
+from stoker.core.errors import ConfigError, StokerError
 from stoker.core.layout import Layout, Place
 from stoker.core.plan import LAST_SAMPLED, Plan, StepOutput
 from stoker.engine.ranks import joining
@@ -29,6 +29,8 @@ _STEP_PATIENCE = {"cuda": 6, "cpu": 60}
 
 def lead(config: EngineConfig, layout: Layout, crew: Crew) -> "Leader":
     """Returns once every rank has loaded."""
+    if layout.attention_dp:
+        raise ConfigError("--enable_attention_dp is not supported.")
     check_layout(layout, read_blueprint(config))
     device = joining.device_at(joining.Seat(0, 0, len(crew.launch.ranks)), config)
     store, address = joining.open_store(crew.host, crew.folder)
@@ -62,7 +64,8 @@ class Leader:
         self.info, self.adapters, self.trace = worker.info, worker.adapters, worker.trace
         self.worker, self.crew = worker, crew
         self._patience_seconds, self._disconnect = patience_seconds, disconnect
-        worker.stepper.announce = self._announce
+        if not self.info.layout.attention_dp:
+            worker.stepper.announce = self._announce
         self._is_pipeline = self.info.layout.pp_size > 1
         # A CPU runs a step as it is launched, and would keep the first stage waiting for the next.
         self._defers = self._is_pipeline and self.info.device == "cpu"

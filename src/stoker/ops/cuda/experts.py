@@ -18,6 +18,7 @@ class Routes(NamedTuple):
     shares: Tensor  # [top k, tokens]
     members: Tensor  # [experts, tokens]
     counts: Tensor  # [experts]
+    is_partial: bool = False  # Some pairs belong to other ranks' experts, and get zeros here.
 
 
 def route(gpu: Gpu, logits: Tensor, router: Router) -> Routes:
@@ -35,8 +36,11 @@ def route(gpu: Gpu, logits: Tensor, router: Router) -> Routes:
         num_warps=1,
     )
     block = 128 if shares.numel() <= 256 else 2048
-    gpu.launch(experts.group, (num_experts,), chosen, members, counts, tokens, router.top_k, block)
-    return Routes(shares, members, counts)
+    if held := router.held:
+        chosen -= held.start
+        members, counts = members[: len(held)], counts[: len(held)]
+    gpu.launch(experts.group, (len(counts),), chosen, members, counts, tokens, router.top_k, block)
+    return Routes(shares, members, counts, bool(held))
 
 
 def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, num_pairs: int) -> Tactic:
@@ -82,6 +86,8 @@ def run_experts(
     out_scale = linear.output_format.scale if linear.output_format else None
     out_dtype = dtype if out_scale is None else FP8
     out = values.new_empty(num_pairs, linear.output_width // num_experts, dtype=out_dtype)
+    if routes.is_partial and not linear.gated:  # Nothing reads those rows of the first layer's.
+        out.zero_()
     most_tiles = min(num_pairs, num_pairs // tactic.block_m + num_experts)
     gpu.launch(
         experts.grouped_gemm,

@@ -19,7 +19,7 @@ from stoker.server.models.specs import QueuePolicy
 from stoker.server.repository import features, weights
 from stoker.server.repository.model_yaml import apply_arguments
 from stoker.server.repository.parameters import Notes, Parameters, read_budget, read_count
-from stoker.server.repository.placement import choose_devices
+from stoker.server.repository.placement import place_replicas
 from stoker.text.model_text import TextSource
 
 
@@ -56,9 +56,9 @@ def read_engines(
         skip_tokenizer=not (tokenizer or has_own or has_text),
     )
     budget = parameters.text("gpu_memory_budget")
-    devices = choose_devices(config, parameters, engine.device, notes)
+    replicas = place_replicas(config, parameters, engine, notes)
     return {
-        "replicas": [_apply_budget(replace(engine, device=each), budget) for each in devices],
+        "replicas": [_apply_budget(each, budget) for each in replicas],
         "text": text,
         "task_folders": features.read_tasks(task_folder, engine),
         "files_stamp": weights.stamp_of(text.model_folder, text.tokenizer_folder),

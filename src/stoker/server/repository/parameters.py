@@ -23,6 +23,7 @@ _NO_EFFECT = frozenset(
     {
         *("FORCE_CPU_ONLY_INPUT_TENSORS", "EXECUTION_ENV_PATH", "executor_worker_path"),
         *("gpt_model_type", "batching_type", "batching_strategy", "tokenizer_type", "worker_path"),
+        "num_nodes",  # The launcher knows.
         *("enable_chunked_context", "cuda_graph_mode", "cuda_graph_cache_size"),
         *("enable_trt_overlap", "multi_block_mode", "enable_context_fmha_fp32_acc"),
         *("cancellation_check_period_ms", "stats_check_period_ms"),
@@ -38,8 +39,7 @@ _UNSUPPORTED: dict[str, tuple[str, tuple[str, ...]]] = {
     "encoder_model_path": ("an encoder", ()),
     **dict.fromkeys(("multimodal_model_path", "visual_model_path"), ("images", ())),
     "multimodal_encoders_name": ("images", ()),
-    "participant_ids": ("several ranks", ("0",)),
-    "num_nodes": ("several hosts", ("1",)),
+    "participant_ids": ("a choice among MPI's ranks", ("0",)),
     "gpu_weights_percent": ("weight streaming", ("1", "1.0")),
 }
 

@@ -1,19 +1,42 @@
-"""From a config's instance groups to one device for each replica."""
+"""From a config's instance groups to the devices of each replica."""
 
 import logging
+from dataclasses import replace
 
-from stoker.core.checks import quoted
+from stoker.core.config import EngineConfig
 from stoker.core.errors import ModelError
+from stoker.engine.ranks.launchers import layout_of
 from stoker.protocols.job import Json
 from stoker.server import gpus
 from stoker.server.repository.parameters import Notes, Parameters, read_count
 
 
-def choose_devices(config: Json, parameters: Parameters, default: str, notes: Notes) -> list[str]:
+def place_replicas(
+    config: Json, parameters: Parameters, engine: EngineConfig, notes: Notes
+) -> list[EngineConfig]:
+    """In gpu_device_ids, commas separate a replica's ranks and semicolons the replicas."""
+    listed = parameters.parsed(_read_device_ids, "ids such as 0,1 or 0;1", "gpu_device_ids") or []
+    if len(sizes := set(map(len, listed))) > 1:
+        raise ModelError("gpu_device_ids must list as many GPUs for each replica.")
+    if (size := max(sizes, default=1)) > 1 and layout_of(engine).world_size == 1:
+        engine = replace(engine, world_size=size)
+    if (num_ranks := layout_of(engine).world_size) == 1:
+        devices = _choose_devices(config, [ids[0] for ids in listed], engine.device, notes)
+        return [replace(engine, device=each) for each in devices]
+    if listed and (size > num_ranks or num_ranks % size):
+        raise ModelError(f"gpu_device_ids lists {size} GPUs for a model of {num_ranks} ranks.")
+    if listed and engine.device == "auto":
+        return [replace(engine, gpu_device_ids=tuple(ids)) for ids in listed]
+    if listed:
+        notes.append((logging.INFO, f"Running on {engine.device}, not on the listed GPUs."))
+    return [engine]
+
+
+def _choose_devices(config: Json, listed: list[int], default: str, notes: Notes) -> list[str]:
     """KIND_CPU means no choice: the stock template has it, and runs on a GPU all the same."""
     groups = config.get("instance_group", [])
     num_gpus = len(gpus.visible_gpus())
-    listed = parameters.parsed(_read_device_ids, "ids such as 0;1", "gpu_device_ids") or [
+    listed = listed or [
         gpu
         for group in groups
         if group["kind"] == "KIND_GPU" or group["gpus"]
@@ -35,10 +58,5 @@ def choose_devices(config: Json, parameters: Parameters, default: str, notes: No
     return [default] if present in ([], [0]) else [f"cuda:{gpu}" for gpu in present]
 
 
-def _read_device_ids(text: str) -> list[int]:
-    if "," in text:
-        raise ModelError(
-            f"gpu_device_ids ({quoted(text)}) spreads one model over several GPUs, which is not "
-            "supported. Semicolons, as in 0;1, give each GPU a replica."
-        )
-    return [read_count(part) for part in text.split(";") if part.strip()]
+def _read_device_ids(text: str) -> list[list[int]]:
+    return [list(map(read_count, part.split(","))) for part in text.split(";") if part.strip()]

@@ -1,0 +1,144 @@
+"""With data-parallel attention, each rank is a *lane*: a whole loop with sequences of its own.
+
+The leader deals requests out, has all lanes step together, and gathers what they produce.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import replace
+
+import msgspec
+import torch
+import zmq
+from msgspec import Struct
+
+from stoker.core.config import EngineConfig
+from stoker.core.request import Deltas, Request
+from stoker.core.status import EngineStats
+from stoker.engine.loop import Engine
+from stoker.engine.ranks.leader import Leader
+from stoker.parallel.data_parallel import LaneRunner
+from stoker.worker.runner import empty_plan
+from stoker.worker.worker import Worker
+
+_OPENING_TOKENS = 256  # Prompts that begin alike go to one lane, whose cache has their beginning,
+_SLACK = 4  # unless it has so many more requests than another.
+_NUM_REMEMBERED = 4096
+
+
+class _Turn(Struct, array_like=True):
+    requests: list[Request] = []
+    cancelled_ids: list[int] = []
+
+
+class _Result(Struct, array_like=True):
+    deltas: Deltas
+    has_work: bool
+    stats: EngineStats
+    admitted: list[Request]  # Without their tokens.
+
+
+class _Lane(Engine):
+    def __init__(self, worker: Worker, config: EngineConfig) -> None:
+        super().__init__(worker, config)
+        assert isinstance(worker.runner, LaneRunner)
+        self._runner = worker.runner
+
+    def take_turn(self, turn: _Turn) -> _Result:
+        Engine.submit(self, turn.requests)
+        Engine.cancel(self, turn.cancelled_ids)
+        self.plan = None
+        deltas = Engine.step(self)
+        if self.plan is None:
+            device = self._runner.ops.device
+            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                self._runner.stand_by()
+        seated: list[tuple[int, Request]] = self.plan.admitted if self.plan else []
+        admitted = [Request(each.id, [], fork=each.fork) for _, each in seated]
+        return _Result(deltas, super().has_work, Engine.stats(self), admitted)
+
+
+def serve_lane(worker: Worker, config: EngineConfig, work: zmq.Socket) -> None:
+    """A follower's part. It never returns."""
+    lane, decode = _Lane(worker, config), msgspec.msgpack.Decoder(_Turn).decode
+    while True:
+        work.send(msgspec.msgpack.encode(lane.take_turn(decode(work.recv()))))
+
+
+class Lanes(_Lane):
+    def __init__(self, leader: Leader, config: EngineConfig) -> None:
+        super().__init__(leader.worker, config)
+        self._leader, count = leader, self.info.layout.world_size
+        self._turns = [_Turn() for _ in range(count)]
+        self._results = [_Result(Deltas(), False, EngineStats(), [])] * count
+        self._loads = [0] * count
+        self._lane_of: dict[int, int] = {}  # By the id of each unfinished request.
+        self._lane_of_opening: OrderedDict[int, int] = OrderedDict()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._lane_of) or any(result.has_work for result in self._results)
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        before, lane = None, 0
+        for request in requests:
+            if request.rules and request.rules.processors:  # They cannot leave this process.
+                lane = 0
+            elif (
+                before is None or request.prompt_ids != before.prompt_ids
+            ):  # Choices stay together.
+                lane = self._choose_lane(request)
+            before, self._lane_of[request.id] = request, lane
+            self._loads[lane] += 1
+            self._turns[lane].requests.append(request)
+
+    def cancel(self, request_ids: list[int]) -> None:
+        for request_id in request_ids:
+            if (lane := self._lane_of.get(request_id)) is not None:
+                self._turns[lane].cancelled_ids.append(request_id)
+
+    def cancel_all(self) -> None:
+        self.cancel(list(self._lane_of))
+
+    def step(self) -> Deltas:
+        (own, *others), self._turns = self._turns, [_Turn() for _ in self._turns]
+        crew, results = self._leader.crew, self._results
+        with self._leader.waiting():
+            for rank, turn in enumerate(others, 1):
+                crew.send(msgspec.msgpack.encode(turn), rank)
+            results[0] = self.take_turn(own)
+            for rank, data in (crew.receive() for _ in others):
+                results[rank] = msgspec.msgpack.decode(data, type=_Result)
+        if admitted := [(-1, request) for result in results for request in result.admitted]:
+            self.plan = replace(self.plan or empty_plan(), admitted=admitted)
+        deltas = Deltas()
+        for result in results:
+            for name in Deltas.__struct_fields__:
+                getattr(deltas, name).extend(getattr(result.deltas, name))
+        for finish in deltas.finishes:
+            self._loads[self._lane_of.pop(finish.request_id)] -= 1
+        return deltas
+
+    def stats(self) -> EngineStats:
+        """Of all lanes, but pages and steps are a lane's average, as capacity is one lane's."""
+        each, names = [result.stats for result in self._results], EngineStats.__struct_fields__
+        stats = EngineStats(**{name: sum(getattr(x, name) for x in each) for name in names})
+        stats.num_waiting += sum(len(turn.requests) for turn in self._turns)
+        stats.num_used_pages = -(-stats.num_used_pages // len(each))
+        stats.total_steps //= len(each)
+        return stats
+
+    def close(self) -> None:
+        self._leader.close()
+        super().close()
+
+    def _choose_lane(self, request: Request) -> int:
+        opening, loads = hash(tuple(request.prompt_ids[:_OPENING_TOKENS])), self._loads
+        lane = self._lane_of_opening.pop(opening, None)
+        if lane is None or loads[lane] > min(loads) + _SLACK:
+            lane = loads.index(min(loads))
+        self._lane_of_opening[opening] = lane
+        if len(self._lane_of_opening) > _NUM_REMEMBERED:
+            self._lane_of_opening.popitem(last=False)
+        return lane
