@@ -118,6 +118,7 @@ def server(folder, peft, collector):
         f"served-model-name: m\nnum_frontends: 2\nmax_batch_size: 2\nmax_queue_size: 7\n"
         f"tenants: {folder}/tenants.yaml\nlog_format: json\nlog_requests: true\n"
         "kv_cache_config: {tokens_per_block: 2, max_tokens: 32768}\nallow_lora_loading: yes\n"
+        "allow_routing: yes\n"
         "speculative_config: {decoding_type: NGram}\nallowed_origins: [https://app.example]\n"
         f"lora_config: {{lora_dir: [{folder}/adapters], max_loras: 3}}\nprofile_dir: {folder}/p\n"
     )
@@ -273,6 +274,7 @@ def test_every_route_needs_its_key(server):
         "/v2/health/ready",
     }
     assert {"/admin/profile", "/v1/load_lora_adapter", "/v2/repository/models/1/load"} < admin_paths
+    assert {"/admin/link", "/admin/link/text", "/admin/workers"} < admin_paths
     assert server.fetch("/unknown", None, {})[0] == 401
 
 

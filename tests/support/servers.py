@@ -26,11 +26,13 @@ def wait_for(condition, seconds=20):
 
 
 class Server:
+    verb = "serve"
+
     def __init__(self, model, *flags):
         self.headers, self.opener = {}, _direct
         self._folder = tempfile.TemporaryDirectory()
         self._log_path = Path(self._folder.name, "log")
-        command = [sys.executable, "-m", "stoker", "serve", str(model), "--port", "0", *flags]
+        command = [sys.executable, "-m", "stoker", self.verb, str(model), "--port", "0", *flags]
         # One thread: on a busy machine, several spend their time waiting for each other.
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
         with self._log_path.open("wb") as log:
@@ -86,3 +88,16 @@ class Server:
         assert self.process.poll() is None, self.log
         found = re.search(r"Ready: .* at (https?://\S+)/v1", self.log)
         return found and found[1]
+
+
+class Router(Server):
+    verb = "route"
+
+    def __init__(self, workers, *flags):
+        super().__init__(*(f"--worker={each.url}" for each in workers), *flags)
+
+    def workers(self, change=None):
+        """By URL."""
+        status, _, text = self.fetch("/admin/workers", change, {"x-api-key": "admin"})
+        assert status == 200, text
+        return {each["url"]: each for each in json.loads(text)["workers"]}

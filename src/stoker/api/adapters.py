@@ -3,10 +3,12 @@
 from stoker.checkpoint.hub import resolve_files
 from stoker.checkpoint.peft import CONFIG_FILE, WEIGHT_FILES, read_peft_folder
 from stoker.core.errors import ModelError, RequestError
-from stoker.core.lora import UNIT_RANK, Adapter, LoraConfig, LoRARequest
+from stoker.core.lora import UNIT_RANK, Adapter, LoraConfig, LoRARequest, RoutedLoRARequest
 
 
 def resolve_adapter(wanted: LoRARequest, config: LoraConfig | None) -> Adapter:
+    if isinstance(wanted, RoutedLoRARequest):
+        return Adapter(wanted.lora_name, b"", 0)
     if config is None:
         raise RequestError(
             "This engine keeps no room for adapters. Start it with --enable-lora "

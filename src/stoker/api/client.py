@@ -18,7 +18,8 @@ from stoker.api.memory import within_memory
 from stoker.api.translator import Translator
 from stoker.core.config import EngineConfig
 from stoker.core.errors import EngineError, RequestError
-from stoker.core.request import Sender
+from stoker.core.lora import LoRARequest
+from stoker.core.request import Request, Sender
 from stoker.core.sampling import SamplingParams
 from stoker.core.status import EngineInfo
 from stoker.engine import wire
@@ -90,13 +91,14 @@ class EngineClient:
         self._loop = asyncio.get_running_loop()
         self.failure: asyncio.Future[EngineError] = self._loop.create_future()
         self.last_heard_time = perf_counter()
+        self.on_beat: Callable[[wire.Beat], None] = lambda beat: None
         self._config = config
         self._asked: dict[int, asyncio.Future[wire.Answer]] = {}
         self._on_update = on_update  # Called before the update's tokens are delivered.
         self._request_ids = itertools.count(index, wiring.num_frontends)
         self._translator: Translator | None = None
         self._started = asyncio.Event()
-        self._dispatcher = Dispatcher(self._cancel, on_end)
+        self._dispatcher = Dispatcher(self.cancel, on_end)
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode = msgspec.msgpack.Decoder(wire.FromEngine).decode
         self._context = zmq.Context()
@@ -142,14 +144,28 @@ class EngineClient:
             )
             for requests in self._translator.translate(prompts, [params] * len(prompts))
         ]
+        for each in choices:
+            for generation in each[0].running:
+                generation.request.sender = sender
+        return self._submit(choices)
+
+    def adopt(
+        self, requests: list[Request], lora_request: LoRARequest | None, arrival_time: float
+    ) -> list[TextStream]:
+        """Starts one prompt's sequences, which a router has translated. They get new ids."""
+        assert self._translator is not None
+        params = SamplingParams(n=len(requests), lora_request=lora_request, detokenize=False)
+        own = self._translator.adopt(requests)
+        choices = make_choices(own, params, None, arrival_time=arrival_time, streaming=True)
+        return self._submit([choices])
+
+    def _submit(self, choices: list[Sequence[Generation]]) -> list[TextStream]:
         running = [generation for each in choices for generation in each[0].running]
-        for generation in running:
-            generation.request.sender = sender
         self._dispatcher.add(running)
         self._outbox.send(self._encode(wire.Submit.pack([each.request for each in running])))
-        return [TextStream(generation, self._cancel) for each in choices for generation in each]
+        return [TextStream(generation, self.cancel) for each in choices for generation in each]
 
-    async def ask(self, errand: wire.CheckAdapter | wire.Profile) -> None:
+    async def ask(self, errand: wire.Errand) -> bytes:
         """Returns once it is done. Raises `RequestError` if it cannot be."""
         self._dispatcher.raise_if_failed()
         number = next(self._request_ids)
@@ -160,6 +176,7 @@ class EngineClient:
         self._dispatcher.raise_if_failed()
         if (error := answer.result().error) is not None:
             raise RequestError(error)
+        return answer.result().data
 
     def fail(self, message: str) -> None:
         """Ends every open request with this error, and refuses new ones."""
@@ -172,7 +189,7 @@ class EngineClient:
         self._loop.remove_reader(self._inbox.fileno())
         self._context.destroy(linger=0)
 
-    def _cancel(self, request_ids: list[int]) -> None:
+    def cancel(self, request_ids: list[int]) -> None:
         if not self._outbox.closed:
             self._outbox.send(self._encode(wire.Cancel(request_ids)))
 
@@ -194,5 +211,7 @@ class EngineClient:
                 self._started.set()
             elif isinstance(message, wire.Answer):
                 self._asked.pop(message.id).set_result(message)
+            elif isinstance(message, wire.Beat):
+                self.on_beat(message)
             elif isinstance(message, wire.Failed):
                 self.fail(message.message)

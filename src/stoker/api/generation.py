@@ -204,7 +204,9 @@ class Dispatcher:
             if generation.stop_reason is not None:  # A stop string, which the engine never sees.
                 reason = "stop"
             elif finish.error is not None:
-                generation.error = OutputError(finish.error)
+                # With a cause, `cancelled` is a router's word for having no worker.
+                kind = EngineError if reason == "cancelled" else OutputError
+                generation.error, reason = kind(finish.error), "error"
             elif reason == "stop" and not generation.token_ids:  # It was to have no output.
                 reason = "length"
             elif reason == "stop":

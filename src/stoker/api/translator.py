@@ -72,6 +72,20 @@ class Translator:
             groups.append(self._requests(model, prompt_ids, wanted))
         return groups
 
+    def adopt(self, requests: Sequence[Request]) -> list[Request]:
+        """Another server's requests for one prompt, with this one's ids, files and limits."""
+        prompt_ids, ids = self._prompt_ids(requests[0].prompt_ids), self._request_ids
+        rules, own = requests[0].rules, [replace(each, id=next(ids)) for each in requests]
+        if rules and rules.tokenizer_folder:
+            rules.tokenizer_folder = self._text.tokenizer_folder
+        for request in own:
+            for token_id in (*request.output_ids, *request.stop_ids):
+                self._token_id(token_id, "The request")
+            request.prompt_ids, request.rules = prompt_ids, rules
+            request.beams = request.beams and replace(request.beams, search_id=own[0].id)
+            request.draft_ids = request.draft_ids if self._capacity.drafting else []
+        return own
+
     def _model_request(self, params: SamplingParams) -> Request:
         """All that requests with these params have in common."""
         self._report_pad_id(params)

@@ -15,6 +15,7 @@ from stoker.cli.foreign_flags import beside
 from stoker.cli.generate import generate
 from stoker.cli.inspect import inspect
 from stoker.cli.plan import plan
+from stoker.cli.route import route
 from stoker.cli.serve import serve
 from stoker.cli.tune import tune
 from stoker.cli.verify import verify
@@ -32,6 +33,7 @@ app = typer.Typer(
     },
 )
 app.command(context_settings={"auto_envvar_prefix": "STOKER"})(serve)
+app.command(context_settings={"auto_envvar_prefix": "STOKER"})(route)
 app.command()(generate)
 app.command()(chat)
 app.command()(batch)

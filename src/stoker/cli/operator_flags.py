@@ -36,6 +36,9 @@ class OperatorFlags:
     allow_lora_loading: Annotated[
         bool, _flag("Let admins load and unload adapters.", "--allow-lora-loading")
     ] = False
+    allow_routing: Annotated[
+        bool, _flag("Let admins' routers use this server as a worker.", "--allow-routing")
+    ] = False
     max_queue_size: Annotated[int, _flag("Requests that may wait; 0 is any.", min=0)] = (
         _LIMITS.max_queue_size
     )
@@ -78,8 +81,10 @@ class OperatorFlags:
         from stoker.server.adapters.named import list_adapters
 
         tls, access = self._tls(), self._access()
-        if self.allow_lora_loading and access.tenants and not access.admin_digests:
-            raise ConfigError("With API keys, --allow-lora-loading needs an --admin-key.")
+        for name in ("allow_lora_loading", "allow_routing"):
+            if getattr(self, name) and access.tenants and not access.admin_digests:
+                flag = name.replace("_", "-")
+                raise ConfigError(f"With API keys, --{flag} needs an --admin-key.")
         limits = {name: getattr(self, name) for name in LimitOptions.__struct_fields__}
         return replace(
             options,
@@ -91,6 +96,7 @@ class OperatorFlags:
                 folders=list_adapters(self.lora or [], self.lora_dir or []),
                 allows_loading=self.allow_lora_loading,
             ),
+            allows_routing=self.allow_routing,
             logs_requests=self.log_requests,
             otlp_endpoint=self._otlp_endpoint(),
             profile_folder=self._profile_folder(),

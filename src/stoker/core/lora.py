@@ -57,6 +57,10 @@ class LoRARequest:
         _store(self, "lora_path", os.fspath(self.lora_path))
 
 
+class RoutedLoRARequest(LoRARequest):
+    """A router's. Only its workers have the files, so its `Adapter` has the name for a folder."""
+
+
 class Adapter(Struct, frozen=True, array_like=True):
     folder: str
     key: bytes  # 32 bytes, which change whenever its files do.

@@ -31,6 +31,11 @@ class Errands:
         if isinstance(ask.errand, wire.CheckAdapter):
             assert self._engine.adapters is not None
             self._answer(ask.id, partial(self._engine.adapters.check, ask.errand.adapter))
+        elif isinstance(ask.errand, wire.ListPages):
+            events = self._engine.page_events(ask.errand.cursor)
+            self._answer(ask.id, partial(msgspec.msgpack.encode, events))
+        elif isinstance(ask.errand, wire.Workers):
+            self._answer(ask.id, partial(_raise, StokerError("Only a router has workers.")))
         elif self.profile_end is not None:
             self._answer(ask.id, partial(_raise, StokerError("A profile is being taken already.")))
         else:
@@ -59,7 +64,8 @@ class Errands:
     def _work_and_answer(self, ask_id: int, work: Callable[[], object]) -> None:
         answer = wire.Answer(ask_id)
         try:
-            work()
+            if isinstance(result := work(), bytes):
+                answer.data = result
         except Exception as error:
             if not isinstance(error, StokerError):
                 logger.exception("An errand has failed.")

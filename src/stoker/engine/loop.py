@@ -67,6 +67,7 @@ class Engine:
             num_stages=num_stages,
             fetch_adapter=worker.adapters.fetch if worker.adapters else lambda _: None,
         )
+        self.page_events = self._scheduler.page_events
         self._beams = BeamSearches(self._scheduler, self.info.capacity.max_seq_len)
         self._compiler = Compiler(self.info.vocab_size)
         self._closed = False

@@ -114,7 +114,8 @@ class _Host:
             self._stats_due = now + _STATS_INTERVAL_SECONDS
         admitted = plan.admitted if plan else ()
         started = [request.fork.family if request.fork else request.id for _, request in admitted]
-        for outbox, share in zip(self._outboxes, _split(deltas, len(self._outboxes)), strict=True):
+        shares = wire.split_deltas(deltas, len(self._outboxes))
+        for outbox, share in zip(self._outboxes, shares, strict=True):
             if status or started or share.token_ids or share.scores:
                 outbox.send(self._encode(wire.Update(share, started, began, now, status)))
 
@@ -124,21 +125,6 @@ def _shape_of(plan: Plan | None) -> wire.StepShape:
         return wire.StepShape()
     decodes = int((plan.token_ids == LAST_SAMPLED).sum())
     return wire.StepShape(len(plan.slots) - decodes, len(plan.token_ids) - decodes, decodes)
-
-
-def _split(deltas: Deltas, num_frontends: int) -> list[Deltas]:
-    if num_frontends == 1:
-        return [deltas]
-    shares = [Deltas() for _ in range(num_frontends)]
-    for request_id, token_id in zip(deltas.request_ids, deltas.token_ids, strict=True):
-        share = shares[request_id % num_frontends]
-        share.request_ids.append(request_id)
-        share.token_ids.append(token_id)
-    for finish in deltas.finishes:
-        shares[finish.request_id % num_frontends].finishes.append(finish)
-    for scores in deltas.scores:
-        shares[scores.request_id % num_frontends].scores.append(scores)
-    return shares
 
 
 def _exit_with_parent(folder: str) -> None:

@@ -10,6 +10,7 @@ from stoker.core.config import EngineConfig
 from stoker.engine.loop import Engine
 from stoker.engine.ranks.crew import Crew
 from stoker.engine.ranks.launchers import follow_if_launched, layout_of
+from stoker.engine.retuning import retune_if_needed
 
 
 def start_engine(
@@ -20,6 +21,7 @@ def start_engine(
     if layout.world_size == 1:
         from stoker.worker.startup import load_worker
 
+        retune_if_needed(config)
         return Engine(load_worker(config), config)
 
     follow_if_launched(config)

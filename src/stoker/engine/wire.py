@@ -83,7 +83,10 @@ class Failed(Struct, array_like=True, tag=4):
 
 
 class Beat(Struct, array_like=True, tag=5):
-    """An idle loop's sign of life."""
+    """An idle loop's sign of life. A router's hub also says what its workers can do."""
+
+    problem: str | None = None  # Why it is not ready.
+    adapter_names: list[str] = []
 
 
 class CheckAdapter(Struct, array_like=True, tag=6):
@@ -95,16 +98,34 @@ class Profile(Struct, array_like=True, tag=7):
     path: str
 
 
+class ListPages(Struct, array_like=True, tag=20):
+    """Answered with the `PageEvents` since this cursor."""
+
+    cursor: int | None
+
+
+class Workers(Struct, array_like=True, tag=21):
+    """For a router's hub. Answered with its list of workers, as JSON."""
+
+    action: str = "list"
+    url: str = ""
+    pool: str = ""
+
+
+Errand = CheckAdapter | Profile | ListPages | Workers
+
+
 class Ask(Struct, array_like=True, tag=8):
     """Gets one `Answer`. Its id comes from the same series as the front end's requests'."""
 
     id: int
-    errand: CheckAdapter | Profile
+    errand: Errand
 
 
 class Answer(Struct, array_like=True, tag=9):
     id: int
     error: str | None = None
+    data: bytes = b""
 
 
 ToEngine = Submit | Cancel | Ask
@@ -129,6 +150,21 @@ class Wiring(Struct, frozen=True):
 
     def frontend_address(self, index: int) -> str:
         return f"ipc://{self.folder}/{self.engine_id}-frontend{index}"
+
+
+def split_deltas(deltas: Deltas, num_frontends: int) -> list[Deltas]:
+    if num_frontends == 1:
+        return [deltas]
+    shares = [Deltas() for _ in range(num_frontends)]
+    for request_id, token_id in zip(deltas.request_ids, deltas.token_ids, strict=True):
+        share = shares[request_id % num_frontends]
+        share.request_ids.append(request_id)
+        share.token_ids.append(token_id)
+    for finish in deltas.finishes:
+        shares[finish.request_id % num_frontends].finishes.append(finish)
+    for scores in deltas.scores:
+        shares[scores.request_id % num_frontends].scores.append(scores)
+    return shares
 
 
 def private_folder() -> tempfile.TemporaryDirectory[str]:

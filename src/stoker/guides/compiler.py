@@ -100,7 +100,8 @@ class Compiler:
 
 
 def problem_of(matcher: LLMatcher) -> str:
-    return matcher.get_error().removesuffix("\n<non-verbose/>")
+    problem = matcher.get_error().removesuffix("\n<non-verbose/>")
+    return problem.replace("NoExtensionBias", "no token of this model's can come next.")
 
 
 def _matcher(vocabulary: Vocabulary, grammar: str) -> LLMatcher:

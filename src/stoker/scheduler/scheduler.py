@@ -26,6 +26,7 @@ from stoker.core.request import Deltas, Finish, FinishReason, Request
 from stoker.core.status import Capacity, EngineStats
 from stoker.scheduler.adapters import AdapterUnits, Fetch
 from stoker.scheduler.admission import Admission, Budget
+from stoker.scheduler.journal import PageEvents, events_since
 from stoker.scheduler.pacing import Pacer
 from stoker.scheduler.safety import safe_growers
 from stoker.scheduler.sequence import Sequence
@@ -92,6 +93,9 @@ class Scheduler:
             stats.total_accepted_tokens = self._speculation.total_accepted
         stats.num_used_pages = self._table.pool.num_used
         return stats
+
+    def page_events(self, cursor: int | None) -> PageEvents:
+        return events_since(self._table.index, cursor)
 
     def submit(self, requests: Iterable[Request]) -> None:
         for request in requests:

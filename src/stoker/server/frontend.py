@@ -26,6 +26,7 @@ from stoker.server.listener import BACKLOG, tls_context
 from stoker.server.metrics.scrape import Scraper
 from stoker.server.models.control import SHUTTING_DOWN
 from stoker.server.models.directory import Directory
+from stoker.server.router.routes import RoutingRoutes
 from stoker.server.routes import Routes
 from stoker.server.settings import ServerSettings, Tls
 from stoker.server.stalls import drop_stalled_clients, limit_stalls
@@ -62,6 +63,7 @@ class Frontend:
             *self._scraper.table(),
             *self._routes.table(),
             *AdminRoutes(settings, self.directory, unused_fields).table(),
+            *RoutingRoutes(settings, self.directory, self._activity, unused_fields).table(),
             *TritonRoutes(self._service, settings.options.max_input_bytes).table(),
         ]
 

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 ControlMode = Literal["none", "explicit", "poll"]
+Pool = Literal["main", "long"]
 
 
 class Address(Struct, frozen=True):
@@ -81,6 +82,18 @@ class RepositoryOptions(Struct, frozen=True, kw_only=True):
     drafts: dict[str, str] = {}  # The name of each model's draft model.
 
 
+class RouterOptions(Struct, frozen=True, kw_only=True):
+    workers: dict[str, Pool]  # By URL.
+    policy: str = "cache"
+    long_prompt_tokens: int = 4096
+    max_seq_len: int | None = None
+    max_wait_seconds: float = 30.0
+    key: str | None = None
+    root_certificates: str | None = None
+    allows_joining: bool = False
+    identity: str = ""  # That every worker must have.
+
+
 class ServerOptions(Struct, frozen=True, kw_only=True):
     """An address of None turns that service off."""
 
@@ -101,6 +114,8 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     logs_requests: bool = False
     otlp_endpoint: str | None = None
     profile_folder: str | None = None
+    allows_routing: bool = False
+    router: RouterOptions | None = None  # With it, a hub stands in for the engine.
 
 
 class ServerSettings(Struct, frozen=True, kw_only=True):
@@ -114,10 +129,12 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     metrics_fd: int | None
     grpc_target: str | None
 
-    def save(self) -> Path:
-        path = Path(self.folder, "settings.json")
-        path.write_bytes(msgspec.json.encode(self))
-        return path
+    @property
+    def path(self) -> Path:
+        return Path(self.folder, "settings.json")
+
+    def save(self) -> None:
+        self.path.write_bytes(msgspec.json.encode(self))
 
     @classmethod
     def load(cls, path: Path) -> "ServerSettings":

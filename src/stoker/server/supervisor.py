@@ -59,6 +59,8 @@ def serve_repository(
 ) -> None:
     """As `serve_model`. What a model's config leaves unset comes from `defaults`."""
     require_triton_extra("--model-repository")
+    if options.allows_routing:
+        raise ConfigError("--allow-routing is for one MODEL, not a repository.")
     with _Supervisor.open(defaults, options, None) as supervisor:
         from stoker.server.repository.folders import Repository
 
@@ -67,7 +69,7 @@ def serve_repository(
 
 class _Supervisor:
     def __init__(self, settings: ServerSettings, addresses: list[str]) -> None:
-        self.pool = EnginePool(settings.folder, settings.num_frontends)
+        self.pool = EnginePool(settings)
         self.adapters: dict[str, Adapter] = {}
         self._settings = settings
         self._addresses = addresses
@@ -108,6 +110,7 @@ class _Supervisor:
                 metrics_fd=metrics.detach() if metrics else None,
                 grpc_target=target_of(grpc) if grpc else None,
             )
+            settings.save()
             supervisor = cls(settings, addresses)
             cleanup.callback(supervisor._close)
             yield supervisor
@@ -115,12 +118,12 @@ class _Supervisor:
     def run(self, source: "Source", repository: RepositoryOptions) -> None:
         import uvloop
 
-        settings, path = self._settings, self._settings.save()
+        settings = self._settings
         listeners = [fd for fd in (settings.http_fd, settings.metrics_fd) if fd is not None]
         pairs = [socket.socketpair() for _ in range(settings.num_frontends)]
         for index, (_, theirs) in enumerate(pairs[1:], start=1):
             with theirs:
-                arguments = map(str, (path, index, theirs.fileno()))
+                arguments = map(str, (settings.path, index, theirs.fileno()))
                 fds = [*listeners, theirs.fileno()]
                 self._others.append(start_child("stoker.server.frontend", *arguments, pass_fds=fds))
         uvloop.run(self._supervise(source, repository, [ours for ours, _ in pairs], pairs[0][1]))

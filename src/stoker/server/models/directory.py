@@ -9,9 +9,9 @@ from weakref import WeakValueDictionary
 
 from stoker.core.checks import quoted
 from stoker.core.errors import EngineError, RequestError
-from stoker.core.lora import Adapter, LoRARequest
+from stoker.core.lora import Adapter, LoRARequest, RoutedLoRARequest
 from stoker.core.status import EngineInfo
-from stoker.engine.wire import CheckAdapter, Wiring
+from stoker.engine.wire import Beat, CheckAdapter, Wiring
 from stoker.protocols.job import UnknownModelError
 from stoker.protocols.refusals import QueueError
 from stoker.server.access.caller import Caller
@@ -53,6 +53,7 @@ class Directory:
         self._settings = settings
         self._index = index
         self._has_loaded_all = False
+        self._hub_problem: str | None = None
         self._quotas = Quotas(settings)
         self._recorder = Recorder(settings.options)
         self._models: dict[int, LoadedModel] = {}  # Also those that are loading or draining.
@@ -74,7 +75,7 @@ class Directory:
             return "A model has failed to load. The server's log has the cause."
         if any(model.replicas and not model.working_replicas for model in self.every_model()):
             return "An engine has died, and is being started again."
-        return self.why_not_live()
+        return self._hub_problem or self.why_not_live()
 
     def why_not_live(self) -> str | None:
         limit = self._settings.options.limits.max_step_seconds
@@ -218,6 +219,12 @@ class Directory:
             else:
                 self.adapters[name] = LoRARequest(name, 0, folder)
 
+    def _follow_hub(self, beat: Beat) -> None:
+        self._hub_problem = beat.problem
+        if beat.adapter_names != list(self.adapters) and not beat.problem:
+            self.adapters = {name: RoutedLoRARequest(name, 0, name) for name in beat.adapter_names}
+            self._routes = {}
+
     def _adapters_in_use(self) -> set[tuple[str, str, bool]]:
         return {
             (model.spec.name, name, follower.has_started)
@@ -244,6 +251,8 @@ class Directory:
                 self._replicas[engine_id] = Replica(
                     wiring, self._index, config, text, model.counters
                 )
+                if settings.options.router:
+                    self._replicas[engine_id].client.on_beat = self._follow_hub
             model.replicas.append(self._replicas[engine_id])
         infos = [await replica.client.wait_until_ready() for replica in model.replicas]
         model.info = infos[0] if infos else None

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from stoker.core.config import EngineConfig
 from stoker.core.status import EngineInfo
-from stoker.engine.children import Child, describe_exit, on_exit, stop_children
+from stoker.engine.children import Child, describe_exit, on_exit, start_child, stop_children
 from stoker.engine.process import start_engine_process
 from stoker.engine.wire import Batching, Wiring
+from stoker.server.settings import ServerSettings
 
 EXIT_SECONDS = 3.0
 
@@ -42,15 +43,18 @@ class EngineProcess:
 
 
 class EnginePool:
-    def __init__(self, folder: str, num_frontends: int) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
         self.engines: list[EngineProcess] = []
-        self._folder = folder
-        self._num_frontends = num_frontends
+        self._settings, self._folder = settings, settings.folder
         self._ids = itertools.count()
 
     def start(self, config: EngineConfig, batching: Batching) -> EngineProcess:
-        wiring = Wiring(self._folder, self._num_frontends, next(self._ids))
-        child = start_engine_process(config, wiring, batching)
+        wiring = Wiring(self._folder, self._settings.num_frontends, next(self._ids))
+        if self._settings.options.router:
+            arguments = str(self._settings.path), str(wiring.engine_id)
+            child = start_child("stoker.server.router.hub", *arguments)
+        else:
+            child = start_engine_process(config, wiring, batching)
         self.engines.append(EngineProcess(wiring.engine_id, config, child))
         return self.engines[-1]
 
