@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -63,6 +65,28 @@ def test_a_trees_nodes_see_only_their_ancestors():
     wanted, cache = trial.reference()
     assert relative_error(trial.run(), wanted) < 4e-3
     assert torch.allclose(attention.cache, cache, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("window", "settings"),
+    [
+        (37, {"sinks": 1}),
+        (48, {"is_chunked": True}),
+        (20, {"num_pinned": 11}),
+        (1, {"num_pinned": 70}),
+    ],
+)
+def test_a_window_reads_no_page_that_it_has_passed(window, settings):
+    ops, rows = make_ops(torch.float16), [(0, 1), (301, 1), (143, 1), (0, 70), (200, 45)]
+    attention = random_attention(ops, Heads(3, 1, 16), 16, 8, False, tokens=1024)
+    attention = replace(attention, window=window, **settings)
+    attention.sinks = attention.sinks and torch.tensor([-1.0, 2.0, 4.0], device=DEVICE)
+    trial = trial_of(ops, attention, rows)
+    wanted, _ = trial.reference()
+    for pages, (start, _) in zip(trial.batch().tables.pages, rows, strict=True):
+        passed = pages[-(-attention.num_pinned // 8) : max(attention.window_start(start), 0) // 8]
+        attention.cache[:, passed] = torch.nan
+    assert relative_error(trial.run(), wanted) < 4e-3
 
 
 def test_more_tiles_and_merges_than_programs():

@@ -69,13 +69,16 @@ def test_padded_steps_give_the_references_tokens(config):
     assert tokens == generate(config, ReferenceOps)
 
 
-# Between them: windows, capped scores, normed heads and results, ALiBi, ReLU squared, experts.
-@pytest.mark.parametrize("name", ["gemma2", "gemma3", "bloom", "nemotron", "mixtral"])
+# Between them, these launch every kernel in each of the ways that a family can ask for.
+@pytest.mark.parametrize(
+    "name",
+    "gemma2 bloom nemotron deepseek-v3 gpt-oss llama4 gemma4-shared qwen3.5-moe".split(),  # noqa: SIM905
+)
 def test_other_families_give_the_references_logits(config, name, tmp_path):
     save_random_model(CONFIGS[name], tmp_path)
-    config, ids = replace(config, model=str(tmp_path)), list(range(5, 27))
+    config, ids = replace(config, model=str(tmp_path)), list(range(5, 20))
     got, wanted = (
-        worker_logits(load_worker(config, ops), ids, last=1) for ops in (kernel_ops, ReferenceOps)
+        worker_logits(load_worker(config, ops), ids, last=2) for ops in (kernel_ops, ReferenceOps)
     )
     torch.testing.assert_close(got, wanted, atol=2e-2, rtol=0)
 

@@ -1,31 +1,46 @@
+import re
+
 import pytest
 import torch
 
-from tests.support.kernels import TOLERANCE, randn
+from tests.support.kernels import DEVICE, TOLERANCE, make_ops, randn
 
 # isort: split
-from stoker.layers.formats import quantize_per_channel, quantize_per_tensor
+from stoker.core.schemes import SCHEMES
+from stoker.layers.formats import (
+    quantize_linear,
+    quantize_per_channel,
+    quantize_per_tensor,
+    without_fp4_inputs,
+)
 from stoker.layers.source import RandomSource
+from stoker.ops.cuda import experts
+from stoker.ops.cuda.kernels.packed_gemm import fp4_widening
 from stoker.ops.cuda.linear import site_of
 from stoker.ops.cuda.tactics import Tactic
 from stoker.ops.cuda.trials import relative_error
-from stoker.ops.reference import ReferenceOps
+from stoker.ops.numbers import NUMBERS
+from stoker.ops.operands import Router
+from stoker.ops.reference import ReferenceOps, route
 
 HIDDEN, SIZE = 80, 48
 
 
-def mixture(ops, form, num_experts, top_k):
+def mixture(ops, form, num_experts, top_k, hidden=HIDDEN, size=SIZE, activation="silu"):
     source = RandomSource(ops.device, ops.dtype)
     names = list(map(str, range(num_experts)))
-    mlp_in, mlp_out = source.experts(names, ("gate", "up", "down"), SIZE, HIDDEN, "silu")
+    parts, bias = ("gate", "up", "down"), activation != "silu"
+    mlp_in, mlp_out = source.experts(names, parts, size, hidden, activation, bias=bias)
     for linear in (mlp_in, mlp_out):
         if form == "fp8":
             quantize_per_tensor(linear, torch.tensor(20.0, device=ops.device))
         elif form == "fp8_pc_pt":
             quantize_per_channel(linear)
+        elif form != "plain":
+            quantize_linear(linear, without_fp4_inputs(SCHEMES[form]), None)
     if form == "fp8":
         mlp_in.output_format = mlp_out.input_format
-    router = source.router("router", num_experts, HIDDEN, top_k, top_k == 2)
+    router = source.router("router", num_experts, hidden, top_k, top_k == 2)
     if ops.device.type == "cpu":  # Which has no cuBLAS to widen a product.
         ops.tactics.force(site_of(router.gate, ops.dtype), Tactic("skinny", 64, 16, 128))
     return router, mlp_in, mlp_out
@@ -46,6 +61,57 @@ def test_experts_equal_the_reference(ops, form, tokens, num_experts, top_k):
     wanted = ReferenceOps(ops.device, ops.dtype).experts(x, *layers)
     tolerance = 2 * TOLERANCE[ops.dtype] if form == "plain" else 0.02
     assert relative_error(ops.experts(x, *layers).float().sum(0), wanted) < tolerance
+
+
+@pytest.mark.parametrize(
+    "form", ["plain", "fp8_block", "int8_wo", "int4_wo", "w4a8_awq", "nvfp4", "mxfp4"]
+)
+def test_biased_and_clamped_experts_in_each_format(form):
+    ops = make_ops(torch.bfloat16 if DEVICE.type == "cuda" else torch.float16)
+    layers = mixture(ops, form, 3, 2, hidden=256, size=96, activation="clamped_silu")
+    for tokens in (1, 9, 700) if DEVICE.type == "cuda" else (9,):
+        x = 4 * randn(ops, tokens, 256)
+        wanted = ReferenceOps(ops.device, ops.dtype).experts(x, *layers)
+        tolerance = 0.05 if form in ("fp8_block", "w4a8_awq") else 2 * TOLERANCE[ops.dtype]
+        assert relative_error(ops.experts(x, *layers).float().sum(0), wanted) < tolerance
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"num_groups": 3, "top_groups": 2, "gains": True},
+        {"is_sigmoid": True, "bias": True, "num_groups": 4, "top_groups": 1, "normalizes": True},
+        {"is_sigmoid": True},
+    ],
+)
+def test_routing_equals_the_reference(settings):
+    torch.manual_seed(0)
+    vectors = {x: torch.rand(12, device=DEVICE) for x in ("bias", "gains") if x in settings}
+    router = Router(None, 3, **{"normalizes": False} | settings | vectors)
+    logits = torch.randn(16, 12, device=DEVICE)
+    shares, chosen = route(logits, router)
+    routes = experts.route(make_ops(torch.float32).gpu, logits, router)
+    torch.testing.assert_close(routes.shares.T, shares)
+    for expert, count in enumerate(routes.counts):
+        pairs = (chosen.T.flatten() == expert).nonzero()[:, 0]
+        assert routes.members[expert, :count].tolist() == pairs.tolist()
+
+
+@pytest.mark.parametrize("plane", range(4))
+def test_the_ptx_that_widens_fp4_gives_each_codes_value(plane):
+    """The interpreter runs no PTX, so its few instructions are carried out here."""
+    words = torch.randint(-(2**31), 2**31, (512,), generator=torch.Generator().manual_seed(0))
+    values = {"$1": words & 0xFFFFFFFF}
+    *steps, last = re.findall(r"^ *(\w+)\.\S+ (.*);", fp4_widening(plane), re.MULTILINE)
+    methods = {"shl": "lshift", "shr": "rshift", "and": "and", "or": "or", "mov": "or"}
+    for name, operands in steps:
+        target, *sources = operands.split(", ")
+        given = [values[x] if x in values else torch.tensor([int(x, 0)]) for x in sources]
+        values[target] = getattr(given[0], f"__{methods[name]}__")(given[-1]) & 0xFFFFFFFF
+    assert last == ("mul", "$0, size, lift")
+    size, lift = (values[x].int().view(torch.bfloat16).double() for x in ("size", "lift"))
+    codes = (words.int().view(torch.int16) >> 4 * plane & 15).to(torch.uint8)
+    assert torch.equal((size.view(-1, 2) * lift).flatten().float(), NUMBERS["mxfp4"].decode(codes))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

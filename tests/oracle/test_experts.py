@@ -1,23 +1,18 @@
-"""A mixture of experts with the rest of the product: formats, engines, adapters and real sizes."""
-
-import json
+"""Experts, latents, states and borrowed keys with the rest of the product: formats and engines."""
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from safetensors.torch import load_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from stoker import KvCacheConfig, NGramDecodingConfig
+from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError, ModelError
-from stoker.layers.source import CountingSource
-from stoker.models.registry import find_family
+from stoker.worker.startup import load_worker
 from tests.support.commands import BRIEF_CALIBRATION, error, logits_of, stoker
-from tests.support.families import save_calm_model
-from tests.support.folders import edit_json
-from tests.support.oracle import start_llm
-
-
-@pytest.fixture(params=["mixtral", "qwen3-moe"])
-def model(request, byte_llama, tmp_path):
-    return save_calm_model(request.param, tmp_path / "model", tokenizer_from=byte_llama)
+from tests.support.families import CONFIGS, save_calm_model, save_random_model
+from tests.support.folders import edit_json, edit_weights
+from tests.support.oracle import oracle_logits, start_llm, stoker_logits
 
 
 def typical_error(logits, expected):
@@ -25,40 +20,153 @@ def typical_error(logits, expected):
     return ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median()
 
 
-@pytest.mark.parametrize("qformat", ["fp8", "fp8_pc_pt"])
-def test_fp8_at_load_in_a_checkpoint_and_in_an_engine(model, tmp_path, qformat):
-    exact, loaded = logits_of(model), logits_of(model, quantization=qformat)
-    assert 1e-3 < typical_error(loaded, exact) < 0.12
+@pytest.mark.parametrize(
+    ("name", "qformat", "cache", "most"),
+    [
+        ("mixtral", "fp8", "auto", 0.12),
+        ("qwen3-moe", "fp8_pc_pt", "auto", 0.12),
+        ("deepseek-v3", "fp8_block", "fp8", 0.12),
+        ("gpt-oss", "mxfp4", "auto", 0.4),
+        ("llama4", "int4_wo", "auto", 0.3),
+        ("gemma4-shared", "fp8", "int8", 0.2),
+        ("gemma4-moe", "nvfp4", "auto", 0.4),
+        ("qwen3.5-moe", "fp8", "fp8", 0.15),
+    ],
+)
+def test_a_format_at_load_in_a_checkpoint_and_in_an_engine(
+    name, qformat, cache, most, byte_llama, tmp_path
+):
+    model = save_calm_model(name, tmp_path / "model", tokenizer_from=byte_llama)
+    loaded = logits_of(model, quantization=qformat, kv_cache_dtype=cache)
+    assert 1e-3 < typical_error(loaded, exact := logits_of(model)) < most
 
-    places = ("--output_dir", tmp_path / "out", "--device", "cpu")
-    stoker("quantize", "--model_dir", model, *places, "--qformat", qformat, *BRIEF_CALIBRATION)
-    assert 1e-3 < typical_error(logits_of(tmp_path / "out"), exact) < 0.12
+    flags = ("--device", "cpu", "--kv_cache_dtype", cache, "--output_dir")
+    stoker(
+        "quantize",
+        "--model_dir",
+        model,
+        *flags,
+        tmp_path / "out",
+        "--qformat",
+        qformat,
+        *BRIEF_CALIBRATION,
+    )
+    assert 1e-3 < typical_error(logits_of(tmp_path / "out"), exact) < most
 
-    places = ("--output_dir", tmp_path / "engine", "--device", "cpu")
-    stoker("build", "--checkpoint_dir", model, *places, "--quantization", qformat)
+    stoker(
+        "build", "--checkpoint_dir", model, *flags, tmp_path / "engine", "--quantization", qformat
+    )
     assert error(logits_of(tmp_path / "engine"), loaded) == 0
-    assert "experts as one matrix" in stoker("inspect", tmp_path / "engine")
+    assert qformat in stoker("inspect", tmp_path / "engine")
 
 
-def test_what_experts_cannot_do_is_refused(model, tmp_path):
-    with pytest.raises(ConfigError, match="mixture of experts runs only"):
-        start_llm(model, quantization="int4_wo")
-    with pytest.raises(ConfigError, match="mixture of experts runs only"):
+def test_gpt_oss_experts_stay_in_mxfp4_and_equal_transformers_widened_ones(tmp_path):
+    oracle, generator = (
+        save_random_model(CONFIGS["gpt-oss"], tmp_path),
+        torch.Generator().manual_seed(0),
+    )
+
+    def pack(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            count, inputs, outputs = tensors.pop(name).shape
+            shape, options = (
+                (count, outputs, inputs // 32),
+                {"dtype": torch.uint8, "generator": generator},
+            )
+            blocks = tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), **options)
+            scales = tensors[f"{name}_scales"] = torch.randint(121, 126, shape, **options)
+            oracle.get_parameter(name).data = convert_moe_packed_tensors(
+                blocks, scales, dtype=torch.float32
+            )
+
+    edit_weights(tmp_path, pack)
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
+    ids = list(range(30))
+    torch.testing.assert_close(
+        stoker_logits(tmp_path, ids), oracle_logits(oracle, ids), atol=2e-3, rtol=0
+    )
+    for load_format in ("auto", "dummy"):
+        config = EngineConfig(model=tmp_path, device="cpu", load_format=load_format)
+        block = load_worker(config).runner.model.blocks[0]
+        assert [x.packed and x.packed.scheme.name for x in block.linears] == [
+            None,
+            None,
+            "mxfp4",
+            "mxfp4",
+        ]
+
+
+def test_qwens_published_layout_has_all_experts_in_one_tensor(tmp_path):
+    oracle = save_random_model(CONFIGS["qwen3.5-moe"], tmp_path)
+    assert not any(
+        name.endswith("gate_up_proj") for name in load_file(tmp_path / "model.safetensors")
+    )
+
+    def publish(tensors):
+        tensors.clear()
+        tensors |= {
+            k.replace("model.", "model.language_model."): x for k, x in oracle.state_dict().items()
+        }
+        tensors["mtp.fc.weight"] = torch.zeros(2)
+
+    edit_weights(tmp_path, publish)
+    text, ids = CONFIGS["qwen3.5-moe"].to_dict(), list(range(20))
+    edit_json(
+        tmp_path / "config.json",
+        architectures=["Qwen3_5MoeForConditionalGeneration"],
+        text_config=text,
+    )
+    torch.testing.assert_close(
+        stoker_logits(tmp_path, ids), oracle_logits(oracle, ids), atol=1e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("mixtral", {"num_experts_per_tok": 9}, "to 9 of only"),
+        ("deepseek-v3", {"n_group": 3}, "8 experts cannot make 3 groups"),
+        ("deepseek-v3", {"scoring_func": "softmax"}, "sets scoring_func"),
+        ("deepseek-v2", {"topk_method": "noaux_tc"}, "sets topk_method"),
+        ("gpt-oss", {"swiglu_limit": 5.0}, "sets swiglu_limit"),
+        ("gpt-oss", {"num_local_experts": 3}, "but config.json has 3 experts"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "sets use_bidirectional_attention"),
+        ("gemma4", {"per_layer_config": {"1": {"hidden_size": 8}}}, "sets per_layer_config"),
+        ("gemma4", {"num_kv_shared_layers": 1}, "no keys to share"),
+        ("qwen3.5", {"layer_types": ["mamba", "full_attention"]}, "needs linear_attention"),
+    ],
+)
+def test_settings_that_are_not_implemented_are_refused(name, changes, message, tmp_path):
+    save_random_model(CONFIGS[name], tmp_path)
+    edit_json(tmp_path / "config.json", **changes)
+    with pytest.raises(ModelError, match=message):
+        start_llm(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("qwen3.5", {"speculative_config": NGramDecodingConfig()}, "recurrent layers"),
+        ("deepseek-v3", {"kv_cache_config": KvCacheConfig(dtype="nvfp4")}, "cached in NVFP4"),
+        ("deepseek-v3", {"kv_cache_config": KvCacheConfig(max_attention_window=[9])}, "latent"),
+        ("llama4", {"kv_cache_config": KvCacheConfig(max_attention_window=[9])}, "chunks of 12"),
+    ],
+)
+def test_features_that_a_family_lacks_are_refused(name, settings, message, tmp_path):
+    CONFIGS[name].save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match=message):
+        load_worker(EngineConfig(model=tmp_path, device="cpu", load_format="dummy", **settings))
+
+
+def test_experts_cannot_be_smoothed(byte_llama, tmp_path):
+    model = save_calm_model("mixtral", tmp_path / "model", tokenizer_from=byte_llama)
+    with pytest.raises(ConfigError, match="int4_awq rescales layers"):
         stoker(
-            "quantize", "--model_dir", model, "--output_dir", tmp_path / "o", "--qformat", "nvfp4"
+            "quantize",
+            "--model_dir",
+            model,
+            "--output_dir",
+            tmp_path / "o",
+            "--qformat",
+            "int4_awq",
         )
-    edit_json(model / "config.json", num_experts_per_tok=9)
-    with pytest.raises(ModelError, match="to 9 of only"):
-        start_llm(model)
-
-
-@pytest.mark.parametrize("name", ["llama-3.1-8b", "mixtral-8x7b", "qwen3-30b-a3b"])
-def test_real_configs_have_transformers_parameter_counts(name, pytestconfig):
-    folder = pytestconfig.rootpath / "benchmarks/configs" / name
-    family, source = find_family(json.loads((folder / "config.json").read_text())), CountingSource()
-    family.head(source, family.embedding(source)), family.final_norm(source)
-    for index in range(family.num_layers):
-        family.block(source, index)
-    with torch.device("meta"):
-        theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
-    assert source.num_weights == theirs.num_parameters()

@@ -22,6 +22,8 @@ def test_logits_and_tokens_equal_transformers(name, tmp_path):
     with start_llm(tmp_path, page_size=8, max_num_tokens=32) as llm:
         for prompt, output in zip(PROMPTS, generate(llm, PROMPTS, 12), strict=True):
             assert_greedy(oracle, prompt, output)
+        if llm.info.capacity.num_snapshots:  # The first to leave a prefix saves its state there.
+            generate(llm, [PROMPTS[-1][:58]], 1)
         reusing = llm.generate(PROMPTS[-1][:60], SamplingParams(max_tokens=4), use_tqdm=False)
         assert reusing.cached_tokens == 56
         assert_greedy(oracle, PROMPTS[-1][:60], list(reusing.outputs[0].token_ids))

@@ -57,6 +57,34 @@ def qwen3_moe(**changes):
     return kin("qwen3_moe", **sizes | changes)
 
 
+def deepseek(version, **changes):
+    own = {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 48, "v_head_dim": 24}
+    own |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "first_k_dense_replace": 1}
+    own |= {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+    own |= {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
+    return kin(f"deepseek_v{version}", **own | changes)
+
+
+def llama4(**changes):
+    own = {"head_dim": 16, "intermediate_size": 32, "intermediate_size_mlp": 96}
+    own |= {"num_local_experts": 4, "attention_chunk_size": 12, "no_rope_layer_interval": 2}
+    return kin("llama4_text", **own | {"floor_scale": 8, "attn_scale": 0.5} | changes)
+
+
+def gemma4(**changes):
+    own = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 11, "layer_types": MIXED}
+    own |= {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 0}
+    return kin("gemma4_text", **own | changes)
+
+
+def qwen3_5(model_type, **changes):
+    own = {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
+    own |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    return kin(
+        model_type, **own | {"linear_key_head_dim": 16, "linear_value_head_dim": 32} | changes
+    )
+
+
 def falcon(**changes):
     sizes = {key: value for key, value in SHAPE.items() if key != "intermediate_size"}
     return AutoConfig.for_model("falcon", **COMMON | sizes | changes)
@@ -67,6 +95,8 @@ def bloom(**changes):
 
 
 MIXED = ["sliding_attention", "full_attention"]
+DEEPSEEK_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+DEEPSEEK_YARN |= {"mscale": 1.0, "mscale_all_dim": 0.7, "rope_theta": 1000.0}
 CONFIGS = {
     "llama": llama(),
     "llama-grouped-queries": llama(num_key_value_heads=2),
@@ -100,6 +130,49 @@ CONFIGS = {
     "mixtral-window": kin("mixtral", num_local_experts=3, num_experts_per_tok=1, sliding_window=9),
     "qwen3-moe": qwen3_moe(norm_topk_prob=True),
     "qwen3-moe-raw-shares": qwen3_moe(),
+    "deepseek-v2": deepseek(2, topk_method="group_limited_greedy"),
+    "deepseek-v2-lite": deepseek(2, q_lora_rank=None, rope_parameters=DEEPSEEK_YARN),
+    "deepseek-v3": deepseek(3, rope_parameters=DEEPSEEK_YARN),
+    "deepseek-v3-halves": deepseek(3, rope_interleave=False, attention_bias=True, n_group=2),
+    "gpt-oss": kin(
+        "gpt_oss",
+        head_dim=16,
+        sliding_window=11,
+        num_local_experts=4,
+        num_experts_per_tok=2,
+        initializer_range=0.4,  # So that the clamps act.
+        rope_parameters={
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 32,
+        },
+    ),
+    "llama4": llama4(),
+    "llama4-interleaved": llama4(
+        interleave_moe_layer_step=2, use_qk_norm=False, num_experts_per_tok=2
+    ),
+    "gemma4": gemma4(
+        attention_k_eq_v=True, num_global_key_value_heads=1, final_logit_softcapping=3.0
+    ),
+    "gemma4-shared": gemma4(
+        num_hidden_layers=4,
+        layer_types=MIXED * 2,
+        num_kv_shared_layers=2,
+        use_double_wide_mlp=True,
+        hidden_size_per_layer_input=16,
+    ),
+    "gemma4-moe": gemma4(
+        enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=32
+    ),
+    "qwen3.5": qwen3_5("qwen3_5_text"),
+    "qwen3.5-moe": qwen3_5(
+        "qwen3_5_moe_text",
+        num_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=32,
+        shared_expert_intermediate_size=64,
+        layer_types=["full_attention", "linear_attention"],
+    ),
     "qwen2": kin("qwen2", tie_word_embeddings=True),
     "qwen2-window": kin("qwen2", use_sliding_window=True, sliding_window=5, max_window_layers=1),
     "qwen3": kin("qwen3", head_dim=32),
@@ -133,9 +206,16 @@ def save_random_model(config, folder):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-        for weight in model.parameters():
-            if weight.ndim == 1:  # Norms start at one and biases at zero, which would hide faults.
+        for name, weight in model.state_dict().items():
+            # Norms start at one and biases at zero, which would hide faults.
+            if weight.ndim == 1 or name.endswith("_bias"):
                 weight.add_(0.2 * torch.randn_like(weight))
+            if name.endswith("A_log"):  # Or states would forget all within a few tokens.
+                weight.sub_(5)
+            if (
+                config.model_type == "gemma4_text" and "q_norm" in name
+            ):  # Nothing else scales scores.
+                weight.div_(4)
     model.save_pretrained(folder)
     return model
 

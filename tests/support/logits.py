@@ -12,26 +12,32 @@ def _plan(rows, ids, samples, page_size):
     """Row `i` runs in slot `i`. All slots share the pages of one sequence."""
     starts, lengths = np.array(rows, np.int32).T
     pages = range(-(-len(ids) // page_size))
+    updates = np.array([(s, p, p) for s in range(len(rows)) for p in pages], np.int32)
     return Plan(
         slots=np.arange(len(rows), dtype=np.int32),
         starts=starts,
         lengths=lengths,
         samples=np.full(len(rows), samples),
         token_ids=np.array([i for start, n in rows for i in ids[start : start + n]], np.int32),
-        page_updates=np.array([(s, p, p) for s in range(len(rows)) for p in pages], np.int32),
+        page_updates=updates,
+        window_updates=updates,
         admitted=[(slot, Request(slot, list(ids))) for slot in range(len(rows))],
     )
 
 
 def worker_logits(worker, ids, last=None):
-    """Of the `last` positions, or all: the prompt is cached, then each is redone as a decode."""
-    capacity, logits = worker.info.capacity, []
-    for start in range(0, len(ids), capacity.max_num_tokens):
-        chunk = (start, min(capacity.max_num_tokens, len(ids) - start))
+    """Of the `last` positions, or all: the prompt is cached, then each is redone as a decode.
+
+    A state cannot go back, so with one those positions are computed only once, and in turn.
+    """
+    capacity, logits, first = worker.info.capacity, [], len(ids) - (last or len(ids))
+    end, batch = (first, 1) if capacity.num_snapshots else (len(ids), capacity.max_batch_size)
+    for start in range(0, end, capacity.max_num_tokens):
+        chunk = (start, min(capacity.max_num_tokens, end - start))
         worker.launch(_plan([chunk], ids, False, capacity.page_size))
         worker.collect()
-    for start in range(len(ids) - (last or len(ids)), len(ids), capacity.max_batch_size):
-        rows = [(i, 1) for i in range(start, min(start + capacity.max_batch_size, len(ids)))]
+    for start in range(first, len(ids), batch):
+        rows = [(i, 1) for i in range(start, min(start + batch, len(ids)))]
         worker.launch(_plan(rows, ids, True, capacity.page_size))
         worker.collect()
         logits.append(worker.runner.logits[: len(rows)].to("cpu", copy=True))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from stoker.checkpoint.files import read_json
-from stoker.checkpoint.producers import awq_gptq, compressed_tensors, fp8, modelopt
+from stoker.checkpoint.producers import awq_gptq, compressed_tensors, fp8, modelopt, mxfp4
 from stoker.checkpoint.producers.common import (
     Settings,
     StoredQuantization,
@@ -24,6 +24,7 @@ _READERS = {
     "fp8": fp8.read_settings,
     "gptq": awq_gptq.read_gptq_settings,
     "modelopt": modelopt.read_settings,
+    "mxfp4": mxfp4.read_settings,
 }
 # Older releases of each producer wrote their settings only in a file of their own.
 _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}

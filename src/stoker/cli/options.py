@@ -112,6 +112,12 @@ def engine_config(
     ] = KvCacheConfig.free_gpu_memory_fraction,
     kv_cache_max_tokens: Annotated[int | None, _flag("Most tokens in the KV cache.")] = None,
     tokens_per_block: Annotated[int | None, _flag("Tokens in a page of the KV cache.")] = None,
+    max_attention_window_size: Annotated[
+        list[int] | None, _flag("The most tokens that attention sees. Repeat it to vary by layer.")
+    ] = None,
+    sink_token_length: Annotated[
+        int | None, _flag("First tokens that stay in that window.")
+    ] = None,
     scheduler_policy: Annotated[
         str, _flag(f"{' or '.join(CapacitySchedulerPolicy)}.")
     ] = CapacitySchedulerPolicy.MAX_UTILIZATION.value,
@@ -182,6 +188,8 @@ def engine_config(
             max_tokens=kv_cache_max_tokens,
             free_gpu_memory_fraction=free_gpu_memory_fraction,
             tokens_per_block=tokens_per_block,
+            max_attention_window=max_attention_window_size or None,
+            sink_token_length=sink_token_length,
             dtype=kv_cache_dtype,
         ),
         scheduler_config=SchedulerConfig(

@@ -20,6 +20,8 @@ _FLAGS = {
     "kv_cache_config.free_gpu_memory_fraction": "free_gpu_memory_fraction",
     "kv_cache_config.max_tokens": "kv_cache_max_tokens",
     "kv_cache_config.tokens_per_block": "tokens_per_block",
+    "kv_cache_config.max_attention_window": "max_attention_window_size",
+    "kv_cache_config.sink_token_length": "sink_token_length",
     "kv_cache_config.dtype": "kv_cache_dtype",
     "kv_cache_config.enable_block_reuse": "enable_block_reuse",
     "scheduler_config.capacity_scheduler_policy": "scheduler_policy",

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -53,6 +54,9 @@ class KvCacheConfig:
     free_gpu_memory_fraction: float = 0.9
     tokens_per_block: int | None = None  # A power of two up to 128; chosen by device when unset.
     dtype: str = "auto"  # "auto", "fp8", "int8" or "nvfp4"
+    # The most tokens that a layer sees, sinks included. A list repeats over the layers.
+    max_attention_window: Sequence[int] | None = None
+    sink_token_length: int | None = None  # The first tokens, which stay in such a window.
 
     def __post_init__(self) -> None:
         _check.flag("enable_block_reuse", self.enable_block_reuse)
@@ -65,6 +69,20 @@ class KvCacheConfig:
         _store(self, name, _check.number(name, self.free_gpu_memory_fraction, 0, 1))
         if self.free_gpu_memory_fraction == 0:
             raise _check.refuse(name, "above 0", 0)
+        self._check_window()
+
+    def _check_window(self) -> None:
+        _check_limits(self, sink_token_length=0)
+        sizes, sinks = self.max_attention_window, self.sink_token_length or 0
+        if sizes is None:
+            if sinks:
+                raise ConfigError("sink_token_length needs a max_attention_window_size.")
+            return
+        listed = sizes if isinstance(sizes, list | tuple) and sizes else [sizes]
+        sizes = tuple(_check.integer("max_attention_window_size", size, 1) for size in listed)
+        _store(self, "max_attention_window", sizes)
+        if sinks >= min(sizes):
+            raise _check.refuse("sink_token_length", f"below the window of {min(sizes)}", sinks)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -52,6 +52,13 @@ class Plan:
     admitted: list[tuple[int, Request]] = field(default_factory=list)
     # Source and target. All are read before any is written, and before the step runs.
     page_copies: list[tuple[int, int]] = field(default_factory=list)
+    # The same two for the pages of `Capacity.windows`.
+    window_updates: Ints | None = None
+    window_copies: list[tuple[int, int]] = field(default_factory=list)
+    # Snapshots and the slots that they go to, before the step runs.
+    state_copies: list[tuple[int, int]] = field(default_factory=list)
+    # Indexes among the step's tokens, and the snapshots that take the state after them.
+    snapshots: list[tuple[int, int]] = field(default_factory=list)
     adapter_units: dict[int, tuple[int, ...]] = field(default_factory=dict)  # For admitted slots.
     adapter_loads: list[tuple[tuple[int, ...], Any]] = field(
         default_factory=list
@@ -82,6 +89,13 @@ class Plan:
             ancestors.view(np.uint64)[tokens] = seen
             positions[tokens] = [self.starts[row] + bits.bit_count() - 1 for bits in seen]
         return positions, ancestors
+
+    def snapshot_of_each_token(self) -> Ints:
+        """-1 for none."""
+        snapshots = np.full(len(self.token_ids), -1, np.int32)
+        for token, snapshot in self.snapshots:
+            snapshots[token] = snapshot
+        return snapshots
 
     def positions(self) -> Ints:
         """Where in its sequence's pages each of the step's tokens goes."""

@@ -16,6 +16,14 @@ class Drafting(Struct, frozen=True, kw_only=True):
     rows_per_step_time: int  # So many more rows double a step's time.
 
 
+class Windows(Struct, frozen=True, kw_only=True):
+    """A second pool of pages, for layers that see only a window. It is enough for every slot."""
+
+    num_pages: int
+    size: int  # The widest of their windows.
+    num_pinned: int  # A sequence's first tokens, which they never stop seeing.
+
+
 class Capacity(Struct, frozen=True, kw_only=True):
     """The limits that a worker was built for, and that every plan must respect."""
 
@@ -26,6 +34,8 @@ class Capacity(Struct, frozen=True, kw_only=True):
     max_seq_len: int  # Prompt plus output.
     drafting: Drafting | None = None
     num_adapter_units: int = 0
+    windows: Windows | None = None
+    num_snapshots: int = 0  # Of recurrent layers' states. They are numbered after the slots.
 
     @property
     def max_samples(self) -> int:

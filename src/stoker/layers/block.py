@@ -81,6 +81,15 @@ class Block:
         """Of what `attend` leaves for `finish`."""
         return self.attention_out.num_inputs
 
+    @property
+    def step_width(self) -> float:
+        """The activations that one token leaves in this block."""
+        return sum(len(x.weight) * self.share_used(x) for x in self.linears)
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        """All its weights but those of linear layers."""
+        return {k: x for norm in self.norms for k, x in norm.named_tensors().items()} | self.extras
+
     def share_used(self, linear: Linear) -> float:
         """Of a layer's rows, by one token."""
         return self.router.top_k / linear.num_experts if self.router and linear.num_experts else 1

@@ -1,6 +1,7 @@
 """A decoder-only language model, and the interface through which a family describes one."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, cast
 
@@ -13,7 +14,7 @@ from stoker.layers.block import Block
 from stoker.layers.rotary import Rotary
 from stoker.layers.settings import Settings
 from stoker.layers.source import Source
-from stoker.ops.operands import Activations, Attention, Batch, Heads, Linear, Norm, Origin
+from stoker.ops.operands import Activations, Batch, Heads, Linear, Norm, Origin
 from stoker.ops.reference import ReferenceOps
 
 
@@ -67,12 +68,6 @@ class Decoder:
         size_bytes += sum(x.nbytes for block in self.blocks for x in block.extras.values())
         return size_bytes + tokens.nbytes + (0 if positions is None else positions.nbytes)
 
-    @property
-    def paged_layers(self) -> list[Attention]:
-        """Those that keep pages of their own."""
-        layers = (block.attention for block in self.blocks)
-        return [layer for layer in layers if layer.num_parts and layer.donor is None]
-
     def attend(self, batch: Batch) -> tuple[Activations, Tensor]:
         """Everything up to the last attention, which every token of a step needs."""
         ops, last = batch.ops, self.blocks[-1]
@@ -115,6 +110,11 @@ class Family(ABC):
     heads: Heads
     rotary: Rotary | None = None
     num_experts = 0
+    donors: Mapping[int, int] = {}  # For each layer that reads another's cache, that layer.
+    has_states = False  # Some layers are recurrent.
+    has_latents = False  # Attention keeps latents, and not keys and values.
+    carries_across_blocks = False  # Blocks read more of earlier ones than the hidden state.
+    has_plain_blocks = True  # Tools may rescale or divide them as they would Llama's.
     tied: bool
     head_name = "lm_head"
     head_bias = False

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -40,9 +40,10 @@ class RotaryTables:
 
 def read_rotary(config: Settings, head_dim: int, *, theta: float, share: float = 1.0) -> Rotary:
     """`theta` and `share` stand in where the config has no section that gives them."""
-    rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+    rope, kind = _rope_settings(config)
     theta = rope.number("rope_theta", config.section("rope_parameters").number("rope_theta", theta))
-    dim = int(head_dim * rope.number("partial_rotary_factor", share))
+    share = rope.number("partial_rotary_factor", share)
+    dim = head_dim if kind == "proportional" else int(head_dim * share)
     if dim % 2 or not 0 < dim <= head_dim or theta <= 1:
         raise ModelError(f"config.json: RoPE cannot turn {dim} of {head_dim} dims by base {theta}.")
     frequencies = 1.0 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
@@ -51,15 +52,17 @@ def read_rotary(config: Settings, head_dim: int, *, theta: float, share: float =
         "original_max_position_embeddings", rope.count("original_max_position_embeddings", context)
     )
 
-    kind = rope.text("rope_type", rope.text("type", "default"))
     if kind == "default":
         return Rotary(frequencies, 1.0, context)
+    if kind == "proportional":  # It pairs dims as whole RoPE does, and the slow pairs stand still.
+        frequencies[int(share * dim // 2) :] = 0
+        return Rotary(frequencies / (rope.number("factor", 1) or 1), 1.0, context)
     if kind in ("longrope", "su"):
         return _long_rope(rope, frequencies, original, context)
     if kind not in ("linear", "llama3", "yarn"):
         raise ModelError(
             f"config.json: RoPE scaling {kind!r} is not supported. "
-            "Stoker runs linear, llama3, yarn and longrope."
+            "Stoker runs linear, llama3, yarn, longrope and proportional."
         )
     factor = rope.number("factor", context / original if kind == "yarn" else None)
     if factor == 0:
@@ -77,6 +80,22 @@ def read_rotary(config: Settings, head_dim: int, *, theta: float, share: float =
         _yarn_magnitude(rope, factor),
         max(context, int(original * factor)),
     )
+
+
+def yarn_score_gain(config: Settings) -> float:
+    """What DeepSeek multiplies scores by, besides what the table does to the turned dims."""
+    rope, kind = _rope_settings(config)
+    strength = 0 if kind == "default" else rope.number("mscale_all_dim", 0)
+    return _growth(rope.number("factor"), strength) ** 2 if strength else 1.0
+
+
+def _rope_settings(config: Settings) -> tuple[Settings, str]:
+    rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+    return rope, rope.text("rope_type", rope.text("type", "default"))
+
+
+def _growth(factor: float, strength: float) -> float:
+    return 1.0 + 0.1 * strength * math.log(max(factor, 1.0))
 
 
 def _long_rope(rope: Settings, frequencies: Tensor, original: int, context: int) -> Rotary:
@@ -104,9 +123,7 @@ def _yarn_ramp(rope: Settings, dim: int, theta: float, original: int) -> Tensor:
 
 
 def _yarn_magnitude(rope: Settings, factor: float) -> float:
-    def growth(strength: float) -> float:
-        return 1.0 + 0.1 * strength * math.log(max(factor, 1.0))
-
+    growth = partial(_growth, factor)
     above, below = rope.number("mscale", 0), rope.number("mscale_all_dim", 0)
     implied = growth(above) / growth(below) if above and below else growth(1)
     return rope.number("attention_factor", implied)

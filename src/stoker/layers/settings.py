@@ -64,18 +64,27 @@ class Settings:
             raise ModelError(f"config.json: {key} must be {length} positive numbers.")
         return values
 
+    def integers(self, key: str, default: list[int]) -> list[int]:
+        values = self._get(key, default, (list,), "a list")
+        if not all(isinstance(x, int) for x in values):
+            raise ModelError(f"config.json: {key} must be a list of whole numbers.")
+        return values
+
+    def layers_of(self, kind: str, usual: list[bool]) -> list[bool]:
+        """Which layers are of this kind and not full attention, if `layer_types` says."""
+        if "layer_types" not in self:
+            return usual
+        kinds = self._get("layer_types", None, (list,), "a list")
+        if len(kinds) != len(usual) or any(each not in (kind, "full_attention") for each in kinds):
+            raise ModelError(
+                f"config.json: layer_types needs {kind} or full_attention for each layer."
+            )
+        return [each == kind for each in kinds]
+
     def windows(self, slides: list[bool]) -> list[int | None]:
         """Each layer's `sliding_window`. `slides` says which have one, if `layer_types` won't."""
-        if "layer_types" in self:
-            kinds = self._get("layer_types", None, (list,), "a list")
-            known = ("sliding_attention", "full_attention")
-            if len(kinds) != len(slides) or any(kind not in known for kind in kinds):
-                raise ModelError(
-                    f"config.json: layer_types needs {' or '.join(known)} for each layer."
-                )
-            slides = [kind == known[0] for kind in kinds]
         window = self.count("sliding_window") if "sliding_window" in self else None
-        return [window if each else None for each in slides]
+        return [window if each else None for each in self.layers_of("sliding_attention", slides)]
 
     def section(self, key: str) -> "Settings":
         return Settings(self._get(key, {}, (dict,), "an object"))

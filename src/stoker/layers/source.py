@@ -133,7 +133,9 @@ class CountingSource(Source):
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         self.counts[name] = math.prod(shape)
-        return torch.empty(shape[0], 0, dtype=self.dtype)
+        if len(shape) == 2:
+            return torch.empty(shape[0], 0, dtype=self.dtype)
+        return torch.zeros((), dtype=self.dtype).expand(shape)
 
     def gated_linear(
         self, gate: str, up: str, outputs: int, inputs: int, *, bias: bool, activation: Activation

@@ -7,6 +7,7 @@ from stoker.layers import (
     Mlp,
     Norm,
     Settings,
+    SharedExpert,
     Source,
     read_rotary,
     split_heads,
@@ -16,7 +17,7 @@ from stoker.ops.operands import Linear
 
 class Llama(Family):
     base_prefix = "model."
-    mlp_norm_name = "post_attention_layernorm"
+    mlp_name, mlp_norm_name = "mlp", "post_attention_layernorm"
 
     def __init__(self, config: Settings) -> None:
         self.vocab_size = config.count("vocab_size")
@@ -70,9 +71,21 @@ class Llama(Family):
         )
 
     def mlp(self, source: Source, layer: str) -> Mlp:
-        down = {f"{layer}.mlp.down_proj": self.hidden_size}
-        mlp_in = self.mlp_in(source, f"{layer}.mlp")
-        return Mlp(mlp_in, source.linear(down, self.mlp_size, bias=self.mlp_bias))
+        return Mlp(*self.gated_mlp(source, f"{layer}.{self.mlp_name}", self.mlp_size))
+
+    def gated_mlp(self, source: Source, name: str, size: int) -> tuple[Linear, Linear]:
+        mlp_in, down = self.mlp_in(source, name, size), {f"{name}.down_proj": self.hidden_size}
+        return mlp_in, source.linear(down, size, bias=self.mlp_bias)
+
+    def shared_expert(self, source: Source, name: str, size: int) -> SharedExpert:
+        return SharedExpert(*self.gated_mlp(source, name, size))
+
+    def stacked_experts(self, source: Source, name: str, size: int) -> tuple[Linear, Linear]:
+        names = [f"{name}.experts.{index}" for index in range(self.num_experts)]
+        parts = ("gate_proj", "up_proj", "down_proj")
+        return source.experts(
+            names, parts, size, self.hidden_size, self.activation, bias=self.mlp_bias
+        )
 
     def norm(self, source: Source, name: str, width: int) -> Norm:
         return source.norm(name, width, self.eps)
@@ -85,11 +98,11 @@ class Llama(Family):
         outputs = {f"{name}.{x}_proj": n for x, n in zip("qkv", self.heads.widths, strict=True)}
         return source.linear(outputs, inputs, bias=self.qkv_bias)
 
-    def mlp_in(self, source: Source, name: str) -> Linear:
+    def mlp_in(self, source: Source, name: str, size: int) -> Linear:
         return source.gated_linear(
             f"{name}.gate_proj",
             f"{name}.up_proj",
-            self.mlp_size,
+            size,
             self.hidden_size,
             bias=self.mlp_bias,
             activation=self.activation,

@@ -19,8 +19,8 @@ class Nemotron(Llama):
     def norm(self, source: Source, name: str, width: int) -> Norm:
         return source.norm(name, width, self.eps, centered=True, offset=1)
 
-    def mlp_in(self, source: Source, name: str) -> Linear:
-        outputs = {f"{name}.up_proj": self.mlp_size}
+    def mlp_in(self, source: Source, name: str, size: int) -> Linear:
+        outputs = {f"{name}.up_proj": size}
         return source.linear(
             outputs, self.hidden_size, bias=self.mlp_bias, activation=self.activation
         )

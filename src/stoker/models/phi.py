@@ -57,8 +57,8 @@ class Phi3(Llama):
     def qkv(self, source: Source, name: str, inputs: int) -> Linear:
         return source.linear({f"{name}.qkv_proj": sum(self.heads.widths)}, inputs)
 
-    def mlp_in(self, source: Source, name: str) -> Linear:
-        outputs = {f"{name}.gate_up_proj": 2 * self.mlp_size}
+    def mlp_in(self, source: Source, name: str, size: int) -> Linear:
+        outputs = {f"{name}.gate_up_proj": 2 * size}
         merged = source.linear(outputs, self.hidden_size, activation=self.activation)
         merged.gated = True
-        return reorder_outputs(merged, torch.arange(2 * self.mlp_size).view(2, -1).T.flatten())
+        return reorder_outputs(merged, torch.arange(2 * size).view(2, -1).T.flatten())

@@ -47,9 +47,7 @@ class Qwen3Moe(Qwen3):
 
     def mlp(self, source: Source, layer: str) -> Mlp:
         name, hidden = f"{layer}.mlp", self.hidden_size
-        experts = [f"{name}.experts.{index}" for index in range(self.num_experts)]
-        parts = ("gate_proj", "up_proj", "down_proj")
         return Mlp(
-            *source.experts(experts, parts, self.mlp_size, hidden, self.activation),
+            *self.stacked_experts(source, name, self.mlp_size),
             source.router(f"{name}.gate", self.num_experts, hidden, self.top_k, self.normalizes),
         )

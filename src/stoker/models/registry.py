@@ -6,32 +6,48 @@ from typing import Any
 from stoker.core.checks import quoted
 from stoker.core.errors import ConfigError, ModelError
 from stoker.layers import Family
+from stoker.models.deepseek import DeepseekV2, DeepseekV3
 from stoker.models.falcon import Bloom, Falcon
 from stoker.models.gemma import Gemma, Gemma2, Gemma3, Gemma3WithVision
+from stoker.models.gemma4 import Gemma4, Gemma4WithVision
 from stoker.models.gpt2 import Gpt2
 from stoker.models.gpt_neox import GptNeox
+from stoker.models.gpt_oss import GptOss
 from stoker.models.gptj import GptJ
 from stoker.models.llama import Llama
+from stoker.models.llama4 import Llama4, Llama4WithVision
 from stoker.models.mistral import Mistral
 from stoker.models.mixtral import Mixtral
 from stoker.models.nemotron import Nemotron
 from stoker.models.phi import Phi, Phi3
 from stoker.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from stoker.models.qwen3_5 import Qwen3_5, Qwen3_5Moe, Qwen3_5MoeWithVision, Qwen3_5WithVision
 
 ENTRY_POINT_GROUP = "stoker.models"
 
 # By `model_type`: the family, and the names that `architectures` may give it.
 _BUILT_IN: dict[str, tuple[type[Family], list[str]]] = {
     "llama": (Llama, ["LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel"]),
+    "llama4_text": (Llama4, ["Llama4ForCausalLM"]),
+    "llama4": (Llama4WithVision, ["Llama4ForConditionalGeneration"]),
     "mistral": (Mistral, ["MistralForCausalLM", "MistralModel"]),
     "mixtral": (Mixtral, ["MixtralForCausalLM"]),
     "qwen2": (Qwen2, ["Qwen2ForCausalLM", "Qwen2Model"]),
     "qwen3": (Qwen3, ["Qwen3ForCausalLM", "Qwen3Model"]),
     "qwen3_moe": (Qwen3Moe, ["Qwen3MoeForCausalLM"]),
+    "qwen3_5_text": (Qwen3_5, ["Qwen3_5ForCausalLM"]),
+    "qwen3_5": (Qwen3_5WithVision, ["Qwen3_5ForConditionalGeneration"]),
+    "qwen3_5_moe_text": (Qwen3_5Moe, ["Qwen3_5MoeForCausalLM"]),
+    "qwen3_5_moe": (Qwen3_5MoeWithVision, ["Qwen3_5MoeForConditionalGeneration"]),
+    "deepseek_v2": (DeepseekV2, ["DeepseekV2ForCausalLM"]),
+    "deepseek_v3": (DeepseekV3, ["DeepseekV3ForCausalLM"]),
+    "gpt_oss": (GptOss, ["GptOssForCausalLM"]),
     "gemma": (Gemma, ["GemmaForCausalLM"]),
     "gemma2": (Gemma2, ["Gemma2ForCausalLM"]),
     "gemma3_text": (Gemma3, ["Gemma3ForCausalLM"]),
     "gemma3": (Gemma3WithVision, ["Gemma3ForConditionalGeneration"]),
+    "gemma4_text": (Gemma4, ["Gemma4ForCausalLM"]),
+    "gemma4": (Gemma4WithVision, ["Gemma4ForConditionalGeneration"]),
     "phi": (Phi, ["PhiForCausalLM"]),
     "phi3": (Phi3, ["Phi3ForCausalLM"]),
     "nemotron": (Nemotron, ["NemotronForCausalLM"]),

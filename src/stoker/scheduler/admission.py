@@ -126,7 +126,7 @@ class Admission:
 
     def _match(self, sequence: Sequence) -> list[int]:
         sequence.load_tokens()
-        return self._table.index.match(sequence)
+        return self._table.match(sequence)
 
     def _next_key(self, running: Sequence) -> bytes | None:
         table = self._table
@@ -164,7 +164,7 @@ class Admission:
         if not elders.size:
             return False
         forecast = self._look_ahead(elders, budget, min_used=0)
-        num_borrowed = self._count_borrowed(table.index.match(head))
+        num_borrowed = self._count_borrowed(table.match(head))
         return not (
             self._is_safe_with(head, elders) and self._add_to(forecast, head, 0, num_borrowed)
         )

@@ -8,11 +8,12 @@ and, within a sequence, deepest first.
 from collections import OrderedDict
 
 from stoker.scheduler.prefix import PrefixIndex
+from stoker.scheduler.twins import Twins
 
 
 class PagePool:
-    def __init__(self, num_pages: int, index: PrefixIndex) -> None:
-        self._index = index
+    def __init__(self, num_pages: int, index: PrefixIndex, twins: Twins | None = None) -> None:
+        self._index, self._twins = index, twins
         self._num_holders = [0] * num_pages
         self._blank = list(reversed(range(num_pages)))
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -37,6 +38,8 @@ class PagePool:
         else:
             page, _ = self._idle.popitem(last=False)
             self._index.remove(page)
+            if self._twins:
+                self._twins.drop(page)
         self._num_holders[page] = 1
         return page
 
@@ -51,7 +54,7 @@ class PagePool:
         self._index.remove(page)
         if page in self._idle:
             del self._idle[page]
-            self._blank.append(page)
+            self._erase(page)
 
     def release(self, pages: list[int]) -> None:
         for page in reversed(pages):
@@ -60,4 +63,9 @@ class PagePool:
                 if page in self._index:
                     self._idle[page] = None
                 else:
-                    self._blank.append(page)
+                    self._erase(page)
+
+    def _erase(self, page: int) -> None:
+        self._blank.append(page)
+        if self._twins:
+            self._twins.drop(page)

@@ -8,6 +8,7 @@ A fork shares its parent's full pages in the same way, even with reuse off, and 
 page, which is keyed by the parent's id. Whatever has been evicted by then is computed again.
 """
 
+from collections.abc import Container
 from hashlib import sha256
 
 from stoker.scheduler.sequence import Sequence
@@ -18,7 +19,8 @@ def _last_page_key(request_id: int | None) -> bytes:
 
 
 class PrefixIndex:
-    def __init__(self, page_size: int, enabled: bool) -> None:
+    def __init__(self, page_size: int, enabled: bool, twins: Container[int] | None = None) -> None:
+        self._twins = twins
         self._page_size = page_size
         self._enabled = enabled
         self._pages: dict[bytes, int] = {}
@@ -44,11 +46,11 @@ class PrefixIndex:
     def promised_key(self, sequence: Sequence, index: int) -> bytes | None:
         """The key under which one of its pages will enter, if its known tokens fill that page."""
         is_full = (index + 1) * self._page_size <= sequence.length
-        return self._key(sequence, index) if is_full and self._is_indexed(sequence) else None
+        return self._key(sequence, index) if is_full and self.is_indexed(sequence) else None
 
     def add(self, sequence: Sequence, pages: list[int], start: int, end: int) -> None:
         """Index the pages that its positions from `start` to `end` complete."""
-        if self._is_indexed(sequence):
+        if self.is_indexed(sequence):
             for index in range(start // self._page_size, end // self._page_size):
                 self._enter(self._key(sequence, index), pages[index])
 
@@ -59,20 +61,23 @@ class PrefixIndex:
         return self._pages.get(_last_page_key(request_id))
 
     def remove(self, page: int) -> None:
-        del self._pages[self._keys.pop(page)]
+        if page in self._keys:
+            del self._pages[self._keys.pop(page)]
 
-    def _is_indexed(self, sequence: Sequence) -> bool:
+    def is_indexed(self, sequence: Sequence) -> bool:
         return self._enabled or sequence.request.fork is not None
 
     def _count_reusable(self, sequence: Sequence) -> int:
         is_scoring = sequence.request.prompt_detail is not None and not sequence.output_length
-        may_reuse = self._is_indexed(sequence) and not is_scoring
+        may_reuse = self.is_indexed(sequence) and not is_scoring
         return (sequence.length - 1) // self._page_size if may_reuse else 0
 
     def _enter(self, key: bytes, page: int) -> None:
-        if key not in self._pages:
-            self._pages[key] = page
-            self._keys[page] = key
+        if (old := self._pages.get(key)) is not None:
+            if self._twins is None or old in self._twins:
+                return
+            del self._keys[old]  # It has lost its twin, and the new page will have one.
+        self._pages[key], self._keys[page] = page, key
 
     def _key(self, sequence: Sequence, index: int) -> bytes:
         keys = sequence.page_keys

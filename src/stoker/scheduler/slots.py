@@ -18,6 +18,7 @@ from stoker.scheduler.adapters import AdapterUnits
 from stoker.scheduler.pages import PagePool
 from stoker.scheduler.prefix import PrefixIndex
 from stoker.scheduler.sequence import Sequence
+from stoker.scheduler.twins import twins_for
 
 Indexes = NDArray[np.intp]
 
@@ -27,8 +28,9 @@ class SlotTable:
         self.adapters = adapters
         num_slots = capacity.max_batch_size
         self.page_size = capacity.page_size
-        self.index = PrefixIndex(capacity.page_size, reuse_pages)
-        self.pool = PagePool(capacity.num_pages, self.index)
+        self._twins = twins_for(capacity)
+        self.index = PrefixIndex(capacity.page_size, reuse_pages, self._twins)
+        self.pool = PagePool(capacity.num_pages, self.index, self._twins)
         self.free_slots = list(range(num_slots))  # A heap.
         self.sequences: dict[int, Sequence] = {}
         self.pages: list[list[int]] = [[] for _ in range(num_slots)]
@@ -62,6 +64,14 @@ class SlotTable:
         """Its known tokens that no step has been planned for."""
         return int(self.length[slot] - self.num_computed[slot])
 
+    def match(self, sequence: Sequence) -> list[int]:
+        """The full pages that it can begin from."""
+        pages = self.index.match(sequence)
+        if self._twins and self._page_to_copy(sequence, pages) is None:
+            while pages and not self._twins.can_resume(pages, len(pages) * self.page_size):
+                pages.pop()
+        return pages
+
     def count_cached(self, sequence: Sequence, cached: list[int]) -> int:
         """How many of its tokens need no computing, given the full pages that it matched."""
         can_copy = self._page_to_copy(sequence, cached) is not None
@@ -73,11 +83,17 @@ class SlotTable:
         num_cached = self.count_cached(sequence, cached)
         slot = sequence.slot = heapq.heappop(self.free_slots)
         self.pool.share(cached)
+        if self._twins:
+            num_shared = len(self.index.match(sequence)) * self.page_size
+            branch = num_shared if self.index.is_indexed(sequence) else -1
+            original = None if source is None else self._twins.twin_of(source)
         num_pages = self.pages_for(sequence.length)
         pages = cached + [self.pool.allocate() for _ in range(num_pages - len(cached))]
         for index, page in enumerate(pages):
             self._page_updates += (slot, index, page)
         self._admitted.append((slot, sequence.resumed_request()))
+        if self._twins:
+            self._twins.seat(sequence, pages, num_cached, original, branch)
         if source is not None:
             self._page_copies.append((source, pages[-1]))
         if (adapter := sequence.request.adapter) is not None:
@@ -141,6 +157,8 @@ class SlotTable:
         self.total_max_pages -= self.max_pages_of(sequence)
 
     def release(self, slot: int) -> None:
+        if self._twins:
+            self._twins.release(slot)
         self.pool.release(self.pages[slot])
         self.pages[slot] = []
         if adapter := self._held_adapters.pop(slot, None):
@@ -153,9 +171,14 @@ class SlotTable:
         plan.admitted, plan.page_copies = self._admitted, self._page_copies
         plan.adapter_units, plan.adapter_loads = self._adapter_units, self.adapters.take_loads()
         self._page_updates, self._admitted, self._page_copies, self._adapter_units = [], [], [], {}
+        if self._twins:
+            self._twins.extend(plan)
 
     def _page_to_copy(self, sequence: Sequence, cached: list[int]) -> int | None:
         fork = sequence.request.fork
         if fork is None or len(cached) < (sequence.length - 1) // self.page_size:
             return None
-        return self.index.last_page(fork.parent_id)
+        page = self.index.last_page(fork.parent_id)
+        if page is None or not self._twins:
+            return page
+        return page if self._twins.can_resume([*cached, page], sequence.length - 1) else None

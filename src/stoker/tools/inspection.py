@@ -15,8 +15,8 @@ from stoker.core.errors import ConfigError
 from stoker.layers.block import Block
 from stoker.layers.formats import matrix_of
 from stoker.ops.cpu.matmul import choose_matmul
-from stoker.ops.kv_cache import CACHE_DTYPES, format_name, stored_width
-from stoker.ops.operands import Attention, Linear
+from stoker.ops.kv_cache import CACHE_DTYPES, cache_shape, format_name, token_bytes
+from stoker.ops.operands import Attention, DeltaRule, LatentAttention, Linear
 from stoker.ops.reference import ReferenceOps
 from stoker.worker import device as devices
 from stoker.worker.blueprint import Blueprint, read_blueprint
@@ -26,7 +26,7 @@ from stoker.worker.memory import describe_bytes
 from stoker.worker.startup import DEFAULT_LIMITS
 
 _ROWS = (1, 16, 128, 2048)
-_ROLES = ("qkv", "attention_out", "mlp_in", "mlp_out", "router")
+_ROLES = ("qkv", "attention_out", "mlp_in", "mlp_out")
 _check = Checks(lambda message, _name: ConfigError(message))
 
 
@@ -41,7 +41,9 @@ def describe_model(config: EngineConfig, card: str | None = None) -> str:
 
     source = blueprint.open_source(device, dtype)
     embedding, examples, counts = family.embedding(source), dict[Hashable, Block](), Counter[Any]()
+    cache_dtype, kv_bytes = CACHE_DTYPES.get(blueprint.kv_cache_dtype, dtype), 0
     for block in load_blocks(blueprint, source, embedding, multiplies_fp4=ops.multiplies_fp4):
+        kv_bytes += token_bytes(block.attention, cache_dtype)
         examples.setdefault(block.kind, block)
         counts[block.kind] += 1
     head, first = family.head(source, embedding), next(iter(examples.values()))
@@ -49,14 +51,12 @@ def describe_model(config: EngineConfig, card: str | None = None) -> str:
     layers = [
         (role, linear, counts[kind])
         for kind, block in examples.items()
-        for role, linear in zip(_ROLES, block.linears + block.gates, strict=False)
+        for role, linear in _with_roles(block)
     ] + [("head", head, 1)]
 
-    heads, cache_dtype = family.heads, CACHE_DTYPES.get(blueprint.kv_cache_dtype, dtype)
     page_size = config.kv_cache_config.tokens_per_block or DEFAULT_LIMITS[runs_on.type][2]
-    shape = (2, 1, heads.num_kv, page_size, stored_width(heads.dim, cache_dtype))
+    shape = cache_shape(first.attention, 1, page_size, cache_dtype)
     first.attention.cache = torch.empty(shape, dtype=cache_dtype, device="meta")
-    kv_bytes = first.attention.cache.nbytes // page_size * family.num_layers
     tables = embedding.named_tensors().values()
     counted = layers[:-1] if is_tied else layers
     num_weights = sum(len(x.weight) * x.num_inputs * n for _, x, n in counted)
@@ -92,6 +92,15 @@ def describe_model(config: EngineConfig, card: str | None = None) -> str:
         ),
     ]
     return "\n\n".join(sections)
+
+
+def _with_roles(block: Block) -> Iterator[tuple[str, Linear]]:
+    """A layer that few families have goes by the end of its stored name."""
+    roles = dict(zip(block.linears, _ROLES, strict=False))
+    roles |= {block.router.gate: "router"} if block.router else {}
+    for linear in block.linears + block.gates:
+        stored = next(iter(linear.origin.widths)) if linear.origin else ""
+        yield roles.get(linear) or ".".join(stored.split(".")[-2:]), linear
 
 
 def _absent_card(name: str, dtype: torch.dtype) -> ReferenceOps:
@@ -183,6 +192,10 @@ def _linear_kernels(role: str, linear: Linear, ops: ReferenceOps) -> Iterator[tu
 
 
 def _attention(attention: Attention, ops: ReferenceOps) -> Iterator[tuple[str, str, str]]:
+    if isinstance(attention, DeltaRule | LatentAttention):
+        kind = "the gated delta rule" if isinstance(attention, DeltaRule) else "latent attention"
+        yield "attention", "any", f"{'Triton' if ops.is_capturable else 'PyTorch'}, for {kind}"
+        return
     if not ops.is_capturable:
         in_place = ops.dtype == torch.float32 and not attention.has_narrow_cache
         yield (

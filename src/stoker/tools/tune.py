@@ -20,7 +20,7 @@ from stoker.ops.cuda import attention as attention_op
 from stoker.ops.cuda.backend import CudaOps, linear_op_for
 from stoker.ops.cuda.tactics import Sites, Tactic
 from stoker.ops.cuda.trials import AttentionTrial, fill_cache, linear_input, relative_error
-from stoker.ops.operands import Activations, Linear
+from stoker.ops.operands import Activations, Attention, Linear
 from stoker.ops.reference import ReferenceOps, StepSize
 from stoker.parallel.share import lone_share
 from stoker.worker.graphs import Graphs
@@ -65,6 +65,10 @@ class Tuner:
     def __init__(self, runner: Runner, ops: CudaOps) -> None:
         self._runner, self.ops, self._capacity = runner, ops, runner.capacity
         self._model = replace(runner.model, blocks=runner.model.blocks[:_NUM_BLOCKS])
+        # Those with the attention kernels that have tactics to choose from, and the most pages.
+        layers = [b.attention for b in self._model.blocks if type(b.attention) is Attention]
+        largest = max((layer.cache.shape for layer in layers), default=None)
+        self._layers = [layer for layer in layers if layer.cache.shape == largest]
         self._graphs = Graphs()
         self._winners: dict[str, dict[int, Tactic]] = {}
 
@@ -166,7 +170,9 @@ class Tuner:
         return Contest(site, rows, tactics, runs[0], prepare_check, tolerance, [workload])
 
     def _attention_contests(self) -> Iterator[Contest]:
-        ops, capacity, layer = self.ops, self._capacity, self._model.blocks[0].attention
+        if not self._layers:
+            return
+        ops, capacity, layer = self.ops, self._capacity, self._layers[0]
         longest = min(capacity.max_seq_len, _LONG_CONTEXT) - 1
         rows = [(min(start, longest), 1) for start in (0, 63, 64, 700)]
         rows += [(0, min(150, longest)), (longest // 100, min(40, longest // 2))]
@@ -197,7 +203,8 @@ class Tuner:
     def _contexts(self, count: int, mean: int) -> list[int]:
         """Lengths spread around `mean`, or around less when the cache cannot hold that much."""
         capacity = self._capacity
-        room = (capacity.num_pages // count - 1) * capacity.page_size
+        num_pages = self._layers[0].cache.shape[1] if self._layers else capacity.num_pages
+        room = (num_pages // count - 1) * capacity.page_size
         mean = min(mean, room, capacity.max_seq_len * 3 // 4 - 1)
         return [int(mean * (1 + (2 * i + 1 - count) / count / 3)) for i in range(count)]
 
@@ -206,7 +213,7 @@ class Tuner:
 
     def _attend(self, rows: list[tuple[int, int]], has_prompts: bool) -> Work:
         size = StepSize(sum(length for _, length in rows), len(rows), has_prompts)
-        layers = [block.attention for block in self._model.blocks[:3]]
+        layers = self._layers[:3]
         trial = AttentionTrial(self.ops, layers[0], rows, size)
         batch = trial.batch()
         return _all_of([partial(self.ops.attention, trial.qkv, layer, batch) for layer in layers])

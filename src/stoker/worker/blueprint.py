@@ -21,8 +21,6 @@ from stoker.models.registry import find_family
 
 log = logging.getLogger(__name__)
 
-EXPERT_FORMATS = "A mixture of experts runs only in 16 or 32 bits, or as fp8 or fp8_pc_pt."
-
 
 @dataclass(frozen=True)
 class Blueprint:
@@ -45,6 +43,10 @@ class Blueprint:
         return min(sizes, default=0)
 
     @property
+    def quantizes_only_experts(self) -> bool:
+        return bool(self.stored.quantization and self.stored.quantization.only_experts)
+
+    @property
     def needs_fp8_arithmetic(self) -> bool:
         return self.kv_cache_dtype == "fp8" or any(
             scheme.inputs == "fp8" for scheme in self.schemes
@@ -61,7 +63,9 @@ class Blueprint:
 
         def open_folder(index: int) -> SlicingSource:
             weights = open_rank(stored.engine, index) if stored.engine else stored.open_weights()
-            return SlicingSource(weights, self.family.base_prefix, device, dtype, read)
+            return SlicingSource(
+                self.family.rearrange(weights), self.family.base_prefix, device, dtype, read
+            )
 
         count = stored.engine.manifest.layout.world_size if stored.engine else 1
         return open_folder(0) if count == 1 else PiecesSource(open_folder, count, rank)
@@ -91,7 +95,7 @@ def read_blueprint(config: EngineConfig, config_path: Path | None = None) -> Blu
     wanted_cache = config.kv_cache_config.dtype
     kv_cache_dtype = declared.kv_cache_dtype if wanted_cache == "auto" else wanted_cache
     check_cache_fits(kv_cache_dtype, family)
-    check_schemes_fit(schemes, family)
+    _check_features_fit(config, family)
     return Blueprint(
         config,
         stored,
@@ -103,12 +107,24 @@ def read_blueprint(config: EngineConfig, config_path: Path | None = None) -> Blu
     )
 
 
-def check_schemes_fit(schemes: tuple[Scheme, ...], family: Family) -> None:
-    if family.num_experts and not all(scheme.is_plain_fp8 for scheme in schemes):
-        raise ConfigError(EXPERT_FORMATS)
+def _check_features_fit(config: EngineConfig, family: Family) -> None:
+    if family.has_states and config.speculative_config:
+        raise ConfigError(
+            "Speculative decoding does not work with this model, whose recurrent layers cannot "
+            "take back a wrong draft."
+        )
+    layout = config.layout()
+    if layout.tp_size > 1 and not family.has_plain_blocks:
+        raise ConfigError("Stoker cannot divide this model's layers. Use --pp_size, not --tp_size.")
+    if layout.pp_size > 1 and (family.carries_across_blocks or family.has_states):
+        raise ConfigError("Stoker cannot divide this model into stages. Leave --pp_size unset.")
+    if family.has_latents and config.kv_cache_config.max_attention_window:
+        raise ConfigError("max_attention_window_size does not work with latent attention.")
 
 
 def check_cache_fits(kv_cache_dtype: str, family: Family) -> None:
+    if kv_cache_dtype == "nvfp4" and family.has_latents:
+        raise ConfigError("Latents cannot be cached in NVFP4. Use --kv_cache_dtype fp8 or int8.")
     if kv_cache_dtype == "nvfp4" and family.heads.dim % 16:
         raise ConfigError(
             f"An NVFP4 KV cache needs heads of a multiple of 16 dims, and this model's have "

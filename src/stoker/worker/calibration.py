@@ -13,8 +13,8 @@ from stoker.core.schemes import KV_CACHE_RANGES
 from stoker.layers.block import Block
 from stoker.layers.decoder import Embedding, Family
 from stoker.ops.fp8 import MIN_AMAX, real_values
-from stoker.ops.kv_cache import CACHE_DTYPES, stored_width
-from stoker.ops.operands import Activations, Batch, Heads, Linear, SlotTables
+from stoker.ops.kv_cache import CACHE_DTYPES, cache_shape
+from stoker.ops.operands import Activations, Attention, Batch, Linear, SlotTables
 from stoker.ops.reference import ReferenceOps
 
 log = logging.getLogger(__name__)
@@ -73,15 +73,15 @@ def text_batch(ops: ReferenceOps, rows: list[list[int]]) -> Batch:
     )
 
 
-def cache_for(batch: Batch, heads: Heads, dtype: torch.dtype = torch.float32) -> Tensor:
+def cache_for(batch: Batch, attention: Attention, dtype: torch.dtype = torch.float32) -> Tensor:
     lengths = [length for _, _, length in batch.attention_work]
-    shape = (2, len(lengths), heads.num_kv, max(lengths), stored_width(heads.dim, dtype))
+    shape = cache_shape(attention, len(lengths), max(lengths), dtype)
     return torch.zeros(shape, dtype=dtype, device=batch.ops.device)
 
 
 def kv_scales_for(amax: Tensor, kv_cache_dtype: str) -> tuple[float, float]:
-    """From the largest key and the largest value."""
-    roomy = (amax.float() * HEADROOM[kv_cache_dtype]).clamp_min(MIN_AMAX)
+    """From the largest key and the largest value, which for a latent are one."""
+    roomy = (amax.float().expand(2) * HEADROOM[kv_cache_dtype]).clamp_min(MIN_AMAX)
     key, value = (roomy / KV_CACHE_RANGES[kv_cache_dtype]).tolist()
     return key, value
 
@@ -90,7 +90,7 @@ def cache_error(block: Block, state: State, batch: Batch, kv_cache_dtype: str) -
     """How much a narrow cache changes the result of the block's attention."""
     results = []
     for dtype in (torch.float32, CACHE_DTYPES[kv_cache_dtype]):
-        block.attention.cache = cache_for(batch, block.attention.heads, dtype)
+        block.attention.cache = cache_for(batch, block.attention, dtype)
         results.append(real_values(block.attend(*state, batch)[0]))
     block.attention.cache = torch.empty(0)
     exact, rounded = results
@@ -125,10 +125,10 @@ class Calibration:
     def observe(self, block: Block) -> dict[Linear, Tensor]:
         """The largest input of each linear layer. Also fills in missing KV scales."""
         attention, dtype = block.attention, self._kv_cache_dtype
-        attention.cache = cache_for(self._batch, attention.heads)
+        attention.cache = cache_for(self._batch, attention)
         self._ops.input_amax = {}
         mixed, residual = block.attend(*self._state, self._batch)
-        if dtype != "auto":
+        if dtype != "auto" and attention.num_parts:
             if attention.kv_scales is None:
                 attention.kv_scales = kv_scales_for(attention.cache.flatten(1).abs().amax(1), dtype)
             error = cache_error(block, self._state, self._batch, dtype)

@@ -11,14 +11,16 @@ from stoker.checkpoint.quantization import StoredQuantization
 from stoker.core.errors import ModelError
 from stoker.core.schemes import KV_CACHE_RANGES, Scheme
 from stoker.layers.block import Block
+from stoker.layers.census import Census
 from stoker.layers.decoder import Decoder, Embedding, Family
 from stoker.layers.formats import needs_input_range, quantize_linear, without_fp4_inputs
 from stoker.layers.rotary import RotaryTables
-from stoker.layers.source import CountingSource, Source
+from stoker.layers.source import Source
 from stoker.ops.cpu.matmul import has_half_weight_gemm
 from stoker.ops.operands import Attention, Linear
 from stoker.ops.reference import ReferenceOps
-from stoker.worker.blueprint import EXPERT_FORMATS, Blueprint
+from stoker.worker.blueprint import Blueprint
+from stoker.worker.caches import narrow_window
 from stoker.worker.calibration import (
     HEADROOM,
     ROW_LENGTH,
@@ -42,15 +44,18 @@ def estimate_weight_bytes(
 
     `narrows` says that the weights fit 16 bits, in which a CPU then keeps its matrices.
     """
-    embedding, block = CountingSource(), CountingSource()
-    family.embedding(embedding)
-    family.block(block, 0)
+    census = Census(family)
     is_packed = narrows and device.type == "cpu" and has_half_weight_gemm()
     itemsize = 2 if is_packed else dtype.itemsize
     # Packing makes a copy, even of a tied head.
     head = 0 if family.tied and not is_packed else family.vocab_size * family.hidden_size
-    layers = int(family.num_layers * block.num_weights * (quantized_bytes or itemsize))
-    return embedding.num_weights * dtype.itemsize + layers + head * itemsize
+    in_formats = sum(census.in_matrix(x) for block in census.blocks for x in block.linears)
+    wide = (census.in_blocks - in_formats + head) * itemsize
+    return (
+        census.in_embedding * dtype.itemsize
+        + int(in_formats * (quantized_bytes or itemsize))
+        + wide
+    )
 
 
 def load_blocks(
@@ -60,6 +65,7 @@ def load_blocks(
     *,
     multiplies_fp4: bool,
     blocks: Iterator[Block] | None = None,
+    first_index: int = 0,
 ) -> Iterator[Block]:
     """Each in its final formats, with its fusions chosen. `blocks` replaces all of the family's."""
     family, kv_cache_dtype = blueprint.family, blueprint.kv_cache_dtype
@@ -68,24 +74,32 @@ def load_blocks(
     scheme = blueprint.scheme_to_apply
     if scheme and not multiplies_fp4:
         scheme = without_fp4_inputs(scheme)
-    calibration = None
+    calibration, layers = None, list[Attention]()
     blocks = blocks or (family.block(source, index) for index in range(family.num_layers))
     for index, block in enumerate(blocks):
-        block.attention.rotary = tables.of(block.rotary or family.rotary)
-        _convert_kv_scales(block.attention, blueprint)
-        lacks_kv_scales = kv_cache_dtype != "auto" and block.attention.kv_scales is None
+        attention = block.attention
+        attention.rotary = tables.of(block.rotary or family.rotary)
+        _convert_kv_scales(attention, blueprint)
+        if index in family.donors:
+            attention.donor = layers[family.donors[index]]
+            attention.kv_scales = attention.donor.kv_scales
+        narrow_window(attention, blueprint.config.kv_cache_config, first_index + index, context)
+        layers.append(attention)
+        lacks_kv_scales = kv_cache_dtype != "auto" and attention.kv_scales is None
         if index == 0 and (lacks_kv_scales or (scheme and needs_input_range(scheme))):
             ids = calibration_ids(blueprint.stored.folder, family.vocab_size)
             calibration = Calibration(ids, family, embedding, kv_cache_dtype)
-        if not multiplies_fp4:
-            for linear in block.linears:
+        for linear in block.linears:
+            if linear.num_experts or not multiplies_fp4:
                 keep_inputs_wide(linear)
         input_amax = calibration.observe(block) if calibration else {}
         for linear in block.linears:
-            if scheme and not linear.is_quantized:
-                _quantize(linear, scheme, input_amax.get(linear), warn=index == 0)
-        if block.router and (block.mlp_in.packed or block.mlp_out.packed):
-            raise ModelError(EXPERT_FORMATS)
+            is_spared = blueprint.quantizes_only_experts and not linear.num_experts
+            if scheme and not linear.is_quantized and not is_spared:
+                own = without_fp4_inputs(scheme) if linear.num_experts else scheme
+                _quantize(linear, own, input_amax.get(linear), warn=index == 0)
+            if linear.num_experts and linear.packed and linear.packed.gain_of_row is not None:
+                raise ModelError("Experts whose inputs were each scaled apart are not supported.")
         block.fuse()
         yield block
     if calibration:
@@ -112,6 +126,7 @@ def load_decoder(blueprint: Blueprint, source: Source, ops: ReferenceOps) -> Dec
         if not blocks and all(linear.weight.dtype == torch.float32 for linear in block.linears):
             needed = estimate_weight_bytes(family, source.device, source.dtype, 0, False)
             loaded = embedding.tokens.nbytes + sum(x.weight.nbytes for x in block.linears)
+            loaded += sum(x.nbytes for x in block.extras.values())
             check_weights_fit(needed, source.device, False, loaded)
         blocks.append(block)
     head = family.head(source, embedding)

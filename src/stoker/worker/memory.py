@@ -80,11 +80,11 @@ def workspace_bytes(model: Decoder, max_num_tokens: int, max_batch_size: int) ->
     """An upper estimate of the largest step's activations and logits."""
     tokens = model.embedding.tokens
     vocab_size, hidden_size = tokens.shape
-    block = model.blocks[0]
-    width = int(1.5 * sum(len(x.weight) * block.share_used(x) for x in block.linears)) + hidden_size
+    width = int(1.5 * max(block.step_width for block in model.blocks)) + hidden_size
     activations = max_num_tokens * width * (tokens.itemsize if tokens.is_cuda else 4)
     # For many rows, a GPU may widen one packed layer at a time.
-    widened = (len(x.weight) * x.num_inputs for x in block.linears if x.packed)
+    linears = [x for block in model.blocks for x in block.linears if not x.num_experts]
+    widened = (len(x.weight) * x.num_inputs for x in linears if x.packed)
     reserve = (
         _GPU_RESERVE_BYTES + max(widened, default=0) * tokens.itemsize if tokens.is_cuda else 0
     )
@@ -101,28 +101,24 @@ def room_in_budget(budget: int, weights: int, workspace: int) -> int:
     return budget - weights - workspace
 
 
-def count_pages(
+def cache_budget(
     config: KvCacheConfig,
     device: torch.device,
     *,
-    page_size: int,
     page_bytes: int,
     workspace: int,
-    max_useful_pages: int,
     step_flags: str,
     num_sharers: int = 1,
 ) -> int:
+    """In bytes, and enough for a page."""
     free = free_bytes(device) // num_sharers
     budget = (free - workspace) * config.free_gpu_memory_fraction
     if device.type == "cpu" and config.max_tokens is None:
         budget = min(budget, _CPU_CACHE_BYTES, free * _CPU_CACHE_SHARE)
-    num_pages = min(int(budget // page_bytes), max_useful_pages)
-    if num_pages < 1:
+    if budget < page_bytes:
         raise ConfigError(
             f"No memory is left for the KV cache: {device} has {describe_bytes(free)} free after "
             f"the weights, and a step needs {describe_bytes(workspace)}. Lower {step_flags}, "
             "or raise --free_gpu_memory_fraction."
         )
-    if config.max_tokens is not None:
-        num_pages = min(num_pages, -(-config.max_tokens // page_size))
-    return num_pages
+    return int(budget)

@@ -66,19 +66,23 @@ class Runner:
         self._token_sizes = [n for n in sizes if n >= min(_MIN_PROMPT_STEP, sizes[-1])]
 
         ints = partial(torch.zeros, dtype=torch.int32, device=ops.device)
+        table_width = -(-capacity.max_seq_len // capacity.page_size)
         self.tables = tables or SlotTables(
-            pages=ints(slots, -(-capacity.max_seq_len // capacity.page_size)),
+            pages=ints(slots, table_width),
             history=ints(capacity.num_pages, capacity.page_size),
             last_sampled=ints(slots),
             settings=ints(slots, NUM_SETTINGS),
+            window_pages=ints(slots, table_width) if capacity.windows else None,
         )
         self._staging = Staging.for_steps(capacity.max_num_tokens, samples, ops.device)
+        self._other_layouts = {block.attention.layout: block.attention for block in model.blocks}
+        del self._other_layouts[model.blocks[0].attention.layout]
         attention = model.blocks[-1].attention
         vocab_size, hidden_size = model.embedding.tokens.shape
         zeros = partial(torch.zeros, device=ops.device)
         mixed_dtype = FP8 if attention.output_format else ops.dtype
         num_kept = capacity.max_num_tokens + 2 * samples  # Scored rows, sampled rows and padding.
-        self._mixed = zeros(num_kept, attention.heads.widths[0], dtype=mixed_dtype)
+        self._mixed = zeros(num_kept, model.blocks[-1].mixed_width, dtype=mixed_dtype)
         self._residual = zeros(num_kept, hidden_size, dtype=ops.dtype)
         self.logits = (
             torch.empty(samples, vocab_size, device=ops.device, dtype=torch.float32)
@@ -201,6 +205,10 @@ class Runner:
             self.tables,
             self.ops.plan_attention(plan, size, self.model.blocks[0].attention, staging),
         )
+        for layout, layer in self._other_layouts.items():
+            batch.other_work[layout] = self.ops.plan_attention(plan, size, layer, staging)
+        if self.capacity.num_snapshots:
+            batch.snapshots = staging.put(plan.snapshot_of_each_token(), size.num_tokens)
         if ancestors is not None and size.has_prompts:
             batch.tree = stage_tree(positions, ancestors, size.num_tokens, staging)
         staging.send()

@@ -13,13 +13,13 @@ from stoker.core.errors import ConfigError
 from stoker.core.status import Capacity, EngineInfo, ModelCost
 from stoker.layers.decoder import Decoder, Family
 from stoker.ops.cpu.threads import dismiss_idle_threads
-from stoker.ops.kv_cache import CACHE_DTYPES, format_name, stored_width
-from stoker.ops.operands import Heads
+from stoker.ops.kv_cache import CACHE_DTYPES, format_name, token_bytes
 from stoker.ops.reference import ReferenceOps
 from stoker.worker import device as devices
 from stoker.worker import memory
 from stoker.worker.adapters import Adapters
 from stoker.worker.blueprint import Blueprint, read_blueprint
+from stoker.worker.caches import Caches
 from stoker.worker.drafters.costs import describe_drafting
 from stoker.worker.engine_kernels import adopt_tactics, install_kernels
 from stoker.worker.loading import estimate_weight_bytes
@@ -88,19 +88,19 @@ def _load(blueprint: Blueprint, device: torch.device, make_ops: MakeOps, share: 
     cost = _cost_of(model, cache_dtype)
     cache_dtypes = {block.attention: cache_dtype for block in model.blocks}
     cache_dtypes |= dict.fromkeys(drafter.attention_layers if drafter else (), dtype)
-    token_bytes = sum(_kv_bytes(layer.heads, kind) for layer, kind in cache_dtypes.items())
+    caches = Caches(cache_dtypes, dtype)
     share.await_weights()
-    capacity, workspace = _fit(config, family, model, weight_bytes, token_bytes, share.num_sharers)
+    capacity, workspace = _fit(config, family, model, weight_bytes, caches, share.num_sharers)
     capacity = structs.replace(
         capacity,
         drafting=drafter and describe_drafting(drafter, cost.layer_bytes + cost.head_bytes, device),
         num_adapter_units=lora.num_units if lora else 0,
     )
     capacity = share.agree(capacity)
-    for layer, kind in cache_dtypes.items():
-        width = stored_width(layer.heads.dim, kind)
-        shape = (2, capacity.num_pages, layer.heads.num_kv, capacity.page_size, width)
-        layer.cache = torch.empty(shape, dtype=kind, device=device)
+    if share.layout.pp_size == 1:  # Stages would not agree on which windows there are.
+        capacity = caches.give_back_windows(capacity, [block.attention for block in model.blocks])
+        capacity = share.agree(_within_limits(capacity, config, family))
+    caches.allocate(capacity, device)
     adapters = Adapters(banks, lora, capacity.max_batch_size) if banks and lora else None
     runner = share.make_runner(model, ops, capacity, adapters)
     if drafter:
@@ -120,7 +120,7 @@ def _load(blueprint: Blueprint, device: torch.device, make_ops: MakeOps, share: 
         cost=cost,
         weight_bytes=weight_bytes,
         workspace_bytes=workspace,
-        kv_cache_bytes=capacity.num_pages * capacity.page_size * token_bytes,
+        kv_cache_bytes=caches.size_bytes,
         layout=share.layout,
     )
     return Worker(runner, info, drafter)
@@ -131,7 +131,7 @@ def _fit(
     family: Family,
     model: Decoder,
     weight_bytes: int,
-    kv_bytes_per_token: int,
+    caches: Caches,
     num_sharers: int,
 ) -> tuple[Capacity, int]:
     """The limits that the config and the free memory allow, and the workspace that they need."""
@@ -148,45 +148,57 @@ def _fit(
     workspace = memory.workspace_bytes(model, max_num_tokens, max_batch_size)
     if config.speculative_config or config.lora_config:  # Their own graphs and unfused products.
         workspace += workspace // 2
-    num_pages = memory.count_pages(
+    page_bytes = page_size * max(caches.token_bytes, 1)
+    budget = memory.cache_budget(
         config.kv_cache_config,
         device,
-        page_size=page_size,
-        page_bytes=page_size * kv_bytes_per_token,
+        page_bytes=page_bytes,
         workspace=workspace,
-        # Every slot full at the model's own context, which leaves room for idle prefixes.
-        max_useful_pages=max(max_batch_size, 64) * -(-family.max_seq_len // page_size),
         step_flags=step_flags,
         num_sharers=num_sharers,
     )
     if config.max_memory_bytes is not None:
-        room = memory.room_in_budget(config.max_memory_bytes, weight_bytes, workspace)
-        num_pages = max(1, min(num_pages, room // (page_size * kv_bytes_per_token)))
+        budget = min(
+            budget, memory.room_in_budget(config.max_memory_bytes, weight_bytes, workspace)
+        )
+    num_snapshots = 0
+    if family.has_states:
+        max_batch_size, num_snapshots = caches.fit_states(budget, max_batch_size)
+        budget -= (max_batch_size + num_snapshots) * caches.state_bytes
     capacity = Capacity(
-        num_pages=num_pages,
+        num_pages=max(budget // page_bytes, 1),
         page_size=page_size,
         max_batch_size=max_batch_size,
         max_num_tokens=max_num_tokens,
-        max_seq_len=min(max_seq_len, num_pages * page_size),
+        max_seq_len=max_seq_len,
+        num_snapshots=num_snapshots,
     )
-    return capacity, workspace
+    return _within_limits(capacity, config, family), workspace
 
 
-def _kv_bytes(heads: Heads, dtype: torch.dtype) -> int:
-    """For one token in one layer."""
-    return 2 * heads.num_kv * stored_width(heads.dim, dtype) * dtype.itemsize
+def _within_limits(capacity: Capacity, config: EngineConfig, family: Family) -> Capacity:
+    """With no more pages than are wanted, and a context that they hold."""
+    page_size, max_tokens = capacity.page_size, config.kv_cache_config.max_tokens
+    # Every slot full at the model's own context, which leaves room for idle prefixes.
+    num_pages = min(
+        capacity.num_pages, max(capacity.max_batch_size, 64) * -(-family.max_seq_len // page_size)
+    )
+    if max_tokens is not None:
+        num_pages = min(num_pages, -(-max_tokens // page_size))
+    max_seq_len = min(config.max_seq_len or family.max_seq_len, num_pages * page_size)
+    return structs.replace(capacity, num_pages=num_pages, max_seq_len=max_seq_len)
 
 
 def _cost_of(model: Decoder, cache_dtype: torch.dtype) -> ModelCost:
     linears = [(x, block.share_used(x)) for block in model.blocks for x in block.linears]
-    heads = [block.attention.heads for block in model.blocks]
+    layers = [block.attention for block in model.blocks if block.attention.num_parts]
     return ModelCost(
         layer_params=round(sum(len(x.weight) * x.num_inputs * share for x, share in linears)),
         layer_bytes=round(sum(x.size_bytes * share for x, share in linears)),
         head_params=len(model.head.weight) * model.head.num_inputs,
         head_bytes=model.head.size_bytes,
-        kv_bytes_per_token=sum(_kv_bytes(each, cache_dtype) for each in heads),
-        attention_width=sum(h.widths[0] for h in heads),
+        kv_bytes_per_token=sum(token_bytes(layer, cache_dtype) for layer in layers),
+        attention_width=sum(layer.heads.widths[0] for layer in layers),
     )
 
 
@@ -220,6 +232,9 @@ def _report(info: EngineInfo, config: EngineConfig) -> None:
         capacity.page_size,
         f"{capacity.max_seq_len:,}",
     )
+    if capacity.windows:
+        tokens = capacity.windows.num_pages * capacity.page_size
+        log.info("Windowed layers give pages back, and hold only %s tokens.", f"{tokens:,}")
     wanted = config.max_seq_len or info.model_max_seq_len
     if capacity.max_seq_len < wanted:
         log.warning(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from stoker.core.plan import NAN_ERROR, Plan, StepOutput
-from stoker.ops.operands import Attention
+from stoker.ops.operands import Attention, DeltaRule
 from stoker.ops.sampling import pack_settings
 from stoker.ops.staging import Download, upload
 from stoker.worker.drafters.base import Drafter
@@ -37,8 +37,15 @@ class Stepper:
         self._request_ids: dict[int, int] = {}  # By slot.
         self._steering = Steering(runner.ops, runner.logits.shape[1])
         self._scorer = PromptScorer(min(runner.capacity.max_samples, BLOCK_ROWS))
-        self._layers: list[Attention] = [block.attention for block in runner.model.blocks]
-        self._layers += drafter.attention_layers if drafter else []
+        layers = [block.attention for block in runner.model.blocks]
+        layers += drafter.attention_layers if drafter else []
+        paged = [layer for layer in layers if layer.num_parts and layer.donor is None]
+        self._layers = [layer for layer in paged if not layer.gives_back_pages]
+        self._windowed = [layer for layer in paged if layer.gives_back_pages]
+        recurrent = [layer for layer in layers if isinstance(layer, DeltaRule)]
+        self._states = [
+            x for each in recurrent for x in (each.states, each.recent) if x is not None
+        ]
 
     def launch(self, plan: Plan) -> LaunchedStep:
         runner, drafter = self._runner, self._drafter
@@ -117,6 +124,11 @@ class Stepper:
         tables.history[target] = tables.history[source]
         for layer in self._layers:
             ops.move_tokens(layer, source, target)
+        for layer in self._windowed:
+            pages = tables.pages_of(layer)
+            ops.move_tokens(
+                layer, *((pages[slots, at // page_size], at % page_size) for at in places)
+            )
 
     def _update_tables(self, plan: Plan) -> None:
         runner = self._runner
@@ -137,8 +149,22 @@ class Stepper:
         if self._drafter:
             self._drafter.take_changes(plan)
         if plan.page_copies:
-            sources, targets = upload(np.array(plan.page_copies, np.int64).T.copy(), device)
+            sources, targets = self._copy_pages(plan.page_copies, self._layers)
             tables.history[targets] = tables.history[sources]
-            for layer in self._layers:
-                cache = layer.cache.view(torch.uint8)
-                cache.index_copy_(1, targets, cache.index_select(1, sources))
+        if plan.window_updates is not None and tables.window_pages is not None:
+            slots, indexes, pages = upload(np.ascontiguousarray(plan.window_updates.T), device)
+            tables.window_pages[slots, indexes] = pages
+        if plan.window_copies:
+            self._copy_pages(plan.window_copies, self._windowed)
+        if plan.state_copies:
+            sources, targets = upload(np.array(plan.state_copies, np.int64).T.copy(), device)
+            for rows in self._states:
+                rows.index_copy_(0, targets, rows.index_select(0, sources))
+
+    def _copy_pages(self, pairs: list[tuple[int, int]], layers: list[Attention]) -> torch.Tensor:
+        """Returns the sources and the targets, on the device."""
+        both = upload(np.array(pairs, np.int64).T.copy(), self._runner.ops.device)
+        for layer in layers:
+            cache = layer.cache.view(torch.uint8)
+            cache.index_copy_(1, both[1], cache.index_select(1, both[0]))
+        return both

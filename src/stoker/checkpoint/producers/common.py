@@ -127,6 +127,7 @@ class StoredQuantization:
     read: LayerReader = field(default=read_undeclared_fp8, compare=False)
     # The weights are still in 16 bits, and are to be rounded as they load.
     is_deferred: bool = field(default=False, compare=False)
+    only_experts: bool = field(default=False, compare=False)
     has_kv_scales: bool = field(default=True, compare=False)  # Or any that it holds are unusable.
 
 

@@ -105,7 +105,13 @@ class CpuOps(ReferenceOps):
         if self.dtype != torch.float32 and not attention.is_plain:
             return super().attention(qkv, attention, batch)
         # Layers that are alike share all the indexes of a step.
-        kind = id(attention.rotary), attention.heads, attention.window, attention.is_chunked
+        kind = (
+            id(attention.rotary),
+            attention.heads,
+            attention.window,
+            attention.num_pinned,
+            attention.is_chunked,
+        )
         if (prepared := batch.prepared.get(kind)) is None:
             method = DirectAttention if self.dtype == torch.float32 else GatheredAttention
             prepared = method(batch.attention_work, attention, batch)

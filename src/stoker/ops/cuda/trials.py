@@ -84,7 +84,7 @@ class AttentionTrial:
 
 def fill_cache(attention: Attention) -> None:
     """With keys and values like those that a trial writes."""
-    for half, scale in zip(attention.cache, attention.cache_scales, strict=True):
+    for half, scale in zip(attention.cache, attention.cache_scales, strict=False):
         for pages in half.split(1024):
             shape = (*pages.shape[:-1], attention.heads.dim)
             values = torch.randn(shape, dtype=torch.float16, device=half.device)

@@ -33,7 +33,7 @@ def write_weights(
     # FP4 activations keep their scales, for whichever GPU runs the engine.
     blocks = enumerate(load_blocks(blueprint, source, embedding, multiplies_fp4=True))
     for index, block in export.with_progress(blocks, family.num_layers, "Packing"):
-        small = export.norm_tensors(*block.norms) | export.kv_scale_tensors(block.attention)
+        small = block.named_tensors() | export.kv_scale_tensors(block.attention)
         for place, writer in writers.items():
             writer.add(small)
             if index in place.layers(family.num_layers):

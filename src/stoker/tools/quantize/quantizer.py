@@ -22,7 +22,7 @@ from stoker.tools.quantize.calibration_text import calibration_rows
 from stoker.tools.quantize.recipe import CalibrationText, Recipe
 from stoker.tools.quantize.statistics import BlockStatistics, HiddenStates, InputStatistics
 from stoker.worker import calibration
-from stoker.worker.blueprint import check_cache_fits, check_schemes_fit, read_blueprint
+from stoker.worker.blueprint import check_cache_fits, read_blueprint
 from stoker.worker.device import choose_device
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,14 @@ class Quantizer:
         if recipe.kv_cache_dtype == "auto":  # A cache that the model declares is calibrated anew.
             recipe = replace(recipe, kv_cache_dtype=blueprint.kv_cache_dtype)
         check_cache_fits(recipe.kv_cache_dtype, blueprint.family)
-        check_schemes_fit((recipe.scheme,) if recipe.scheme else (), blueprint.family)
+        family = blueprint.family
+        if recipe.method in ("smoothquant", "awq") and (
+            family.num_experts or not family.has_plain_blocks
+        ):
+            raise ConfigError(
+                f"{recipe.qformat} rescales layers in a way that this model's do not allow. Use "
+                "int4_gptq, a weight-only format, or one of FP8 or FP4."
+            )
         self.recipe, self._device = recipe, choose_device(config.device)
         self.dtype = stored_dtype(recipe.dtype, blueprint.stored.config)
         if recipe.dtype == "auto" and self.dtype == torch.float32:
@@ -97,6 +104,10 @@ class Quantizer:
                 worst_cache_error = max(worst_cache_error, cache_error)
             piece = self._piece(norm_tensors(*block.norms), matrices | dict.fromkeys(block.gates))
             piece.tensors |= kv_scale_tensors(block.attention)
+            # Tables take the model's dtype, and the few small tensors keep all their digits.
+            piece.tensors |= {
+                k: x.to(self.dtype) if x.ndim == 2 else x for k, x in block.extras.items()
+            }
             yield piece
         calibration.warn_of_harmful_cache(worst_cache_error, recipe.kv_cache_dtype)
 
@@ -124,7 +135,7 @@ class Quantizer:
             )
         self._smooth(block, statistics)
         cache_error = 0.0
-        if recipe.kv_cache_dtype != "auto":
+        if recipe.kv_cache_dtype != "auto" and block.attention.num_parts:
             amax = statistics.kv_amax.amax(1)
             block.attention.kv_scales = calibration.kv_scales_for(amax, recipe.kv_cache_dtype)
             cache_error = calibration.cache_error(block, *sample, recipe.kv_cache_dtype)

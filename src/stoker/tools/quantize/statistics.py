@@ -1,5 +1,6 @@
 """Runs calibration text through one block, and keeps what the algorithms need to know of it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
@@ -75,6 +76,7 @@ class HiddenStates:
         count = max(_BATCH_TOKENS // max(map(len, rows)), 1)
         self._rows = [rows[first : first + count] for first in range(0, len(rows), count)]
         self._states = [embedding(text_batch(self._plain, rows)).cpu() for rows in self._rows]
+        self._carried: list[dict[Hashable, Tensor]] = [{} for _ in self._rows]
 
     def observe(self, block: Block, *, advance: bool) -> BlockStatistics:
         ops = _RecordingOps(self._device, self._keeps_products)
@@ -93,18 +95,19 @@ class HiddenStates:
     def sample(self) -> tuple[State, Batch]:
         """The first row alone."""
         row = self._rows[0][0]
-        return (None, self._states[0][: len(row)].to(self._device)), text_batch(self._plain, [row])
+        batch = text_batch(self._plain, [row])
+        batch.carried = {key: x[: len(row)] for key, x in self._carried[0].items()}
+        return (None, self._states[0][: len(row)].to(self._device)), batch
 
     def _run(self, block: Block, ops: ReferenceOps, advance: bool) -> Tensor:
         attention, peaks = block.attention, []
         for index, rows in enumerate(self._rows):
             batch = text_batch(ops, rows)
-            attention.cache = cache_for(batch, attention.heads)
+            batch.carried, attention.cache = self._carried[index], cache_for(batch, attention)
             mixed, residual = block.attend(None, self._states[index].to(self._device), batch)
             peaks.append(attention.cache.abs().amax((1, 3)).flatten(1))
             delta, residual = block.finish(mixed, residual, ops)
             if advance:
-                assert delta is not None
-                self._states[index] = (residual + delta).cpu()
+                self._states[index] = (residual if delta is None else residual + delta).cpu()
         attention.cache = torch.empty(0)
         return torch.stack(peaks).amax(0)

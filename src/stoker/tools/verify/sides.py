@@ -69,7 +69,8 @@ class StokerSide:
         plan = Plan(ints([0]), ints([0]), ints([count]), np.zeros(1, bool), ints(ids), none, [])
         # These are another sequence's pages, so the engine must not be used afterwards.
         num_pages = -(-count // self.capacity.page_size)
-        runner.tables.pages[0, :num_pages] = torch.arange(num_pages)
+        for block in model.blocks:
+            runner.tables.pages_of(block.attention)[0, :num_pages] = torch.arange(num_pages)
 
         def next_input() -> Tensor:
             return (given or stages)[len(stages) - 1].to(ops.device, ops.dtype, copy=True)

@@ -103,6 +103,8 @@ def _kind_of(stored: dict, weights: Weights | None, asked: str) -> str:
 def _load_model(name: str, target: Blueprint, ops: ReferenceOps) -> Decoder:
     draft = read_blueprint(EngineConfig(model=name, load_format=target.config.load_format))
     ours, theirs = draft.family, target.family
+    if ours.has_states:
+        raise ModelError("Its recurrent layers cannot take back a wrong draft.")
     if ours.vocab_size != theirs.vocab_size:
         raise ModelError(
             f"It has {ours.vocab_size} logits, and the target has {theirs.vocab_size}."

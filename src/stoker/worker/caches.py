@@ -1,0 +1,115 @@
+"""What each layer keeps between steps: pages, a window's pages, or a state.
+
+`scheduler.twins` says how the last two are shared out.
+"""
+
+import logging
+import math
+
+import torch
+from msgspec import structs
+
+from stoker.core.config import KvCacheConfig
+from stoker.core.errors import ConfigError
+from stoker.core.status import Capacity, Windows
+from stoker.ops.kv_cache import cache_shape, token_bytes
+from stoker.ops.operands import Attention, DeltaRule
+from stoker.worker.memory import describe_bytes
+
+log = logging.getLogger(__name__)
+
+_HISTORY_BYTES = 4  # For each token, whatever the layers keep.
+_MAX_GROWTH = 16  # Of the number of pages, when windows give theirs back.
+_STATES_SHARE = 0.5  # The most of a cache's memory that states take.
+
+
+def narrow_window(attention: Attention, config: KvCacheConfig, index: int, context: int) -> None:
+    """Applies a user's window to layer `index`, unless the layer's own is as narrow."""
+    if (donor := attention.donor) is not None:
+        attention.window, attention.num_pinned = donor.window, donor.num_pinned
+    elif config.max_attention_window and attention.num_parts:
+        size = config.max_attention_window[index % len(config.max_attention_window)]
+        if size >= min(attention.window or context, context):
+            return
+        if attention.is_chunked:
+            raise ConfigError(
+                f"The model attends in chunks of {attention.window} tokens, so "
+                "max_attention_window_size cannot be less."
+            )
+        attention.num_pinned = config.sink_token_length or 0
+        attention.window = size - attention.num_pinned
+
+
+class Caches:
+    """Every layer's, with the dtype of each."""
+
+    def __init__(self, dtypes: dict[Attention, torch.dtype], dtype: torch.dtype) -> None:
+        self._dtypes, self._dtype = dtypes, dtype
+        self._recurrent = [layer for layer in dtypes if isinstance(layer, DeltaRule)]
+        self.token_bytes = sum(token_bytes(*each) for each in dtypes.items())
+        self.state_bytes = sum(
+            math.prod(states) * 4 + math.prod(recent) * dtype.itemsize
+            for states, recent in (layer.state_shapes for layer in self._recurrent)
+        )
+
+    @property
+    def size_bytes(self) -> int:
+        tensors = [layer.cache for layer in self._dtypes if layer.donor is None]
+        tensors += [
+            x for each in self._recurrent for x in (each.states, each.recent) if x is not None
+        ]
+        return sum(x.nbytes for x in tensors)
+
+    def fit_states(self, budget_bytes: int, max_batch_size: int) -> tuple[int, int]:
+        """How many sequences can run, and how many snapshots there is room for beside them."""
+        count = int(budget_bytes * _STATES_SHARE) // max(self.state_bytes, 1)
+        if count < 2:
+            raise ConfigError(
+                f"A sequence's state takes {describe_bytes(self.state_bytes)}, and the cache has "
+                f"only {describe_bytes(budget_bytes)}. Free some memory, or raise "
+                "--free_gpu_memory_fraction."
+            )
+        num_slots = min(max_batch_size, count * 3 // 4)
+        if num_slots < max_batch_size:
+            log.info(
+                "At most %d sequences run at once, since the state of each takes %s.",
+                *(num_slots, describe_bytes(self.state_bytes)),
+            )
+        return num_slots, min(count - num_slots, 2 * num_slots + 16)
+
+    def give_back_windows(self, capacity: Capacity, layers: list[Attention]) -> Capacity:
+        """Gives these layers fewer pages, if that is enough, and the other layers what is saved."""
+        layers = [x for x in layers if x.window and x.window + x.num_pinned < capacity.max_seq_len]
+        if not layers or capacity.num_snapshots:
+            return capacity
+        size, pinned = max(x.window or 0 for x in layers), max(x.num_pinned for x in layers)
+        page_size, num_pages = capacity.page_size, capacity.num_pages
+        reach = size + (capacity.drafting.max_size if capacity.drafting else 0)
+        # Each slot's window may straddle two more pages than it fills.
+        each = (reach - 2) // page_size + 2 + -(-pinned // page_size)
+        needed = capacity.max_batch_size * each + -(-capacity.max_num_tokens // page_size) + 1
+        count = needed + num_pages // 8  # The rest hold the ends of idle prefixes.
+        if count >= num_pages:
+            return capacity
+        for layer in layers:
+            layer.gives_back_pages = True
+        windowed = sum(token_bytes(layer, self._dtypes[layer]) for layer in layers)
+        more = (num_pages - count) * windowed // (self.token_bytes - windowed + _HISTORY_BYTES)
+        return structs.replace(
+            capacity,
+            num_pages=min(num_pages + more, num_pages * _MAX_GROWTH),
+            windows=Windows(num_pages=count, size=size, num_pinned=pinned),
+        )
+
+    def allocate(self, capacity: Capacity, device: torch.device) -> None:
+        for layer, dtype in self._dtypes.items():
+            pool = capacity.windows if layer.gives_back_pages and capacity.windows else capacity
+            shape = cache_shape(layer, pool.num_pages, capacity.page_size, dtype)
+            layer.cache = (
+                layer.donor.cache if layer.donor else torch.empty(shape, dtype=dtype, device=device)
+            )
+        num_rows = capacity.max_batch_size + capacity.num_snapshots
+        for layer in self._recurrent:
+            states, recent = layer.state_shapes
+            layer.states = torch.empty(num_rows, *states, device=device)
+            layer.recent = torch.empty(num_rows, *recent, dtype=self._dtype, device=device)
