@@ -29,7 +29,9 @@ from stoker.text.answers.parser import AnswerParser
 from stoker.text.tokenizer import load_tokenizer
 
 FORMATS = {
-    name: each for name, each in vars(formats).items() if isinstance(each, formats.CallFormat)
+    name: each
+    for name, each in vars(formats).items()
+    if isinstance(each, formats.CallFormat) and each is not formats.HARMONY  # It has its own file.
 }
 MARKUP = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "｜DSML｜"),

@@ -1,7 +1,7 @@
 """The grammar of an answer that has to call a tool, or whose calls have to fit their schemas."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from stoker.core.constraints import Grammar
 from stoker.guides.grammars import combine, json_part, literal
@@ -19,18 +19,8 @@ def call_grammar(
     answer: OutputFormat | None,
 ) -> Grammar:
     """Unless a call is forced, the model may give `answer` instead, or else write any text."""
-    frame = call_format.frame
-    frame_text = "".join(frame)
-    specials = sorted((each for each in special_ids if each in frame_text), key=len, reverse=True)
-    splitter = re.compile(f"({'|'.join(map(re.escape, specials)) or '(?!)'})")
-
-    def atoms(text: str) -> list[str]:
-        """Text never matches a special token, so those are named by id."""
-        return [
-            f"<[{special_ids[piece]}]>" if piece in specials else literal(piece)
-            for piece in splitter.split(text)
-            if piece
-        ]
+    frame, lead = call_format.frame, call_format.answer_lead
+    atoms = _speller("".join(frame) + lead, special_ids)
 
     def spelled(text: str) -> str:
         return " ".join(atoms(text))
@@ -41,7 +31,8 @@ def call_grammar(
         schema = tool.parameters or {"additionalProperties": False}
         parts[f"tool{index}"] = json_part({"type": "object", **schema}, is_exact=tool.is_strict)
         calls.append(f"{spelled(before.replace('NAME', name))} @tool{index} {spelled(after)}")
-    more = f"({spelled(frame.between)} call)*" if toolbox.allows_parallel_calls else ""
+    is_parallel = toolbox.allows_parallel_calls and not lead
+    more = f"({spelled(frame.between)} call)*" if is_parallel else ""
     rules = [
         f"calls: {spelled(frame.lead)} call {more} {spelled(frame.closer)}",
         f"call: {' | '.join(calls)}",
@@ -51,12 +42,30 @@ def call_grammar(
         rules.append(f"start: {' '.join(opener)} calls")
     elif answer is not None:
         parts["answer"] = answer.part
-        rules.append(f"start: @answer | {' '.join(opener)} calls")
+        rules.append(f"start: {spelled(lead)} @answer | {' '.join(opener)} calls")
+    elif lead:
+        rules += [f"start: {spelled(lead)} TEXT | {' '.join(opener)} calls", "TEXT: /(?s:.*)/"]
     else:
         rules += _after_any_text(call_format, opener)
     return combine(
         "\n".join(rules), parts, "tools" if answer is None else f"{answer.name} or tools"
     )
+
+
+def answer_grammar(lead: str, special_ids: Mapping[str, int], answer: OutputFormat) -> Grammar:
+    rule = " ".join(["start:", *_speller(lead, special_ids)(lead), "@answer"])
+    return combine(rule, {"answer": answer.part}, answer.name)
+
+
+def _speller(markup: str, special_ids: Mapping[str, int]) -> Callable[[str], list[str]]:
+    """Text never matches a special token, so those in `markup` are named by id."""
+    specials = sorted((each for each in special_ids if each in markup), key=len, reverse=True)
+    splitter = re.compile(f"({'|'.join(map(re.escape, specials)) or '(?!)'})")
+    return lambda text: [
+        f"<[{special_ids[piece]}]>" if piece in specials else literal(piece)
+        for piece in splitter.split(text)
+        if piece
+    ]
 
 
 def _after_any_text(call_format: CallFormat, atoms: list[str]) -> list[str]:

@@ -7,13 +7,13 @@ from stoker.core.checks import Checks
 from stoker.core.constraints import ThinkingParams
 from stoker.core.errors import RequestError
 from stoker.core.sampling import SamplingParams
-from stoker.guides.grammars import grammar_of
 from stoker.protocols.body import with_grammar
-from stoker.protocols.call_grammar import call_grammar
+from stoker.protocols.call_grammar import answer_grammar, call_grammar
 from stoker.protocols.job import Json, ServedModel
 from stoker.protocols.output_formats import OutputFormat
 from stoker.protocols.toolbox import Toolbox
-from stoker.text.answers.formats import HERMES, CallFormat
+from stoker.text.answers import harmony
+from stoker.text.answers.formats import HARMONY_THINKING, HERMES, CallFormat
 from stoker.text.answers.parser import AnswerParser
 from stoker.text.dialect import EFFORTS, Dialect
 
@@ -56,13 +56,19 @@ class Conversation:
         self.variables = switches | (self.variables or {})
 
     def render(self, model: ServedModel) -> str:
-        return model.text.templates.render(
+        prompt = model.text.templates.render(
             self.messages,
             tools=self.toolbox.for_template(),
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             variables=self.variables,
         )
+        # gpt-oss opens its thinking and its answer alike, so a grammar needs that settled.
+        has_grammar = self._constrains_calls() or self.output_format
+        is_harmony = self.dialect(model).thinking is HARMONY_THINKING
+        if has_grammar and is_harmony and prompt.endswith(harmony.START):
+            return prompt + HARMONY_THINKING.opener
+        return prompt
 
     def count_tokens(self, model: ServedModel) -> int:
         tokenizer = model.text.require_tokenizer("Chat", "messages")
@@ -85,23 +91,31 @@ class Conversation:
     ) -> SamplingParams:
         """Adds the grammar that the answer's format and the tools call for, and the budget."""
         toolbox, answer = self.toolbox, self.output_format
-        is_strict = any(tool.is_strict for tool in toolbox.tools.values())
-        if toolbox.must_call or is_strict or (toolbox.tools and answer):
-            special_ids = model.text.require_tokenizer("Chat", "messages").special_ids
+        special_ids = model.text.require_tokenizer("Chat", "messages").special_ids
+        calls, is_open = self.dialect(model).calls, self._starts_in_thinking(model, prompt)
+        if self._constrains_calls():
             grammar = call_grammar(toolbox, self._call_format(model), special_ids, answer)
             params = with_grammar(params, grammar, unused)
         elif answer is not None:
-            params = with_grammar(params, grammar_of(*answer), unused)
+            lead = calls.answer_lead if calls and is_open else ""
+            params = with_grammar(params, answer_grammar(lead, special_ids, answer), unused)
         tags = self.dialect(model).thinking
         if tags is None or (params.guided_decoding is None and self.thinking_budget is None):
             return params
+        if tags is HARMONY_THINKING and params.guided_decoding and not is_open:
+            return params  # The prompt is past the thinking.
         thinking = ThinkingParams(
             budget=self.thinking_budget,
             opener=tags.opener,
             closer=tags.closer,
-            is_open=self._starts_in_thinking(model, prompt),
+            is_open=is_open,
         )
         return replace(params, thinking=thinking)
+
+    def _constrains_calls(self) -> bool:
+        tools = self.toolbox.tools.values()
+        is_strict = any(tool.is_strict for tool in tools)
+        return self.toolbox.must_call or is_strict or bool(tools and self.output_format)
 
     def _call_format(self, model: ServedModel) -> CallFormat:
         calls = self.dialect(model).calls

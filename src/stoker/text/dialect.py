@@ -64,6 +64,8 @@ class Dialect:
 
     @cached_property
     def _efforts(self) -> list[str]:
+        if self.calls is formats.HARMONY:  # Its template writes any word, but it knows these.
+            return ["low", "medium", "high"]
         return [
             level
             for level in EFFORTS

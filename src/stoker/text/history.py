@@ -44,6 +44,8 @@ def _fit_calls(messages: list[Message], dialect: Dialect) -> list[Message]:
         _shorten_ids(messages)
     if dialect.calls is formats.LLAMA3:
         return _with_one_call_a_turn(messages)
+    if dialect.calls is formats.HARMONY:
+        return _with_one_call_a_turn(list(map(_with_thinking_alone, messages)))
     if dialect.shows_calls or dialect.calls is None:
         return messages
     fitted: list[Message] = []
@@ -62,6 +64,14 @@ def _fit_calls(messages: list[Message], dialect: Dialect) -> list[Message]:
     return fitted
 
 
+def _with_thinking_alone(message: Message) -> Message:
+    """gpt-oss's template calls it `thinking`, and refuses text beside that and a call."""
+    if "tool_calls" in message and (thought := message.get("reasoning_content")):
+        _append(merged := {"content": thought}, message["content"])
+        return message | {"thinking": merged["content"].rstrip(), "content": ""}
+    return message
+
+
 def _shorten_ids(messages: list[Message]) -> None:
     """Mistral's templates insist on nine letters or digits."""
     holders = [(message, "tool_call_id") for message in messages if message["role"] == "tool"]
@@ -73,13 +83,15 @@ def _shorten_ids(messages: list[Message]) -> None:
 
 
 def _with_one_call_a_turn(messages: list[Message]) -> list[Message]:
-    """Llama 3's templates refuse parallel calls, so each goes just before its result."""
+    """Some templates refuse or drop parallel calls, so each goes just before its result."""
     fitted: list[Message] = []
     waiting: list[Message] = []
+    preface: Message = {}  # The rest of their message, which goes with the first.
 
     def add_turn(call: Message) -> None:
         waiting.remove(call)
-        fitted.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        fitted.append({"role": "assistant", "content": "", **preface, "tool_calls": [call]})
+        preface.clear()
 
     for message in messages:
         for call in list(waiting):
@@ -87,6 +99,7 @@ def _with_one_call_a_turn(messages: list[Message]) -> list[Message]:
                 add_turn(call)
         if len(calls := message.get("tool_calls", ())) > 1:
             waiting += calls
+            preface.update(message)
         else:
             fitted.append(message)
     for call in list(waiting):

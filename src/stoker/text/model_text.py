@@ -6,6 +6,7 @@ from typing import Any
 
 from stoker.checkpoint.hub import resolve_model
 from stoker.core.errors import ModelError, RequestError
+from stoker.text.answers import harmony
 from stoker.text.chat import ChatTemplates
 from stoker.text.chat_template import read_model_templates
 from stoker.text.generation_config import read_eos_ids, read_sampling_defaults
@@ -55,6 +56,9 @@ class ModelText:
             # Chat fine-tunes often change the tokenizer's EOS and leave the configs as they were.
             if self.tokenizer.eos_id is not None:
                 eos_ids.append(self.tokenizer.eos_id)
+            # gpt-oss's first configs left out the token that ends a call.
+            if (specials := self.tokenizer.special_ids).keys() >= set(harmony.LAST_ENDS):
+                eos_ids += map(specials.__getitem__, harmony.LAST_ENDS)
         self.eos_ids = tuple(dict.fromkeys(eos_ids))
 
     def require_tokenizer(self, purpose: str, param: str) -> Tokenizer:

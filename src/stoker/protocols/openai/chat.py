@@ -133,7 +133,7 @@ class ChatReply(ChoicesReply):
             if kind == "text":
                 message["content"] += text
             elif kind == "thinking":
-                message |= _thinking(text)
+                message |= _thinking(message.get("reasoning", "") + text)
             elif kind == "call":
                 calls.append(self._begin_call(answer, text))
             else:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from stoker.text.answers import json_calls, tagged_calls
+from stoker.text.answers import harmony, json_calls, tagged_calls
 from stoker.text.answers.gemma_calls import GEMMA_QUOTES, read_gemma
 from stoker.text.answers.json_calls import DEEPSEEK_CALL, DEEPSEEK_SECTION, DEEPSEEK_SEPARATOR
 from stoker.text.answers.parts import PartWriter
@@ -42,11 +42,12 @@ class CallFrame(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class CallFormat:
     frame: CallFrame
-    read: Callable[[Scanner, PartWriter, str], Waits[None]]
+    read: Callable[[Scanner, PartWriter, str], Waits[None]] | None
     openers: tuple[str, ...]
     closers: tuple[str, ...] = ()  # Dropped, once there has been a call.
     inner_markup: tuple[str, ...] = ()
     may_start_bare: bool = False  # A call at the start of the answer needs no opener.
+    answer_lead: str = ""  # If there is one, an answer is either that and text, or one call.
 
 
 _NAMED_OBJECT = '{"name": "NAME", "arguments": ARGUMENTS}'
@@ -118,9 +119,23 @@ DEEPSEEK_DSML = CallFormat(
     openers=(*dsml(*_DSML_SECTIONS), *DSML_INVOKE),
     closers=dsml("/invoke>", *(f"/{section}" for section in _DSML_SECTIONS)),
 )
+HARMONY = CallFormat(
+    frame=CallFrame(
+        harmony.START,
+        "",
+        "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",
+        "",
+        "",
+    ),
+    read=None,  # Calls are messages like the rest.
+    openers=(),
+    answer_lead=f"{harmony.START}{harmony.CHANNEL}final{harmony.MESSAGE}",
+)
+HARMONY_THINKING = ThinkingTags(f"{harmony.CHANNEL}analysis{harmony.MESSAGE}", harmony.END)
 
 # The first whose signs are all in a template's source is its format.
 _SIGNS: tuple[tuple[tuple[str, ...], CallFormat | None], ...] = (
+    ((harmony.CHANNEL, harmony.MESSAGE), HARMONY),
     (("｜DSML｜",), DEEPSEEK_DSML),
     ((DEEPSEEK_CALL, "```json"), DEEPSEEK_V3),
     ((DEEPSEEK_CALL,), DEEPSEEK_V3_1),
@@ -148,6 +163,8 @@ def recognise_calls(template_source: str) -> CallFormat | None:
 
 
 def recognise_thinking(template_source: str) -> ThinkingTags | None:
+    if recognise_calls(template_source) is HARMONY:
+        return HARMONY_THINKING
     for tags in _THINKING_TAGS:
         if tags.closer in template_source or tags.opener in template_source:
             return tags

@@ -5,8 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
-from stoker.text.answers.formats import CallFormat, ThinkingTags
-from stoker.text.answers.parts import Part, PartWriter
+from stoker.text.answers import harmony
+from stoker.text.answers.formats import HARMONY_THINKING, CallFormat, ThinkingTags
+from stoker.text.answers.parts import Part, PartKind, PartWriter
 from stoker.text.answers.scanner import Scanner, Waits
 from stoker.text.pieces import Pieces
 
@@ -36,6 +37,10 @@ class AnswerParser:
         self._writer = PartWriter(self._scanner, schemas or {}, free_text_tools, max_calls)
         self._writer.trims_start = starts_in_thinking and not is_continuation
         self._reader = iter(()) if self.is_plain else self._read()
+        if thinking is HARMONY_THINKING:
+            begun: PartKind | None = "text" if is_continuation else None
+            begun = "thinking" if starts_in_thinking else begun
+            self._reader = harmony.read_messages(self._scanner, self._writer, begun, self._think)
 
     @property
     def num_calls(self) -> int:
@@ -45,6 +50,8 @@ class AnswerParser:
     def markup(self) -> tuple[str, ...]:
         """Special tokens inside these strings must be decoded, or the parser cannot see them."""
         tags, calls = self._thinking, self._calls
+        if tags is HARMONY_THINKING:
+            return harmony.MARKUP
         markup = (tags.opener, tags.closer) if tags else ()
         return (*markup, *calls.openers, *calls.closers, *calls.inner_markup) if calls else markup
 
@@ -70,6 +77,10 @@ class AnswerParser:
         if not closer:
             return len(token_ids)
         return bisect_left(list(accumulate(map(len, spelled))), len(before + closer)) + 1
+
+    def _think(self, is_thinking: bool) -> None:
+        self._is_thinking = is_thinking
+        self.has_thought |= is_thinking
 
     def _read(self) -> Waits[None]:
         scanner, writer = self._scanner, self._writer
@@ -107,6 +118,7 @@ class AnswerParser:
         scanner, writer = self._scanner, self._writer
         num_before = writer.num_calls
         scanner.mark()
+        assert calls.read is not None
         yield from calls.read(scanner, writer, opener)
         scanner.rewind()
         writer.end_call()
