@@ -12,7 +12,8 @@ import threading
 import psutil
 import pytest
 
-from stoker.core.errors import ConfigError
+from stoker import NGramDecodingConfig, SamplingParams
+from stoker.core.errors import ConfigError, EngineError
 from stoker.core.layout import Layout
 from stoker.engine.ranks.launchers import Launch, find_launch
 from tests.support import families
@@ -22,6 +23,26 @@ from tests.support.ranks import followers_of, has_ended, on_cpu
 from tests.support.servers import Server, wait_for
 
 PROMPTS = [random.Random(n).choices(range(128), k=n) for n in (3, 9, 17, 30, 41)]
+
+
+def test_data_parallel_lanes_give_one_processs_tokens_and_end_together(tmp_path):
+    families.save_random_model(families.CONFIGS["mixtral"], tmp_path)
+    params = [SamplingParams(max_tokens=n, temperature=0.8, seed=n) for n in (5, 9, 12, 30)]
+    params.append(SamplingParams(max_tokens=6, n=2, use_beam_search=True))
+    with start_llm(tmp_path) as llm:
+        expected = generate(llm, PROMPTS, params)
+    layout = {"tensor_parallel_size": 2, "enable_attention_dp": True, "rank_timeout_seconds": 3}
+    drafts = NGramDecodingConfig(max_matching_ngram_size=1)
+    with start_llm(tmp_path, max_num_tokens=16, speculative_config=drafts, **layout) as llm:
+        assert generate(llm, PROMPTS, params) == expected
+        assert generate(llm, PROMPTS[3:4], params[3]) == expected[3:4]  # The other lane is idle.
+
+        (follower,) = followers_of().values()
+        follower.suspend()
+        with pytest.raises(EngineError, match="Rank 1 has been silent for 3 s"):
+            generate(llm, PROMPTS, 50)
+        wait_for(lambda: has_ended(follower))
+    assert not any(thread.name == "stoker-ranks" for thread in threading.enumerate())
 
 
 def test_quantize_build_and_serve_on_four_ranks_until_one_dies(scripted, tmp_path):

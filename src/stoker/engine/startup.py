@@ -27,9 +27,11 @@ def start_engine(
     follow_if_launched(config)
     crew = Crew(config, layout, on_lost_rank)
     try:
+        from stoker.engine.ranks.lanes import Lanes
         from stoker.engine.ranks.leader import lead
 
-        return Engine(lead(config, layout, crew), config)
+        leader = lead(config, layout, crew)
+        return Lanes(leader, config) if layout.attention_dp else Engine(leader, config)
     except BaseException as error:
         crew.close(str(error) or "The leader was interrupted.")
         raise

@@ -10,7 +10,7 @@ from time import monotonic
 import numpy as np
 
 from stoker.core.config import EngineConfig
-from stoker.core.errors import ConfigError, StokerError
+from stoker.core.errors import StokerError
 from stoker.core.layout import Layout, Place
 from stoker.core.plan import LAST_SAMPLED, Plan, StepOutput
 from stoker.engine.ranks import joining
@@ -29,8 +29,6 @@ _STEP_PATIENCE = {"cuda": 6, "cpu": 60}
 
 def lead(config: EngineConfig, layout: Layout, crew: Crew) -> "Leader":
     """Returns once every rank has loaded."""
-    if layout.attention_dp:
-        raise ConfigError("--enable_attention_dp is not supported.")
     check_layout(layout, read_blueprint(config))
     device = joining.device_at(joining.Seat(0, 0, len(crew.launch.ranks)), config)
     store, address = joining.open_store(crew.host, crew.folder)
