@@ -75,6 +75,30 @@ def test_results_for_a_norm_a_sampler_and_an_fp8_layer(ops, name):
     assert_matches(ops, linear, 3, None, FP8_TOLERANCE)
 
 
+@pytest.mark.parametrize(
+    ("name", "inputs", "rows", "block_n", "parts"),
+    [
+        ("int4", 1024, 11, 32, 2),
+        ("int4-32", 1280, 1, 16, 1),
+        ("int4-rows", 768, 2, 16, 1),
+        ("nvfp4", 768, 3, 16, 1),
+        ("nvfp4", 256, 1, 16, 1),
+        ("mxfp4", 512, 9, 16, 1),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_four_bits_straight_to_the_tensor_cores(dtype, name, inputs, rows, block_n, parts):
+    torch.manual_seed(0)
+    ops = make_ops(dtype)
+    ending = {"reader": "norm"} if parts > 1 else {"activation": "silu", "gated": True}
+    linear = packed_linear(24, inputs, PACKED_SCHEMES[name], DEVICE, **ending)
+    assert default_tactic(ops.gpu, linear, dtype, rows).kernel == "nibbles"
+    tactic = Tactic(
+        "nibbles", 1 if rows == 1 else 16 if rows > 8 else 8, block_n, 0, 2, 1 + (rows == 1), parts
+    )
+    assert_matches(ops, linear, rows, tactic)
+
+
 def test_one_row_of_several_tiles(ops):
     linear = packed_linear(8, 2304, PACKED_SCHEMES["int4"], DEVICE)
     assert_matches(ops, linear, 1, Tactic("packed-gemv", 1, 8, num_warps=1))

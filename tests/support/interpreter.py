@@ -10,6 +10,8 @@ os.environ["TRITON_INTERPRET"] = "1"
 import triton.language as tl
 from triton.runtime import interpreter
 
+from tests.support.instructions import run_instruction
+
 _TORCH_TYPES = {
     tl.float32: torch.float32,
     tl.float16: torch.float16,
@@ -69,6 +71,7 @@ def _call_device_function(function, *args, **kwargs):
 _patched_modules = set()
 _patch_and_call = interpreter.InterpretedFunction.__call__
 interpreter.InterpretedFunction.__call__ = _call_device_function
+interpreter.InterpreterBuilder.create_inline_asm = run_instruction
 interpreter.InterpreterBuilder.create_dot_scaled = _multiply_fp4
 interpreter.InterpreterBuilder.create_descriptor_reduce = _add_through_descriptor
 interpreter._convert_float = _convert_like_a_gpu

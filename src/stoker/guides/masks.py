@@ -1,5 +1,6 @@
 """Builds a step's masks, with the grammars' share of the work spread over the cores."""
 
+import os
 from functools import cache
 from time import perf_counter, thread_time
 
@@ -22,17 +23,21 @@ class MaskBuilder:
         self._vocab_size = vocab_size
         self._is_searching = False
         self._num_to_skip = 0
+        self._buffer = np.empty((0, vocab_size // 32 + 1), np.int32)
 
     def build(self, guides: list[Guide]) -> NDArray[np.int32]:
-        """[guides, words]. Token `t` is allowed where bit `t % 32` of word `t // 32` is set."""
-        masks = np.full((len(guides), self._vocab_size // 32 + 1), -1, np.int32)
-        masks[:, -1] = (1 << self._vocab_size % 32) - 1
+        """[guides, words], until the next call. Bit `t % 32` of word `t // 32` allows token `t`."""
+        if len(self._buffer) < len(guides):  # Fresh memory would cost a page fault for every row.
+            self._buffer = np.empty((len(guides), self._buffer.shape[1]), np.int32)
+        masks = self._buffer[: len(guides)]
         matchers = []
         for row, guide in enumerate(guides):
             if (matcher := guide.active_matcher) and guide.next_mask:
                 masks[row] = np.frombuffer(guide.next_mask.result(), np.int32)
             elif matcher:
                 matchers.append((matcher, row))
+            else:
+                masks[row, :-1], masks[row, -1] = -1, (1 << self._vocab_size % 32) - 1
         if matchers and self._is_searching:
             self._is_searching, self._num_to_skip = False, _BATCHES_BETWEEN_SEARCHES
             for matcher, row in matchers:
@@ -53,4 +58,5 @@ class MaskBuilder:
 
 @cache
 def _executor() -> LLExecutor:
-    return LLExecutor()
+    """Most masks take less time than waking a thread does, and front ends need cores too."""
+    return LLExecutor(min(os.cpu_count() or 1, 4))

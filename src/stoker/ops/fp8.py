@@ -9,7 +9,12 @@ MIN_AMAX = 1e-12  # Keeps the scale of an all-zero tensor invertible.
 
 
 def scale_for(amax: Tensor) -> Tensor:
-    return amax.float().clamp_min(MIN_AMAX) / FP8_MAX
+    return divided(amax.float().clamp_min(MIN_AMAX), FP8_MAX)
+
+
+def divided(x: Tensor, divisor: float) -> Tensor:
+    """Given a number, PyTorch on a GPU multiplies by its inverse, and ties then fall otherwise."""
+    return x / x.new_full((), divisor)
 
 
 def to_fp8(x: Tensor, scale: Tensor | float) -> Tensor:

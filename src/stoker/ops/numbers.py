@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stoker.checkpoint.matrix import QuantizedMatrix
 from stoker.core.schemes import Number, Scheme
-from stoker.ops.fp8 import MIN_AMAX, widen
+from stoker.ops.fp8 import MIN_AMAX, divided, scale_for, widen
 from stoker.ops.operands import FP8, FP8_MAX
 
 FP4_MAX = 6.0
@@ -119,16 +119,16 @@ def round_matrix(
     low, high = groups.amin(2).clamp_(max=0) * clip, groups.amax(2).clamp_(min=0) * clip
     matrix = QuantizedMatrix(scheme, x, x)
     if scheme.symmetric:
-        wanted = torch.maximum(-low, high) / number.largest
+        wanted = divided(torch.maximum(-low, high), number.largest)
     else:
         assert isinstance(number, Integers)
-        wanted = (high - low) / (number.high - number.low)
+        wanted = divided(high - low, number.high - number.low)
     if block_rows > 1:
         shared = in_groups(wanted.T, block_rows).amax(2).T
         wanted = shared.repeat_interleave(block_rows, 0)[: len(x)]
     if scheme.weights == "nvfp4":
         if global_scale is None:
-            global_scale = wanted.amax().clamp_min(MIN_AMAX) / FP8_MAX
+            global_scale = scale_for(wanted.amax())
         matrix.row_scales, wanted = global_scale.repeat(len(x)), wanted / global_scale
     matrix.scales = number.scales(wanted, scale_dtype)
     gains = 1 / steps_of(matrix)

@@ -11,8 +11,16 @@ from stoker.ops.operands import Tree
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Queue a copy without waiting. PyTorch reuses the pinned buffer only once it has been read."""
-    host = torch.from_numpy(array)
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+    if device.type != "cuda":
+        return torch.from_numpy(array)
+    return _pinned(array).to(device, non_blocking=True)
+
+
+def _pinned(array: np.ndarray) -> Tensor:
+    """NumPy copies, since PyTorch would wake a thread on every core, and leave them spinning."""
+    pinned = torch.empty_like(torch.from_numpy(array), pin_memory=True)
+    pinned.numpy()[...] = array
+    return pinned
 
 
 class Download:
@@ -59,9 +67,8 @@ class Staging:
         return self._device_ints[start:end].view(shape)
 
     def send(self) -> None:
-        host = torch.from_numpy(self._host_ints[: self._used])
-        if self._device_ints.is_cuda:
-            host = host.pin_memory()
+        used = self._host_ints[: self._used]
+        host = _pinned(used) if self._device_ints.is_cuda else torch.from_numpy(used)
         self._device_ints[: self._used].copy_(host, non_blocking=True)
         self._used = 0
 

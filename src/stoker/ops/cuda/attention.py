@@ -91,7 +91,7 @@ def prompt_candidates(
     if dtype == torch.float32:
         return found
     kernel = "prompt-tma" if gpu.hopper else "prompt"
-    shapes = [(64, 64, 4, 2), (64, 64, 4, 3), (128, 64, 8, 3), (128, 128, 8, 2), (128, 64, 4, 2)]
+    shapes = [(64, 64, 4, 2), (64, 64, 4, 3), (128, 64, 8, 3), (128, 128, 8, 3), (128, 64, 4, 2)]
     shapes = [shape for shape in shapes if shape[0] >= _group_rows(attention.heads)]
     found += [Tactic(kernel, m, n, 0, warps, stages) for m, n, warps, stages in shapes]
     if gpu.hopper and attention.cache.dtype == FP8 and attention.heads.dim > 16:

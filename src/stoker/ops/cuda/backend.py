@@ -84,6 +84,12 @@ class CudaOps(ReferenceOps):
         sizes = (count, tables.pages.shape[1], tables.history.shape[1], 128)
         self.gpu.launch(rowwise.place_tokens, (triton.cdiv(count, 128),), *inputs, *state, *sizes)
 
+    def embed(self, embedding: Any, batch: Batch) -> Tensor:
+        table, ids = embedding.tokens, batch.token_ids
+        x = table.new_empty(len(ids), table.shape[1])
+        self.gpu.launch(rowwise.look_up, (len(ids),), table, x, ids, table.shape[1])
+        return embedding.finish(x, batch)
+
     def gather_rows(self, pairs: list[tuple[Tensor, Tensor]], indexes: Tensor) -> None:
         first, second = pairs
         widths = (first[0].shape[1], second[0].shape[1])

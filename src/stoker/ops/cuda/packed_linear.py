@@ -9,7 +9,14 @@ from torch import Tensor
 
 from stoker.ops.cuda import linear as plain
 from stoker.ops.cuda.gpu import Gpu
-from stoker.ops.cuda.kernels import fp4_gemm, packed_gemm, packed_gemv, packed_inputs, rowwise
+from stoker.ops.cuda.kernels import (
+    fp4_gemm,
+    nibble_gemm,
+    packed_gemm,
+    packed_gemv,
+    packed_inputs,
+    rowwise,
+)
 from stoker.ops.cuda.tactics import Tactic
 from stoker.ops.operands import FP8, Activations, Fp8Input, Linear, Quantized
 from stoker.ops.packed import CHUNK, PackedMatrix
@@ -41,6 +48,15 @@ def _may_widen(linear: Linear) -> bool:
     return _matrix(linear).scheme.inputs is None and linear.reader != "sampler"
 
 
+def _suits_nibbles(matrix: PackedMatrix, dtype: torch.dtype) -> bool:
+    scheme, step = matrix.scheme, nibble_gemm.STEP.value
+    group = scheme.group_size or matrix.num_inputs
+    is_regular = (
+        matrix.num_inputs % max(step, group) == 0 and max(step, group) % min(step, group) == 0
+    )
+    return scheme.bits == 4 and scheme.inputs is None and dtype.itemsize == 2 and is_regular
+
+
 def site_of(linear: Linear, dtype: torch.dtype) -> str:
     matrix = _matrix(linear)
     scheme = matrix.scheme
@@ -58,12 +74,40 @@ def _gemv_tactic(matrix: PackedMatrix, block_n: int, most_warps: int) -> Tactic:
     return Tactic("packed-gemv", 1, block_n, num_warps=warps)
 
 
+def _nibble_rows(rows: int) -> int:
+    return 1 if rows == 1 else min(max(triton.next_power_of_2(rows), 8), 16)
+
+
+def _default_nibbles(linear: Linear, rows: int) -> Tactic:
+    num_steps = linear.num_inputs // nibble_gemm.STEP.value
+    if rows == 1:
+        return Tactic("nibbles", 1, 16, 0, 8 if num_steps >= 8 else 2, 1 + (8 < num_steps <= 16))
+    parts = 2 if linear.reader == "norm" and num_steps >= 8 else 1
+    return Tactic("nibbles", _nibble_rows(rows), 32, 0, 4, 1, parts)
+
+
+def _nibble_tactics(linear: Linear, rows: int) -> list[Tactic]:
+    # Outputs, warps, and steps in a turn.
+    shapes = [(32, 2, 1), (32, 4, 1), (32, 8, 1), (16, 4, 1), (16, 8, 1)]
+    if rows == 1:
+        shapes = [(16, 4, 1), (16, 4, 2), (16, 8, 1), (16, 8, 2), (16, 16, 1)]
+    all_parts = (1,) if linear.reader != "norm" else (1, 2) if rows == 1 else (1, 2, 4)
+    return [
+        Tactic("nibbles", _nibble_rows(rows), block_n, 0, warps, depth, parts)
+        for block_n, warps, depth in shapes
+        for parts in all_parts
+        if depth * warps * parts * nibble_gemm.STEP.value <= linear.num_inputs
+    ]
+
+
 def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -> Tactic:
     matrix = _matrix(linear)
     if matrix.gain_of_row is not None:
         return EACH_GAIN
     if matrix.in_pairs:
         return Tactic("fp4", 128, 128, 256, 4, 3)
+    if rows <= 32 and _suits_nibbles(matrix, dtype):
+        return _default_nibbles(linear, rows)
     if rows == 1:
         # Small groups bring four times the scales, and eight outputs' would fill the registers.
         return _gemv_tactic(matrix, 4 if 0 < matrix.scheme.group_size <= 32 else 8, 4)
@@ -92,6 +136,10 @@ def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -
         return found
     if rows == 1:
         found += [_gemv_tactic(matrix, n, warps) for n in (4, 8, 16) for warps in (2, 4)]
+    if rows <= 64 and _suits_nibbles(matrix, dtype):
+        found += _nibble_tactics(linear, rows)
+        if rows <= 16:
+            return list(dict.fromkeys(found))
     if _is_plain_int8(matrix):
         theirs = plain.candidate_tactics(gpu, _as_plain_int8(linear), dtype, rows)
         found += [tactic for tactic in theirs if tactic.kernel in ("skinny", "tiled")]
@@ -157,6 +205,12 @@ def run_linear(
         gpu.launch(
             packed_gemv.packed_gemv, grid[1:2], *operands, LANES=32 * tactic.num_warps, **options
         )
+    elif tactic.kernel == "nibbles":
+        del options["X_SCALING"]
+        options.update(BLOCK_M=tactic.block_m, PARTS=tactic.parts)
+        options.update(WARPS=tactic.num_warps, DEPTH=tactic.num_stages)
+        tensors = (values, codes, scales, zeros, out, *ending[2:])
+        gpu.launch(nibble_gemm.nibble_gemm, grid, *tensors, rows, **options)
     elif tactic.kernel == "packed":
         options.update(BLOCK_M=tactic.block_m, PARTS=tactic.parts)
         gpu.launch(

@@ -29,7 +29,13 @@ from stoker.ops.cuda.kernels.attention_parts import (
     weigh,
     window_start,
 )
-from stoker.ops.cuda.kernels.common import FP8_MAX, Pointer, Tensor, await_inputs, inverse_scale
+from stoker.ops.cuda.kernels.common import (
+    FP8_MAX,
+    Pointer,
+    Tensor,
+    await_inputs,
+    inverse_scale,
+)
 
 
 @triton.jit(do_not_specialize=["table_width", "fresh_tokens"])
@@ -122,6 +128,46 @@ def _absorb(
     return new_top, total, mixed
 
 
+@triton.jit
+def _tile_rows(
+    tile: Pointer,
+    path_positions: Pointer,
+    kv_head: Tensor,
+    GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each row's token, query head and position, and whether it exists."""
+    rows, count = tl.arange(0, BLOCK_M)[:, None], tl.load(tile + 1)
+    steps = tl.minimum(rows // GROUP, count - 1)
+    token = tl.load(tile) + steps
+    angle = tl.load(tile + 3) + steps if path_positions is None else tl.load(path_positions + token)
+    return token, kv_head * GROUP + rows % GROUP, angle, rows < count * GROUP
+
+
+@triton.jit
+def _tile_queries(
+    qkv: Pointer,
+    rotary: Pointer,
+    tile: Pointer,
+    path_positions: Pointer,
+    kv_head: Tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
+    OPERAND: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> tuple[Tensor, Tensor]:
+    """With their scale. In FP8, each row has its own."""
+    token, head, angle, valid = _tile_rows(tile, path_positions, kv_head, GROUP, BLOCK_M)
+    heads = qkv + (token.to(tl.int64) * (GROUP + 2) * KV_HEADS + head) * DIM
+    q, scale = load_queries(heads, rotary, angle, valid, DIM, ROTATED), tl.full((), 1.0, tl.float32)
+    if OPERAND.is_fp8():
+        scale = tl.maximum(tl.max(tl.abs(q), 1), 1e-12) / FP8_MAX
+        q /= scale[:, None]
+    return q.to(OPERAND), scale
+
+
 @triton.jit(do_not_specialize=["table_width", "fresh_tokens"])
 def prompt(
     qkv: Pointer,
@@ -161,20 +207,18 @@ def prompt(
     first_token = tl.load(tile)
     out_gain = inverse_scale(out_scale) / value_gain
     await_inputs(HOPPER)
+    if first_token < 0:
+        return
+    # Triton keeps an operand that a loop carries in shared memory, which saves the registers that
+    # the tensor cores need to run ahead.
+    q, q_scale = _tile_queries(
+        qkv, rotary, tile, path_positions, kv_head, KV_HEADS, GROUP, DIM, ROTATED, OPERAND, BLOCK_M
+    )
     while first_token >= 0:
         count, first_position, row_token = tl.load(tile + 1), tl.load(tile + 3), tl.load(tile + 4)
         pages = page_table + tl.load(tile + 2) * table_width
-        rows = tl.arange(0, BLOCK_M)[:, None]
-        steps, head = tl.minimum(rows // GROUP, count - 1), kv_head * GROUP + rows % GROUP
-        token, valid = first_token + steps, rows < count * GROUP
-        heads = qkv + (token.to(tl.int64) * (GROUP + 2) * KV_HEADS + head) * DIM
-        angle = first_position + steps if ancestors is None else tl.load(path_positions + token)
-        wide_q = load_queries(heads, rotary, angle, valid, DIM, ROTATED)
-        if OPERAND.is_fp8():
-            q_scale = tl.maximum(tl.max(tl.abs(wide_q), 1), 1e-12) / FP8_MAX
-            q, row_gain = (wide_q / q_scale[:, None]).to(OPERAND), gain * q_scale
-        else:
-            q, row_gain = wide_q.to(OPERAND), gain
+        token, head, angle, valid = _tile_rows(tile, path_positions, kv_head, GROUP, BLOCK_M)
+        row_gain = gain * q_scale
 
         top = tl.full((BLOCK_M,), NO_SCORE, tl.float32)
         total, mixed = tl.zeros((BLOCK_M,), tl.float32), tl.zeros(q.shape, tl.float32)
@@ -260,3 +304,8 @@ def prompt(
         tl.store(out + at, mixed * (out_gain / total)[:, None], valid & (dims < DIM))
         tile += tl.num_programs(0) // KV_HEADS * 5
         first_token = tl.load(tile)
+        if first_token >= 0:
+            q, q_scale = _tile_queries(
+                qkv, rotary, tile, path_positions, kv_head, KV_HEADS, GROUP, DIM, ROTATED, OPERAND,
+                BLOCK_M,
+            )  # fmt: skip

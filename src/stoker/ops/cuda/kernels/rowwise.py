@@ -139,6 +139,14 @@ def _copy_row(source: Pointer, target: Pointer, row: Tensor, WIDTH: tl.constexpr
 
 
 @triton.jit
+def look_up(
+    table: Pointer, out: Pointer, token_ids: Pointer, WIDTH: tl.constexpr, HOPPER: tl.constexpr
+) -> None:
+    await_inputs(HOPPER)
+    _copy_row(table, out, tl.load(token_ids + tl.program_id(0)).to(tl.int64), WIDTH)
+
+
+@triton.jit
 def gather_rows(
     first: Pointer,
     first_out: Pointer,
