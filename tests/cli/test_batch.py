@@ -1,7 +1,4 @@
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 
@@ -10,6 +7,7 @@ from stoker.protocols.job import ServedModel
 from stoker.text.model_text import ModelText, TextSource
 from stoker.tools.batch.reading import InputFile
 from stoker.tools.batch.requests import RowDefaults, RowTranslator
+from tests.support.commands import start_batch
 from tests.support.folders import edit_json, edited_copy
 from tests.support.scripted import CALLS, ENDLESS, PLAIN, THINK
 from tests.support.servers import wait_for
@@ -17,14 +15,8 @@ from tests.support.servers import wait_for
 HELLO = "Hello there, Zürich"
 
 
-def start(*arguments):
-    command = [sys.executable, "-m", "stoker", "batch", *map(str, arguments)]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment)
-
-
 def finish(*arguments):
-    with start(*arguments) as process:
+    with start_batch(*arguments) as process:
         _, log = process.communicate(timeout=200)
     assert process.returncode == 0, log
     return log
@@ -53,7 +45,7 @@ def test_a_killed_batch_resumes_with_every_row_once(scripted, tmp_path):
     limits = ("--max-seq-len", 320, "--kv-cache-max-tokens", 320, "--tokens-per-block", 8)
     arguments = (scripted, source, output, "--max-tokens", 20, "--max-batch-size", 1, *limits)
 
-    with start(*arguments) as process:
+    with start_batch(*arguments) as process:
         try:
             wait_for(lambda: output.exists() and output.read_bytes().count(b"\n") >= 10, 200)
         finally:

@@ -1,5 +1,9 @@
 """The `stoker` command in this process, the logits of what it writes, and keys to sign with."""
 
+import os
+import subprocess
+import sys
+
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ed25519
 from typer.testing import CliRunner
@@ -44,3 +48,9 @@ def write_keys(folder, name="key", password=None):
     form = serialization.PublicFormat.SubjectPublicKeyInfo
     public.write_bytes(key.public_key().public_bytes(pem, form))
     return private, public
+
+
+def start_batch(*arguments):
+    command = [sys.executable, "-m", "stoker", "batch", *map(str, arguments)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment)

@@ -6,16 +6,20 @@ from typing import Annotated
 
 import typer
 
-from stoker.cli.answer import SeedFlag, SystemFlag, TemperatureFlag, TopKFlag, TopPFlag
+from stoker.cli.answer import (
+    SamplingFlags,
+    SystemFlag,
+    with_sampling_flags,
+)
 from stoker.cli.options import ChatTemplateFlag, TokenizerFlag, with_engine_flags
 from stoker.core.checks import Checks
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError, RequestError
-from stoker.core.sampling import SamplingParams
 
 logger = logging.getLogger(__name__)
 
 
+@with_sampling_flags
 @with_engine_flags
 def batch(
     config: EngineConfig,
@@ -48,12 +52,19 @@ def batch(
         int | None,
         typer.Option(help="Most tokens in an answer.", show_default="1024 for plain prompts"),
     ] = None,
-    temperature: TemperatureFlag = None,
-    top_p: TopPFlag = None,
-    top_k: TopKFlag = None,
-    seed: SeedFlag = None,
+    *,
+    sampling: SamplingFlags,
     tokenizer: TokenizerFlag = None,
     chat_template: ChatTemplateFlag = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster, or `auto`.")
+    ] = None,
+    ray_workers: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="Engines on it.", show_default="all its GPUs, or one on each node"
+        ),
+    ] = None,
 ) -> None:
     """Run a file of prompts or requests. After a stop, the same command resumes."""
     from stoker.text.chat_template import read_custom_template
@@ -61,13 +72,13 @@ def batch(
     from stoker.tools.batch.requests import RowDefaults
     from stoker.tools.batch.run import Batch, run_batch
 
-    params = SamplingParams(
-        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed
-    )
-    Checks(RequestError).number("temperature", temperature or 0, 0, 2)
+    params = sampling.params(max_tokens)
+    Checks(RequestError).number("temperature", sampling.temperature or 0, 0, 2)
     if raw and system is not None:
         raise ConfigError("--raw uses no chat template: leave out --system.")
-    names = ("max_tokens", "temperature", "top_p", "top_k", "seed")
+    if ray_workers and not ray:
+        raise ConfigError("--ray-workers needs --ray ADDRESS.")
+    names = ("max_tokens", *vars(sampling))
     options = {name: value for name in names if (value := getattr(params, name)) is not None}
     try:
         run_batch(
@@ -79,6 +90,8 @@ def batch(
                 tokenizer=tokenizer,
                 chat_template=read_custom_template(chat_template) if chat_template else None,
                 overwrite=overwrite,
+                ray_address=ray,
+                num_ray_workers=ray_workers,
             )
         )
     except KeyboardInterrupt:

@@ -6,37 +6,31 @@ import sys
 
 from stoker.cli.answer import (
     MaxTokensFlag,
-    SeedFlag,
+    SamplingFlags,
     SystemFlag,
-    TemperatureFlag,
-    TopKFlag,
-    TopPFlag,
     print_answer,
+    with_sampling_flags,
 )
 from stoker.cli.options import ChatTemplateFlag, TokenizerFlag, open_llm, with_engine_flags
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError, RequestError
-from stoker.core.sampling import SamplingParams
 
 logger = logging.getLogger(__name__)
 
 
+@with_sampling_flags
 @with_engine_flags
 def chat(
     config: EngineConfig,
     system: SystemFlag = None,
     max_tokens: MaxTokensFlag = 1024,
-    temperature: TemperatureFlag = None,
-    top_p: TopPFlag = None,
-    top_k: TopKFlag = None,
-    seed: SeedFlag = None,
+    *,
+    sampling: SamplingFlags,
     tokenizer: TokenizerFlag = None,
     chat_template: ChatTemplateFlag = None,
 ) -> None:
     """Talk with a model. /clear starts afresh, Ctrl-C stops an answer, /exit or Ctrl-D leaves."""
-    params = SamplingParams(
-        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed
-    )
+    params = sampling.params(max_tokens)
     opening = [] if system is None else [{"role": "system", "content": system}]
     with open_llm(config, tokenizer=tokenizer, chat_template=chat_template) as llm:
         if not llm.has_chat_template:

@@ -15,17 +15,21 @@ def with_flags(
     flags = [x for x in inspect.signature(group).parameters.values() if x.name not in without]
 
     def decorate(command: Command) -> Command:
-        parameters = []
-        for own in inspect.signature(command).parameters.values():
-            parameters += flags if own.name == name else [own.replace(kind=own.KEYWORD_ONLY)]
+        own = [x for x in inspect.signature(command).parameters.values() if x.name != name]
 
         @functools.wraps(command)
         def run(**values: Any) -> None:
             given = {flag.name: values.pop(flag.name) for flag in flags}
             command(**values, **{name: group(**given)})
 
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {each.name: each.annotation for each in parameters}
-        return run
+        return with_parameters(run, own + flags)
 
     return decorate
+
+
+def with_parameters(command: Command, parameters: list[inspect.Parameter]) -> Command:
+    """Shows Typer these in place of the command's own."""
+    keywords = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters]
+    command.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in keywords}
+    return command

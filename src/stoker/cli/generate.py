@@ -7,21 +7,19 @@ import typer
 
 from stoker.cli.answer import (
     MaxTokensFlag,
-    SeedFlag,
+    SamplingFlags,
     SystemFlag,
-    TemperatureFlag,
-    TopKFlag,
-    TopPFlag,
     print_answer,
+    with_sampling_flags,
 )
 from stoker.cli.options import ChatTemplateFlag, TokenizerFlag, open_llm, with_engine_flags
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError
-from stoker.core.sampling import SamplingParams
 
 logger = logging.getLogger(__name__)
 
 
+@with_sampling_flags
 @with_engine_flags
 def generate(
     config: EngineConfig,
@@ -31,17 +29,13 @@ def generate(
     ] = False,
     system: SystemFlag = None,
     max_tokens: MaxTokensFlag = 256,
-    temperature: TemperatureFlag = None,
-    top_p: TopPFlag = None,
-    top_k: TopKFlag = None,
-    seed: SeedFlag = None,
+    *,
+    sampling: SamplingFlags,
     tokenizer: TokenizerFlag = None,
     chat_template: ChatTemplateFlag = None,
 ) -> None:
     """Stream a model's answer to one prompt. It is greedy unless a sampling flag is set."""
-    params = SamplingParams(
-        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed
-    )
+    params = sampling.params(max_tokens)
     if raw and (system is not None or chat_template is not None):
         raise ConfigError("--raw uses no chat template: leave out --system and --chat-template.")
     with open_llm(config, tokenizer=tokenizer, chat_template=chat_template) as llm:

@@ -1,16 +1,15 @@
 """`stoker serve`: a server for OpenAI's, Anthropic's and Triton's clients."""
 
-import functools
 import inspect
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import typer
 
+from stoker.cli.flag_groups import Command, with_flags, with_parameters
 from stoker.cli.operator_flags import OperatorFlags
 from stoker.cli.options import NO_MODEL, ChatTemplateFlag, TokenizerFlag, with_engine_flags
 from stoker.cli.settings_file import SettingsFlag, report_unused_settings
@@ -20,34 +19,22 @@ from stoker.core.errors import ConfigError
 from stoker.core.lora import LoraConfig
 from stoker.core.speculative import SpeculativeConfig
 
-_GROUPS = {"operator": OperatorFlags, "triton": TritonFlags}
 
-
-def _with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces the parameters in `_GROUPS` by their flags, and makes MODEL optional."""
-    groups = {name: inspect.signature(kind).parameters for name, kind in _GROUPS.items()}
-    own = {k: v for k, v in inspect.signature(command).parameters.items() if k not in groups}
+def _with_optional_model(command: Command) -> Command:
     argument = typer.Argument(
         metavar="MODEL",
         help="A Hugging Face name, a folder or an engine.",
         show_default=False,
         envvar="STOKER_MODEL",
     )
-    own["model"] = own["model"].replace(default=NO_MODEL, annotation=Annotated[str, argument])
-    parameters = [*own.values(), *(flag for flags in groups.values() for flag in flags.values())]
-
-    @functools.wraps(command)
-    def run(**values: Any) -> None:
-        for group, flags in groups.items():
-            values[group] = _GROUPS[group](**{name: values.pop(name) for name in flags})
-        command(**values)
-
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {each.name: each.annotation for each in parameters}
-    return run
+    model, *flags = inspect.signature(command).parameters.values()
+    model = model.replace(default=NO_MODEL, annotation=Annotated[str, argument])
+    return with_parameters(command, [model, *flags])
 
 
-@_with_flag_groups
+@_with_optional_model
+@with_flags("operator", OperatorFlags)
+@with_flags("triton", TritonFlags)
 @with_engine_flags
 def serve(
     config: EngineConfig,

@@ -1,35 +1,32 @@
-"""Runs a batch from start to end. The engine is a child process, so no row's text can stall it."""
+"""Runs a batch from start to end."""
 
 import asyncio
 import contextlib
 import hashlib
 import logging
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
 
 from tqdm import tqdm
 
-from stoker.api.client import EngineClient
-from stoker.api.generation import Generation
 from stoker.core.checks import quoted
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError, StokerError
-from stoker.engine.children import Child, describe_exit, on_exit, stop_children
-from stoker.engine.process import start_engine_process
-from stoker.engine.wire import Wiring, private_folder
-from stoker.protocols.job import Json, ServedModel
+from stoker.core.extras import require_extra
+from stoker.protocols.job import Json
 from stoker.text.model_text import ModelText, TextSource
-from stoker.tools.batch.feeding import feed
+from stoker.tools.batch.local import open_engine
 from stoker.tools.batch.reading import InputFile
-from stoker.tools.batch.requests import RowDefaults, RowTranslator
+from stoker.tools.batch.requests import RowDefaults
 from stoker.tools.batch.results import Results
+from stoker.tools.batch.rows import Row
 
 logger = logging.getLogger(__name__)
 
 _MAX_ERRORS_LOGGED = 5
-_ENGINE_EXIT_SECONDS = 3.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +38,8 @@ class Batch:
     tokenizer: str | None = None
     chat_template: str | None = None  # Its source.
     overwrite: bool = False
+    ray_address: str | None = None
+    num_ray_workers: int | None = None
 
     def settings(self) -> Json:
         """What shapes the results. Limits such as the batch's size may change between runs."""
@@ -64,6 +63,8 @@ class Batch:
 
 def run_batch(batch: Batch) -> None:
     """Raises `StokerError` if it cannot start or go on, or if no row at all succeeds."""
+    if batch.ray_address:
+        require_extra("--ray", "ray", "ray", "pyarrow", "pandas")
     source, output = batch.source, batch.output.resolve()
     if output.exists() and output.samefile(source.path):
         raise ConfigError(f"{batch.output} is the input. Write the results to another file.")
@@ -84,8 +85,10 @@ def run_batch(batch: Batch) -> None:
             results.open(source.digest(), batch.settings(), overwrite=batch.overwrite)
             if results.num_done:
                 logger.info("%d of %d rows are already done.", results.num_done, num_rows)
-            if results.num_done < num_rows:
-                _run_engine(batch, text, results, num_rows)
+            if results.num_done < num_rows and batch.ray_address:
+                _run_on_ray(batch, batch.ray_address, results, num_rows)
+            elif results.num_done < num_rows:
+                asyncio.run(_run_here(batch, text, results, num_rows))
             results.put_in_order()
     except OSError as error:
         raise StokerError(
@@ -97,51 +100,61 @@ def run_batch(batch: Batch) -> None:
     logger.info("%s has %d results, %d of them errors.", batch.output, num_rows, results.num_failed)
 
 
-def _run_engine(batch: Batch, text: ModelText, results: Results, num_rows: int) -> None:
-    with private_folder() as folder:
-        wiring = Wiring(folder, 1)
-        engine = start_engine_process(batch.config, wiring)
-        try:
-            asyncio.run(_run_rows(batch, text, results, num_rows, wiring, engine))
-        finally:
-            stop_children([engine], timeout=_ENGINE_EXIT_SECONDS)
+class _Progress:
+    """Writes results, and shows how far the batch has come."""
 
+    def __init__(self, batch: Batch, results: Results, num_rows: int) -> None:
+        self._source, self._results = batch.source, results
+        self._start, self._num_tokens = perf_counter(), 0
+        interval = 0.25 if sys.stderr.isatty() else 30
+        self._bar = tqdm(
+            total=num_rows, initial=results.num_done, unit="row", smoothing=0, mininterval=interval
+        )
 
-async def _run_rows(
-    batch: Batch, text: ModelText, results: Results, num_rows: int, wiring: Wiring, engine: Child
-) -> None:
-    num_tokens = 0
+    def rows_to_run(self) -> Iterator[Row]:
+        return (row for row in self._source.rows() if not self._results.has(row.line))
 
-    def count_tokens(generation: Generation) -> None:
-        nonlocal num_tokens
-        num_tokens += len(generation.token_ids)
-
-    def record(result: Json) -> None:
+    def record(self, result: Json) -> None:
+        results = self._results
         if result["line"] > results.last_line:
-            raise ConfigError(f"{batch.source.path} has changed since the batch began.")
+            raise ConfigError(f"{self._source.path} has changed since the batch began.")
+        if results.has(result["line"]):
+            return
         results.add(result)
         if result["error"] and results.num_failed <= _MAX_ERRORS_LOGGED:
             with tqdm.external_write_mode(sys.stderr):
                 logger.warning(
                     "Line %d: %s", result["line"], _printable(result["error"]["message"])
                 )
-        rate = num_tokens / (perf_counter() - start)
-        bar.set_postfix_str(f"{rate:,.0f} tokens/s, {results.num_failed} failed", refresh=False)
-        bar.update()
+        usage = result.get("response", {}).get("body", result).get("usage", {})
+        self._num_tokens += usage.get("completion_tokens") or usage.get("output_tokens", 0)
+        rate = self._num_tokens / (perf_counter() - self._start)
+        status = f"{rate:,.0f} tokens/s, {results.num_failed} failed"
+        self._bar.set_postfix_str(status, refresh=False)
+        self._bar.update()
 
-    client = EngineClient(wiring, 0, batch.config, text, count_tokens)
-    with contextlib.closing(client):
-        on_exit(
-            engine, lambda status: client.fail(f"The engine's process {describe_exit(status)}.")
-        )
-        model = ServedModel.of(batch.config.model, text, await client.wait_until_ready())
-        rows = (row for row in batch.source.rows() if not results.has(row.line))
-        start = perf_counter()
-        interval = 0.25 if sys.stderr.isatty() else 30
-        with tqdm(
-            total=num_rows, initial=results.num_done, unit="row", smoothing=0, mininterval=interval
-        ) as bar:
-            await feed(rows, RowTranslator(model, batch.defaults), client, record)
+    def close(self) -> None:
+        self._bar.close()
+
+
+async def _run_here(batch: Batch, text: ModelText, results: Results, num_rows: int) -> None:
+    async with open_engine(batch.config, text, batch.defaults) as run_rows:
+        with contextlib.closing(_Progress(batch, results, num_rows)) as progress:
+            await run_rows(progress.rows_to_run(), record=progress.record)
+
+
+def _run_on_ray(batch: Batch, address: str, results: Results, num_rows: int) -> None:
+    from stoker.tools.batch.cluster import Setup, run_on_ray
+
+    # Ray's workers have another working folder.
+    config = replace(batch.config, model=_identity(batch.config.model))
+    tokenizer = batch.tokenizer and _identity(batch.tokenizer)
+    setup = Setup(config, batch.defaults, tokenizer, batch.chat_template)
+    with contextlib.closing(_Progress(batch, results, num_rows)) as progress:
+        rows, num_left = progress.rows_to_run(), num_rows - results.num_done
+        run_on_ray(address, batch.num_ray_workers, setup, rows, num_left, progress.record)
+    if results.num_done < num_rows:
+        raise StokerError("Ray has not returned every row. The same command runs the rest.")
 
 
 def _identity(name_or_folder: str) -> str:
