@@ -48,7 +48,7 @@ def run_engine(config, prompts, max_tokens):
             deltas = engine.step()
             for request_id, token in zip(deltas.request_ids, deltas.token_ids, strict=True):
                 outputs[request_id].append(token)
-    assert engine.stats().total_cached_tokens > 0
+    assert engine.stats().total_cached_tokens > 0 or engine.info.capacity.num_snapshots
     engine.close()
     return outputs, [torch.stack(logits[i]).cpu() for i in range(len(prompts))]
 
@@ -123,11 +123,16 @@ def test_real_weights(name, dtype, quantization, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["qwen3", "gemma2", "gemma3", "phi", "nemotron", "falcon-7b", "bloom", "mixtral", "qwen3-moe"],
+    [
+        *("qwen3", "gemma2", "gemma3", "phi", "nemotron", "falcon-7b", "bloom", "mixtral"),
+        *("qwen3-moe", "deepseek-v2", "deepseek-v3", "gpt-oss", "llama4", "gemma4-shared"),
+        *("gemma4-moe", "qwen3.5", "qwen3.5-moe"),
+    ],
 )
 def test_other_families(name, tmp_path):
     families = pytest.importorskip("tests.support.families")
-    families.save_calm_model(name, tmp_path, vocab_size=4096, max_position_embeddings=1024)
+    sizes = {"vocab_size": 4096, "vocab_size_per_layer_input": 4096}
+    families.save_calm_model(name, tmp_path, max_position_embeddings=1024, **sizes)
     config = config_for(tmp_path, "bfloat16", None, max_batch_size=64, max_num_tokens=256)
     assert_within_rounding(config, "cpu", crowd=70, longest=600)
 

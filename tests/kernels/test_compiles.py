@@ -64,6 +64,18 @@ def test_what_plain_llama_leaves_out_compiles(card, pytestconfig):
     assert all(fits for _, fits in kernels)
 
 
+def test_other_families_compile_at_their_real_sizes(pytestconfig):
+    kernels = compile_apart(pytestconfig, "compile_families", "sm_90")
+    assert None not in kernels, "a kernel failed to compile"
+    assert {name for name, _ in kernels} >= {
+        "latent_decode",
+        "latent_prompt",
+        "delta_chunks",
+        "route",
+    }
+    assert all(fits for _, fits in kernels)
+
+
 def test_narrow_formats_compile_to_the_tensor_cores_that_they_are_for(pytestconfig):
     cases = "sm_90 int4:1,16,2048 w4a8:16 w8a8:16 sm_100 nvfp4-native:16"
     lines = run_module(pytestconfig, "tests.support.compile_formats", *cases.split())

@@ -47,6 +47,7 @@ def advance(ops, layer, rows, saves, inputs):
 
 
 def check(ops, heads, value_dim, page_size, rows, saves):
+    torch.manual_seed(0)
     layer = random_layer(ops, heads, value_dim, page_size, len(rows) + len(saves))
     layer.states[0] = layer.recent[0] = torch.nan  # What an earlier sequence may have left.
     copy = replace(layer, states=layer.states.clone(), recent=layer.recent.clone())
@@ -54,18 +55,19 @@ def check(ops, heads, value_dim, page_size, rows, saves):
     inputs = randn(ops, count, width), randn(ops, count, 2 * heads.num_query)
     saves = {token: len(rows) + index for index, token in enumerate(saves)}
     wanted = advance(ReferenceOps(DEVICE, ops.dtype), copy, rows, saves, inputs)
-    tolerance = 4 * TOLERANCE[ops.dtype]
+    tolerance = 8 * TOLERANCE[ops.dtype]  # The kernels also round the convolution's result.
     assert relative_error(advance(ops, layer, rows, saves, inputs), wanted) < tolerance
     assert relative_error(layer.states.flatten(1), copy.states.flatten(1)) < tolerance
     assert torch.equal(layer.recent, copy.recent)
 
 
 @pytest.mark.parametrize(
-    ("heads", "value_dim", "page_size"), [(Heads(2, 1, 16), 16, 32), (Heads(1, 1, 24), 40, 8)]
+    ("dtype", "heads", "value_dim", "page_size"),
+    [(torch.float16, Heads(2, 1, 16), 16, 64), (torch.float32, Heads(1, 1, 24), 40, 16)],
 )
-def test_results_states_and_snapshots_match_the_reference(ops, heads, value_dim, page_size):
-    rows = [(0, 37), (31, 1), (29, 6), (5, 2), (0, 1)]
-    check(ops, heads, value_dim, page_size, rows, saves=[31, 37, 40, 45])
+def test_results_states_and_snapshots_match_the_reference(dtype, heads, value_dim, page_size):
+    rows = [(0, 69), (63, 1), (61, 6), (5, 2), (0, 1)]
+    check(make_ops(dtype), heads, value_dim, page_size, rows, saves=[63, 69, 72, 77])
 
 
 def test_more_prompts_than_programs():

@@ -16,10 +16,16 @@ MIXED = [(0, 1), (64, 1), (0, 9), (201, 1), (61, 5)]
 
 
 @pytest.mark.parametrize(
-    ("sizes", "page_size", "cache"),
-    [((3, 32, 8), 64, "auto"), ((20, 48, 16), 8, "auto"), ((4, 64, 16), 16, "fp8")],
+    ("dtype", "sizes", "page_size", "cache"),
+    [
+        (torch.float32, (3, 32, 8), 64, "auto"),
+        (torch.float16, (3, 48, 16), 64, "auto"),
+        (torch.float16, (40, 16, 16), 8, "fp8"),  # More heads than one program takes.
+    ],
 )
-def test_a_mixed_step_matches_the_reference(ops, sizes, page_size, cache):
+def test_a_mixed_step_matches_the_reference(dtype, sizes, page_size, cache):
+    torch.manual_seed(0)
+    ops = make_ops(dtype)
     layer = random_latent_layer(ops, *sizes, page_size, 1024, CACHE_DTYPES.get(cache, ops.dtype))
     layer.is_interleaved = page_size != 8
     trial = LatentTrial(ops, layer, MIXED)

@@ -4,6 +4,7 @@ A new feature that must not change the output joins `draw_engine` or `draw_param
 """
 
 import random
+from functools import partial
 from itertools import chain
 
 import pytest
@@ -18,6 +19,7 @@ from stoker import (
     SamplingParams,
 )
 from tests.support.adapters import save_adapter
+from tests.support.families import CONFIGS, save_random_model
 from tests.support.oracle import start_llm
 
 VOCAB_SIZE, MAX_SEQ_LEN = 256, 96
@@ -140,6 +142,48 @@ def test_every_combination_gives_the_plain_tokens(tiny_llama, scripted, plain, f
     assert 300 < num_accepted < num_drafted - 300
     assert num_pauses > 10
     assert num_cached_tokens > 200
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "gpt-oss", "llama4", "gemma4-shared", "qwen3.5"])
+def test_other_caches_give_the_plain_tokens(name, scripted, free_drafts, tmp_path):
+    """Latents, windows that give pages back, borrowed keys and states."""
+    config, rng = CONFIGS[name], random.Random(name)
+    save_random_model(
+        type(config).from_dict(config.to_dict() | {"vocab_size": VOCAB_SIZE}), tmp_path
+    )
+    stem = rng.choices(range(VOCAB_SIZE), k=32)
+    prompts = [draw_prompt(rng, stem) for _ in range(6)]
+    options = [
+        {"best_of": 2, "use_beam_search": True},
+        {"n": 2, "temperature": 0.7},
+        *[{"max_tokens": 40}] * 4,
+    ]
+    params = [
+        SamplingParams(**{"max_tokens": 9, "seed": 1, "logprobs": 1} | each) for each in options
+    ]
+    start = partial(start_llm, tmp_path, tokenizer=scripted, max_seq_len=80)
+    with start(max_batch_size=8, page_size=64, reuse=False) as llm:
+        expected = run(llm, prompts, params, streaming=False)
+    drafts = (
+        None
+        if name == "qwen3.5"
+        else LookaheadDecodingConfig(
+            max_window_size=2, max_ngram_size=2, max_verification_set_size=2
+        )
+    )
+    for settings in [
+        {"max_batch_size": 3, "page_size": 2, "cache_tokens": 160, "speculative_config": drafts},
+        {"max_batch_size": 6, "page_size": 4, "cache_tokens": 80},
+    ]:
+        with start(max_num_tokens=16, **settings) as llm:
+            results, stats = run(llm, prompts, params, streaming=False), llm.stats()
+            has_windows = llm.info.capacity.windows is not None
+        for got, wanted in zip(chain(*results), chain(*expected), strict=True):
+            assert got[0] == wanted[0], settings
+            assert got[1] == pytest.approx(wanted[1], abs=1e-3)
+        is_tight = settings["cache_tokens"] == 80
+        assert stats.total_cached_tokens and (stats.total_pauses or not is_tight)
+        assert has_windows == (not is_tight and name not in ("deepseek-v3", "qwen3.5"))
 
 
 @pytest.mark.parametrize(("tp_size", "pp_size"), [(2, 1), (1, 2)])

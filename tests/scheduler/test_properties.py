@@ -52,9 +52,14 @@ def draw_request(rng, request_id, stems, max_seq_len):
     return request
 
 
+def draw_twins(rng):
+    window = (rng.randint(1, 12), rng.choice([0, 0, 1, 5]), rng.choice([0, 0, 9]))
+    return rng.choice([{"window": window}, {"num_snapshots": rng.choice([1, 3, 30])}])
+
+
 def run_random_traffic(seed, policy):
     rng = random.Random(seed)
-    settings = draw_settings(rng, policy)
+    settings = draw_settings(rng, policy) | (draw_twins(rng) if seed % 2 else {})
     max_seq_len = settings["max_seq_len"]
     engine, _ = fake_engine(**settings)
     transcript = Transcript(engine)
@@ -91,7 +96,8 @@ def run_random_traffic(seed, policy):
 @pytest.mark.parametrize("policy", POLICIES)
 def test_random_traffic_gives_the_plain_output(policy):
     runs = [run_random_traffic(seed, policy) for seed in range(100)]
-    assert sum(stats.total_cached_tokens for stats in runs) > 1000
+    for half in (runs[0::2], runs[1::2]):
+        assert sum(stats.total_cached_tokens for stats in half) > 500
     num_pauses = sum(stats.total_pauses for stats in runs)
     assert num_pauses > 30 if policy == "max_utilization" else num_pauses == 0
 

@@ -9,12 +9,13 @@ from collections import deque
 from contextlib import nullcontext
 
 import numpy as np
+from msgspec import structs
 
 from stoker.core.config import EngineConfig, KvCacheConfig, SchedulerConfig
 from stoker.core.plan import LAST_SAMPLED, StepOutput
 from stoker.core.request import Request
 from stoker.core.scores import Score, Scores
-from stoker.core.status import Capacity, EngineInfo, ModelCost
+from stoker.core.status import Capacity, EngineInfo, ModelCost, Windows
 from stoker.engine.loop import Engine
 
 VOCAB_SIZE = 12
@@ -85,6 +86,8 @@ class FakeWorker(CountingWorker):
         self.plans = []
         self._cache = {}  # (page, offset): (token, the context that it was computed in)
         self._tables = {}
+        self._window_cache, self._window_tables = {}, {}  # As above, but holding whole contexts.
+        self._states = {}  # By slot or snapshot: the context that it has taken in.
         self._requests = {}
         self._last_sampled = {}
         self._named = deque()  # For each step in flight, the pages that each slot's row touches.
@@ -107,6 +110,7 @@ class FakeWorker(CountingWorker):
         for slot, request in plan.admitted:
             assert not any(slot in step for step in self._named), "slot reused while in flight"
             self._requests[slot], self._tables[slot] = request, {}
+            self._window_tables[slot], self._states[slot] = {}, None
             self._last_sampled.pop(slot, None)
         for slot, index, page in plan.page_updates.tolist():
             assert 0 <= page < capacity.num_pages
@@ -118,7 +122,7 @@ class FakeWorker(CountingWorker):
             for offset in range(capacity.page_size)
         }
 
-        sampled, scores, written, named = [], [], {}, {}
+        sampled, scores, written, named, contexts = [], [], {}, {}, []
         rows = np.split(plan.token_ids, plan.lengths.cumsum()[:-1])
         for slot, start, row, samples in zip(
             slots, plan.starts.tolist(), rows, plan.samples, strict=True
@@ -136,6 +140,7 @@ class FakeWorker(CountingWorker):
             for place, token in zip(places[start:], new_tokens, strict=True):
                 written[place] = (slot, token, list(context))
                 context.append(token)
+            contexts.append((slot, start, context))
             if samples:
                 self._last_sampled[slot] = next_token(context, self._requests[slot])
                 sampled.append(self._last_sampled[slot])
@@ -144,12 +149,51 @@ class FakeWorker(CountingWorker):
                     choices = [(i, gain, gain) for i, gain in enumerate(gains)]
                     scores.append(Scores(request.id, [Score(0.0, 1, [], [], choices=choices)]))
 
+        if capacity.windows:
+            self._check_windows(plan, contexts)
+        if capacity.num_snapshots:
+            self._check_states(plan, contexts)
         self._named.append(named)
         for place, (writer, token, context) in written.items():
             users = {s for step in self._named for s, pages in step.items() if place[0] in pages}
             assert users == {writer}, "a page is written while another sequence uses it"
             self._cache[place] = (token, context)
         return StepOutput(np.array(sampled, np.int32), scores)
+
+    def _check_windows(self, plan, contexts):
+        windows, size = self.info.capacity.windows, self.info.capacity.page_size
+        cache, read, written = self._window_cache, set(), {}
+        for slot, index, page in (
+            [] if plan.window_updates is None else plan.window_updates.tolist()
+        ):
+            assert 0 <= page < windows.num_pages
+            self._window_tables[slot][index] = page
+        cache |= {(to, i): cache.get((at, i)) for at, to in plan.window_copies for i in range(size)}
+        for slot, start, context in contexts:
+            for at in range(len(context)):
+                if at < windows.num_pinned or at > start - windows.size:
+                    place = self._window_tables[slot][at // size], at % size
+                    if at < start:
+                        assert cache[place] == context[: at + 1], "a window's page was lost"
+                        read.add(place)
+                    else:
+                        assert place not in written
+                        written[place] = context[: at + 1]
+        assert not read & written.keys()
+        cache |= written
+
+    def _check_states(self, plan, contexts):
+        capacity, states, after_each = self.info.capacity, self._states, []
+        states |= {slot: states[snapshot] for snapshot, slot in plan.state_copies}
+        for slot, start, context in contexts:
+            assert not start or states[slot] == context[:start], "a state is of another prefix"
+            states[slot] = context
+            after_each += [(context[: at + 1], context) for at in range(start, len(context))]
+        assert len({snapshot for _, snapshot in plan.snapshots}) == len(plan.snapshots)
+        for token, snapshot in plan.snapshots:
+            assert 0 <= snapshot - capacity.max_batch_size < capacity.num_snapshots
+            states[snapshot], whole = after_each[token]
+            assert states[snapshot] == whole or len(states[snapshot]) % capacity.page_size == 0
 
     def _place(self, slot, position):
         index, offset = divmod(position, self.info.capacity.page_size)
@@ -169,15 +213,26 @@ def fake_engine(
     overlap=True,
     device="cpu",
     worker_class=FakeWorker,
+    window=None,
+    num_snapshots=0,
 ):
-    """An engine and the worker behind it."""
+    """An engine and the worker behind it. `window` is its size, pinned tokens and spare pages."""
     capacity = Capacity(
         num_pages=num_pages,
         page_size=page_size,
         max_batch_size=max_batch_size,
         max_num_tokens=max_num_tokens,
         max_seq_len=max_seq_len,
+        num_snapshots=num_snapshots,
     )
+    if window:
+        from stoker.worker.caches import most_window_pages
+
+        size, pinned, spare = window
+        count = most_window_pages(capacity, size, pinned) + spare
+        capacity = structs.replace(
+            capacity, windows=Windows(num_pages=count, size=size, num_pinned=pinned)
+        )
     config = EngineConfig(
         model="fake",
         enable_chunked_prefill=chunk,

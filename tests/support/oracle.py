@@ -30,14 +30,19 @@ def stoker_logits(folder, ids):
     return prompt_logits(config, ids)
 
 
-def start_llm(folder, *, cache_tokens=2048, page_size=None, reuse=True, policy=None, **settings):
+def start_llm(
+    folder, *, cache_tokens=2048, page_size=None, reuse=True, policy=None, cache=(), **settings
+):
     return LLM(
         folder,
         dtype="float32",
         device="cpu",
         skip_tokenizer_init="tokenizer" not in settings,
         kv_cache_config=KvCacheConfig(
-            max_tokens=cache_tokens, tokens_per_block=page_size, enable_block_reuse=reuse
+            max_tokens=cache_tokens,
+            tokens_per_block=page_size,
+            enable_block_reuse=reuse,
+            **dict(cache),
         ),
         scheduler_config=SchedulerConfig(capacity_scheduler_policy=policy or "max_utilization"),
         **settings,

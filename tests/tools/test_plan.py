@@ -69,11 +69,22 @@ def test_a_large_model_is_quantized_or_does_not_fit(tmp_path):
 def test_kv_is_sized_for_groups_latents_and_windows():
     config = json.loads((LLAMA / "config.json").read_text())
     assert read_shape(config).kv_values(1000) == 1000 * 32 * 2 * 8 * 128
-    mla = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+    mla = {"architectures": ["DeepseekV3ForCausalLM"], "first_k_dense_replace": 32}
+    mla |= {"n_routed_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
     assert read_shape(config | mla).kv_values(1000) == 1000 * 32 * 576
+    hybrid = read_shape(config | {"architectures": ["Qwen3_5ForCausalLM"], "head_dim": 256})
+    assert hybrid.kv_values(1000) == 1000 * 8 * 2 * 8 * 256
+    assert hybrid.state_bytes == 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)
+    config["architectures"] = ["MistralForCausalLM"]
     mixed = {"sliding_window": 128, "layer_types": ["sliding_attention", "full_attention"] * 16}
     assert read_shape(config | mixed).kv_values(1000) == 16 * (128 + 1000) * 2048
     assert read_shape(config | {"sliding_window": 128}).kv_values(1000) == 32 * 128 * 2048
+
+
+def test_gpt_oss_has_only_its_experts_in_four_bits():
+    assert plan(LLAMA.with_name("gpt-oss-20b"))["weight_bytes"] == pytest.approx(
+        19.11e9 * 17 / 32 + 1.805e9 * 2, rel=0.001
+    )
 
 
 def test_doctor_runs_a_kernel_and_fails_for_a_missing_gpu():

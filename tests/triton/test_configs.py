@@ -66,7 +66,8 @@ def test_parameters_reach_the_engine_in_the_guides_spellings_too(root, config):
     assert (cache.max_tokens, cache.free_gpu_memory_fraction) == (4096, 0.85)
     assert not cache.enable_block_reuse
     assert engine.scheduler_config.capacity_scheduler_policy == "guaranteed_no_evict"
-    assert (engine.max_seq_len, engine.max_memory_bytes) == (2560, 3 * 2**29)
+    assert engine.kv_cache_config.max_attention_window == (2560,)
+    assert engine.max_memory_bytes == 3 * 2**29
     assert (spec.queue.max_size, spec.queue.timeout_seconds) == (256, 5)
     assert spec.batching.delay_seconds == 0.1
     assert "Did you mean enable_kv_cache_reuse?" in notes(spec)

@@ -40,6 +40,23 @@ def narrow_window(attention: Attention, config: KvCacheConfig, index: int, conte
         attention.window = size - attention.num_pinned
 
 
+def state_bytes(layer: Attention, dtype: torch.dtype) -> int:
+    """For one sequence."""
+    if not isinstance(layer, DeltaRule):
+        return 0
+    states, recent = layer.state_shapes
+    return math.prod(states) * 4 + math.prod(recent) * dtype.itemsize
+
+
+def most_window_pages(capacity: Capacity, size: int, num_pinned: int) -> int:
+    """What all slots' windows can hold during a step."""
+    num_slots, page_size = capacity.max_batch_size, capacity.page_size
+    reach = size + (capacity.drafting.max_size if capacity.drafting else 0)
+    # A run of n positions straddles at most (n - 2) // page_size + 2 pages.
+    beyond_two = (num_slots * (reach - 2) + capacity.max_num_tokens) // page_size
+    return beyond_two + num_slots * (2 + -(-num_pinned // page_size))
+
+
 class Caches:
     """Every layer's, with the dtype of each."""
 
@@ -47,10 +64,7 @@ class Caches:
         self._dtypes, self._dtype = dtypes, dtype
         self._recurrent = [layer for layer in dtypes if isinstance(layer, DeltaRule)]
         self.token_bytes = sum(token_bytes(*each) for each in dtypes.items())
-        self.state_bytes = sum(
-            math.prod(states) * 4 + math.prod(recent) * dtype.itemsize
-            for states, recent in (layer.state_shapes for layer in self._recurrent)
-        )
+        self.state_bytes = sum(state_bytes(layer, dtype) for layer in dtypes)
 
     @property
     def size_bytes(self) -> int:
@@ -83,12 +97,9 @@ class Caches:
         if not layers or capacity.num_snapshots:
             return capacity
         size, pinned = max(x.window or 0 for x in layers), max(x.num_pinned for x in layers)
-        page_size, num_pages = capacity.page_size, capacity.num_pages
-        reach = size + (capacity.drafting.max_size if capacity.drafting else 0)
-        # Each slot's window may straddle two more pages than it fills.
-        each = (reach - 2) // page_size + 2 + -(-pinned // page_size)
-        needed = capacity.max_batch_size * each + -(-capacity.max_num_tokens // page_size) + 1
-        count = needed + num_pages // 8  # The rest hold the ends of idle prefixes.
+        num_pages = capacity.num_pages
+        # An eighth more holds the ends of idle prefixes.
+        count = most_window_pages(capacity, size, pinned) + num_pages // 8
         if count >= num_pages:
             return capacity
         for layer in layers:

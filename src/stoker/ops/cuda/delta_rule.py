@@ -67,7 +67,7 @@ def advance(gpu: Gpu, qkvz: Tensor, controls: Tensor, layer: DeltaRule, batch: B
         run(
             delta_rule.delta_chunks,
             *(rows.prompts, rows.prompt_programs, (32, 64)),
-            CHUNK=16 if is_exact or page_size < 32 else 32,
+            CHUNK=64 if page_size >= 64 and gpu.shared_bytes > 200_000 and not is_exact else 16,
             PAGE=page_size,
             PRECISION="ieee" if is_exact else "tf32",
             num_stages=1,

@@ -48,7 +48,9 @@ def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, num_pairs: int)
     itemsize, mean = linear.weight.itemsize, num_pairs / linear.num_experts
     if linear.packed is not None:
         is_roomy = gpu.shared_bytes > 200_000 and dtype.itemsize == 2
-        block_m = min(max(triton.next_power_of_2(int(1.5 * mean)), 16), 128 if is_roomy else 32)
+        # 8-bit products are scaled group by group, which takes a second tile of sums.
+        most = 32 if not is_roomy else 64 if linear.packed.scheme.inputs else 128
+        block_m = min(max(triton.next_power_of_2(int(1.5 * mean)), 16), most)
         stages = 2 if dtype.itemsize == 4 else 5 if block_m <= 32 and is_roomy else 3
         block_n = 128 if block_m >= 64 else 64
         return Tactic("grouped", block_m, block_n, CHUNK, block_n // 16, stages)

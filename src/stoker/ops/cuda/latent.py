@@ -29,6 +29,11 @@ def _is_roomy(gpu: Gpu, dtype: torch.dtype) -> bool:
     return gpu.shared_bytes > 200_000 and dtype.itemsize == 2
 
 
+def _most_columns(layer: Attention) -> int:
+    """A narrow cache is widened in registers, which leaves fewer for sums."""
+    return 32 if layer.has_narrow_cache else 64
+
+
 def _tiles_ahead(gpu: Gpu, layer: Attention, block_n: int, wanted: int) -> int:
     """A prefetch takes one run of memory, in multiples of 16 bytes."""
     _, _, _, page_size, width = layer.cache.shape
@@ -38,13 +43,14 @@ def _tiles_ahead(gpu: Gpu, layer: Attention, block_n: int, wanted: int) -> int:
 def default_decode_tactic(gpu: Gpu, layer: Attention, dtype: torch.dtype, rows: int) -> Tactic:
     if not _is_roomy(gpu, dtype):
         return Tactic("latent", 16, 64 // dtype.itemsize, 0, 4, 1, parts=4)
-    block_m = 16 if layer.heads.num_query <= 16 else 32
-    return Tactic("latent", block_m, 64, 0, 4, 3, parts=2, prefetch=_tiles_ahead(gpu, layer, 64, 2))
+    block_m = min(max(triton.next_power_of_2(layer.heads.num_query), 16), _most_columns(layer))
+    block_n, warps = (64, 4) if block_m == 16 and not layer.has_narrow_cache else (32, 8)
+    return Tactic("latent", block_m, block_n, 0, warps, 3, 2, _tiles_ahead(gpu, layer, block_n, 2))
 
 
 def decode_candidates(gpu: Gpu, layer: Attention, dtype: torch.dtype, rows: int) -> list[Tactic]:
     default = default_decode_tactic(gpu, layer, dtype, rows)
-    shapes = [(64, 4, 1), (64, 4, 3), (64, 8, 3), (32, 2, 3), (32, 4, 3), (32, 4, 5), (16, 2, 5)]
+    shapes = [(64, 4, 1), (64, 4, 3), (64, 4, 2), (32, 4, 3), (32, 4, 5), (32, 8, 5)]
     found = [
         Tactic(
             "latent", default.block_m, n, 0, warps, stages, parts, _tiles_ahead(gpu, layer, n, k)
@@ -58,7 +64,7 @@ def decode_candidates(gpu: Gpu, layer: Attention, dtype: torch.dtype, rows: int)
 
 def default_prompt_tactic(gpu: Gpu, layer: Attention, dtype: torch.dtype, rows: int) -> Tactic:
     if _is_roomy(gpu, dtype):
-        return Tactic("latent", 32, 64, 0, 4, 3)
+        return Tactic("latent", _most_columns(layer), 32, 0, 8, 3)
     return Tactic("latent", 16, 64 // dtype.itemsize, 0, 4, 1)
 
 
@@ -112,7 +118,7 @@ def attend(
             kernel,
             (count * _in_blocks(layer, tactic).num_kv,),
             *(queries, turned, *tables, *lists, page_table.shape[1]),
-            *(queries.stride()[:2], turned.stride()[:2], gain, 1 / key_gain),
+            *(*queries.stride()[:2], *turned.stride()[:2], gain, 1 / key_gain),
             **shape | options,
             HEADS=num_heads,
             OPERAND=TRITON_TYPES[operand_type(layer, queries.dtype)],

@@ -42,7 +42,7 @@ def read_engines(
     engine = apply_arguments(engine, arguments | {"model": model}, notes)
     open_engine(model, engine.verify_key)  # Before any process reads its templates.
     folder = resolve_model(model, engine.revision, weights=False)
-    engine = _apply_window(engine, parameters, folder, notes)
+    engine = _apply_window(engine, parameters)
 
     tokenizer = arguments.get("tokenizer") or parameters.text("tokenizer_dir")
     has_own = vocabulary_file(folder) is not None
@@ -97,20 +97,16 @@ def _apply_cache(engine: EngineConfig, parameters: Parameters) -> EngineConfig:
     return replace(engine, scheduler_config=SchedulerConfig(capacity_scheduler_policy=policy))
 
 
-def _apply_window(
-    engine: EngineConfig, parameters: Parameters, folder: Path, notes: Notes
-) -> EngineConfig:
-    """Up to a window's length the output is exact, so that becomes the context."""
+def _apply_window(engine: EngineConfig, parameters: Parameters) -> EngineConfig:
+    def sizes(text: str) -> list[int]:
+        return list(map(read_count, text.split(",")))
 
-    def narrowest(text: str) -> int:
-        return min(map(read_count, text.split(",")))
-
-    window = parameters.parsed(narrowest, "a whole number", "max_attention_window_size")
-    if not window or window >= (engine.max_seq_len or weights.context_of(folder) or window + 1):
+    window = parameters.parsed(sizes, "a whole number", "max_attention_window_size")
+    sinks = parameters.count("sink_token_length")
+    if not any(window or ()) and not sinks:
         return engine
-    note = f"Attention does not slide, so max_attention_window_size limits the context to {window}."
-    notes.append((logging.WARNING, note))
-    return replace(engine, max_seq_len=window)
+    cache = replace(engine.kv_cache_config, max_attention_window=window, sink_token_length=sinks)
+    return replace(engine, kv_cache_config=cache)
 
 
 def _apply_budget(engine: EngineConfig, text: str | None) -> EngineConfig:

@@ -30,7 +30,7 @@ _NO_EFFECT = frozenset(
         *("iter_stats_max_iterations", "request_stats_max_iterations"),
         *("kv_cache_host_memory_bytes", "kv_cache_onboard_blocks", "cross_kv_cache_fraction"),
         *("guided_decoding_backend", "xgrammar_tokenizer_info_path"),
-        *("speculative_decoding_fast_logits", "sink_token_length", "max_num_images"),
+        *("speculative_decoding_fast_logits", "max_num_images"),
         *("gpt_model_path", "hf_model_path", "tokenizer_dir"),  # Where a model has no use for them.
     }
 )

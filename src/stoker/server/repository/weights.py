@@ -7,7 +7,6 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from stoker.checkpoint.files import read_json
 from stoker.checkpoint.manifest import WEIGHTS
 from stoker.core.errors import ModelError
 from stoker.server.repository.parameters import Notes
@@ -49,12 +48,6 @@ def refuse_nvidia_engines(folder: Path) -> None:
             "gpt_model_path to the Hugging Face model or the checkpoint that it was built from, or "
             f"to the result of: stoker build --checkpoint_dir CHECKPOINT --output_dir {output}"
         )
-
-
-def context_of(folder: Path) -> int | None:
-    config = read_json(folder / "config.json")
-    sizes = (config.get(name) for name in ("max_position_embeddings", "n_positions"))
-    return next((size for size in sizes if isinstance(size, int)), None)
 
 
 def weight_bytes(folder: Path) -> int:

@@ -1,123 +1,77 @@
-"""A model's sizes from its config.json, for families that Stoker cannot load as well."""
+"""A model's sizes, as its family builds it."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from stoker.core.errors import ModelError
-from stoker.layers.settings import Settings
+import torch
 
-_ALIASES = {
-    "n_embd": "hidden_size",
-    "n_layer": "num_hidden_layers",
-    "n_head": "num_attention_heads",
-    "n_inner": "intermediate_size",
-    "n_positions": "max_position_embeddings",
-    "num_local_experts": "num_experts",
-    "n_routed_experts": "num_experts",
-}
-_UNGATED = ("gpt2", "gpt_neox")
-_TIED_BY_DEFAULT = ("gpt2", "gemma", "gemma2", "gemma3_text")
+from stoker.layers.census import Census
+from stoker.models.registry import find_family
+from stoker.ops.kv_cache import cache_shape
+from stoker.worker.caches import state_bytes
+
+
+class AttentionShape(NamedTuple):
+    kv_width: int  # The values that a token has in the cache that this layer reads.
+    is_borrowed: bool  # That cache is another layer's.
+    width: int  # Query heads x head size.
+    window: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
-    """Parameters are matrix elements. Norms and biases are too few to count."""
-
     num_layers: int
     hidden_size: int
     context: int
+    num_params: int
     head_params: int
-    embedding_params: int  # 0 when the head is the same matrix.
-    shared_params: int  # Inside the layers, and met by every token.
+    shared_params: int  # In the layers' quantizable matrices that every token meets.
     expert_params: int
     expert_share: float  # Of the experts, that a token meets.
     step_width: int  # The outputs of one layer's products, for a token.
-    kv_width: int  # The values that a token keeps in one layer.
-    attention_width: int  # Query heads x head size, in one layer.
-    window: int
-    num_window_layers: int
-
-    @property
-    def num_params(self) -> int:
-        return self.shared_params + self.expert_params + self.head_params + self.embedding_params
+    attention: list[AttentionShape]
+    state_bytes: int  # For each sequence, whatever its length.
 
     def kv_values(self, num_tokens: float) -> float:
         """What attention reads of a sequence of this length, over all layers."""
-        in_windows = self.num_window_layers * min(num_tokens, self.window)
-        return self.kv_width * (
-            in_windows + (self.num_layers - self.num_window_layers) * num_tokens
-        )
+        return sum(layer.kv_width * min(num_tokens, layer.window) for layer in self.attention)
+
+    def stored_values(self, num_tokens: float) -> float:
+        """What the cache holds of it, if windows give nothing back."""
+        return num_tokens * sum(x.kv_width for x in self.attention if not x.is_borrowed)
 
     def attention_flops(self, num_tokens: int) -> float:
         """For a prompt: two products of two operations, over each pair of tokens that meet."""
-        hidden_pairs = self.num_window_layers * max(num_tokens - self.window, 0) ** 2
-        return 2 * self.attention_width * (self.num_layers * num_tokens**2 - hidden_pairs)
-
-
-def read_shape(stored: dict[str, Any]) -> Shape:
-    values = stored | (inner if isinstance(inner := stored.get("text_config"), dict) else {})
-    config = Settings({_ALIASES.get(key, key): value for key, value in values.items()})
-    kind, hidden = config.text("model_type", ""), config.count("hidden_size")
-    num_layers, head_params = config.count("num_hidden_layers"), config.count("vocab_size") * hidden
-    attention_params, kv_width, attention_width = _attention(config, hidden)
-    num_matrices = 2 if kind in _UNGATED else 3
-    inner_size = config.count("intermediate_size", 4 * hidden)
-    shared_params = num_layers * (attention_params + num_matrices * hidden * inner_size)
-    expert_params, expert_share = 0, 0.0
-    if num_experts := int(config.number("num_experts", 0)):
-        one_expert = num_matrices * hidden * config.count("moe_intermediate_size", inner_size)
-        num_sparse = num_layers - int(config.number("first_k_dense_replace", 0))
-        always = int(config.number("n_shared_experts", 0)) * one_expert + hidden * num_experts
-        always += num_matrices * hidden * int(config.number("shared_expert_intermediate_size", 0))
-        shared_params += num_sparse * (always - num_matrices * hidden * inner_size)
-        expert_params = num_sparse * num_experts * one_expert
-        expert_share = config.count("num_experts_per_tok") / num_experts
-    window, num_window_layers = _windows(config, values.get("layer_types"), num_layers)
-    is_tied = config.flag("tie_word_embeddings", kind in _TIED_BY_DEFAULT)
-    return Shape(
-        num_layers=num_layers,
-        hidden_size=hidden,
-        context=config.count("max_position_embeddings"),
-        head_params=head_params,
-        embedding_params=0 if is_tied else head_params,
-        shared_params=shared_params,
-        expert_params=expert_params,
-        expert_share=expert_share,
-        step_width=attention_width + kv_width + 2 * hidden + (num_matrices - 1) * inner_size,
-        kv_width=kv_width,
-        attention_width=attention_width,
-        window=window,
-        num_window_layers=num_window_layers,
-    )
-
-
-def _attention(config: Settings, hidden: int) -> tuple[int, int, int]:
-    """One layer's parameters, its KV width, and its attention width."""
-    num_heads = config.count("num_attention_heads")
-    if "kv_lora_rank" not in config:
-        head_size = config.count("head_dim", config.count("head_size", hidden // num_heads))
-        kv_width = 2 * config.count("num_key_value_heads", num_heads) * head_size
-        return hidden * (2 * num_heads * head_size + kv_width), kv_width, num_heads * head_size
-    # MLA keeps one latent and one rotary key, which all heads share.
-    names = ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
-    latent, rotary, plain, value = map(config.count, names)
-    queries, query_rank = num_heads * (plain + rotary), int(config.number("q_lora_rank", 0))
-    params = query_rank * (hidden + queries) if query_rank else hidden * queries
-    params += hidden * (latent + rotary) + num_heads * (latent * (plain + value) + value * hidden)
-    return params, latent + rotary, (queries + num_heads * value) // 2
-
-
-def _windows(config: Settings, layer_types: Any, num_layers: int) -> tuple[int, int]:
-    kinds = list(map(str, layer_types)) if isinstance(layer_types, list) else []
-    if others := set(kinds) - {"full_attention", "sliding_attention"}:
-        raise ModelError(
-            f"config.json has layers of the type {min(others)!r}, which plan cannot size."
+        return sum(
+            2 * layer.width * (num_tokens**2 - max(num_tokens - layer.window, 0) ** 2)
+            for layer in self.attention
         )
-    if "sliding_window" not in config or not config.flag("use_sliding_window", True):
-        return 0, 0
-    window = config.count("sliding_window")
-    if kinds:
-        return window, kinds.count("sliding_attention")
-    usual = {"gemma2": 2, "gemma3_text": 6}.get(config.text("model_type", ""), num_layers + 1)
-    num_full = num_layers // config.count("sliding_window_pattern", usual)
-    return window, max(num_layers - num_full - int(config.number("max_window_layers", 0)), 0)
+
+
+def read_shape(config: dict[str, Any]) -> Shape:
+    family = find_family(config)
+    census = Census(family)
+    linears = [(x, block.share_used(x)) for block in census.blocks for x in block.linears]
+    return Shape(
+        num_layers=family.num_layers,
+        hidden_size=family.hidden_size,
+        context=family.max_seq_len,
+        num_params=census.total,
+        head_params=family.vocab_size * family.hidden_size,
+        shared_params=sum(census.in_matrix(x) for x, _ in linears if not x.num_experts),
+        expert_params=sum(census.in_matrix(x) for x, _ in linears if x.num_experts),
+        expert_share=max((share for x, share in linears if x.num_experts), default=0),
+        step_width=round(max(block.step_width for block in census.blocks)),
+        attention=[
+            AttentionShape(
+                math.prod(cache_shape(block.attention, 1, 1, torch.bfloat16)),
+                index in family.donors,
+                block.attention.heads.widths[0],
+                block.attention.window or math.inf,
+            )
+            for index, block in enumerate(census.blocks)
+            if block.attention.num_parts
+        ],
+        state_bytes=sum(state_bytes(block.attention, torch.bfloat16) for block in census.blocks),
+    )

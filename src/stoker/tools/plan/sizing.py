@@ -74,8 +74,11 @@ def make_plan(config: dict[str, Any], wanted: Wanted) -> Plan:
             f"{shape.context:,}."
         )
     stored = _stored_format(config)
+    only_experts = stored == "mxfp4" and config["quantization_config"].get("quant_method") == stored
     options = [
-        Loaded(shape, CARDS[wanted.gpu], name, KV_BYTES_PER_VALUE[wanted.kv_cache_dtype])
+        Loaded(
+            shape, CARDS[wanted.gpu], name, KV_BYTES_PER_VALUE[wanted.kv_cache_dtype], only_experts
+        )
         for name in _formats_to_try(stored, wanted.quantization)
     ]
     fitting = (x for x in options if _cache_bytes(x, wanted, 1) >= x.kv_bytes(length))
@@ -97,7 +100,8 @@ def make_plan(config: dict[str, Any], wanted: Wanted) -> Plan:
     )
     if (share := model.kv_read_bytes(length) / sequence_bytes) < 1:
         plan.notes.append(
-            f"Windows need only {share:.0%} of that KV cache, but Stoker keeps all of its pages."
+            f"Windows need only {share:.0%} of that KV cache. They give the rest back if "
+            "--max_batch_size windows take less room than the cache has."
         )
     if not plan.fits:
         plan.notes.append(
@@ -105,9 +109,7 @@ def make_plan(config: dict[str, Any], wanted: Wanted) -> Plan:
         )
         return plan
     _add_speeds(plan, model, wanted)
-    if problem := _why_unsupported(config):
-        plan.notes.append(problem)
-    elif plan.loaded:
+    if plan.loaded:
         plan.command = _command(plan, wanted, is_quantized_already=stored is not None)
     if wanted.gpu != "h100" or shape.expert_params or model.quantization not in (None, "fp8"):
         plan.notes.append("Speeds were checked only for a dense model in bf16 and FP8 on an H100.")
@@ -191,16 +193,6 @@ def _expect(model: Loaded, wanted: Wanted, batch_size: int) -> Expected:
         # It waits for the step that is running, and shares the next.
         first_token_ms=1e3 * (alone + (mean_step + step if batch_size > 1 else 0)),
     )
-
-
-def _why_unsupported(config: dict[str, Any]) -> str | None:
-    from stoker.models.registry import find_family
-
-    try:
-        find_family(config)
-    except ModelError as error:
-        return f"Stoker cannot serve it. {error}"
-    return None
 
 
 def _command(plan: Plan, wanted: Wanted, *, is_quantized_already: bool) -> str:

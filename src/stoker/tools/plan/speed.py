@@ -36,6 +36,7 @@ class Loaded:
     card: Card
     quantization: str | None
     kv_bytes_per_value: float
+    only_experts: bool = False  # The format is not the other layers'.
 
     @property
     def bytes_per_weight(self) -> float:
@@ -47,15 +48,24 @@ class Loaded:
     @property
     def weight_bytes(self) -> int:
         shape = self.shape
-        layers = (shape.shared_params + shape.expert_params) * self.bytes_per_weight
-        return round(layers + 2 * (shape.head_params + shape.embedding_params))
+        rest = shape.num_params - shape.shared_params - shape.expert_params
+        return round(self._shared_bytes + shape.expert_params * self.bytes_per_weight + 2 * rest)
+
+    @property
+    def _shared_bytes(self) -> float:
+        return self.shape.shared_params * (2 if self.only_experts else self.bytes_per_weight)
 
     def kv_bytes(self, num_tokens: float) -> float:
-        """An engine keeps a sequence's pages in every layer, even behind a window."""
-        return self.shape.num_layers * self.shape.kv_width * num_tokens * self.kv_bytes_per_value
+        """At most: windows give pages back only where the batch is small enough."""
+        return (
+            self.shape.stored_values(num_tokens) * self.kv_bytes_per_value + self.shape.state_bytes
+        )
 
     def kv_read_bytes(self, num_tokens: float) -> float:
-        return self.shape.kv_values(num_tokens) * self.kv_bytes_per_value
+        """A state is also written back."""
+        return (
+            self.shape.kv_values(num_tokens) * self.kv_bytes_per_value + 2 * self.shape.state_bytes
+        )
 
     def decode_seconds(self, batch_size: int, context: float) -> float:
         reading = batch_size * self.kv_read_bytes(context) / self.card.ceilings.kv_read_bytes_per_s
@@ -73,7 +83,7 @@ class Loaded:
     def _pass_seconds(self, num_tokens: int, num_samples: int) -> float:
         shape, ceilings = self.shape, self.card.ceilings
         experts_read = shape.expert_params * (1 - (1 - shape.expert_share) ** num_tokens)
-        layer_bytes = (shape.shared_params + experts_read) * self.bytes_per_weight
+        layer_bytes = self._shared_bytes + experts_read * self.bytes_per_weight
         head_flops = 2 * shape.head_params * num_samples
         # Where reading and arithmetic take about as long, neither hides the other (256 users).
         return (

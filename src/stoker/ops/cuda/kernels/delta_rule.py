@@ -4,8 +4,6 @@ Kernels take rows from a list that ends with -1. A row is: its first token in th
 of tokens, its slot, and its first position. A row that begins a sequence starts from zeros.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -44,7 +42,7 @@ def convolve(
                 (steps < length) & (channels < CHANNELS),
             )
             sums = tl.zeros((BLOCK_TOKENS, BLOCK), tl.float32)
-            taps: Any = ()
+            taps = ()
             for tap in tl.static_range(TAPS):
                 back = TAPS - 1 - tap
                 new = tl.load(
@@ -57,7 +55,7 @@ def convolve(
                 sums += x.to(tl.float32) * tl.load(
                     filters + channels * TAPS + tap, channels < CHANNELS, 0.0
                 )
-                taps += (x,)
+                taps += (x,)  # type: ignore[assignment]
             tl.store(out + tokens * CHANNELS + channels, sums * tl.sigmoid(sums), inside)
 
             tl.debug_barrier()  # What was just read may now be overwritten.

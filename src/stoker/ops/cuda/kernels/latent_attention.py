@@ -73,7 +73,7 @@ def store_latents(
 
 @triton.jit
 def _load_part(rows: Pointer, inside: Tensor, DIM: tl.constexpr) -> Tensor:
-    dims = tl.arange(0, max(triton.next_power_of_2(DIM), 16))[None, :]
+    dims = head_dims(DIM)
     if dims.shape[1] > DIM:
         inside &= dims < DIM
     return tl.load(rows + dims, inside, 0.0)
@@ -147,8 +147,10 @@ def latent_decode(
     parts: Pointer,
     part_weights: Pointer,
     table_width: int,
-    query_strides: tuple[int, int],  # From token to token, and from head to head.
-    turned_strides: tuple[int, int],
+    query_token_stride: int,
+    query_head_stride: int,
+    turned_token_stride: int,
+    turned_head_stride: int,
     gain: float,
     out_gain: float,
     HEADS: tl.constexpr,
@@ -171,8 +173,8 @@ def latent_decode(
         return
     heads = tl.program_id(0) % BLOCKS * BLOCK_M + tl.arange(0, BLOCK_M)
     head, valid = heads[:, None].to(tl.int64), heads[:, None] < HEADS
-    q = _load_part(queries + token * query_strides[0] + head * query_strides[1], valid, LATENT)
-    at = turned + token * turned_strides[0] + head * turned_strides[1]
+    q = _load_part(queries + token * query_token_stride + head * query_head_stride, valid, LATENT)
+    at = turned + token * turned_token_stride + head * turned_head_stride
     rest = _load_turned(at, rotary, length - 1, valid, ROTATED, INTERLEAVED)
     mixed, weight = _mix(
         q.to(OPERAND), rest.to(OPERAND), cache, page_table + slot * table_width, begin, end, end,
@@ -200,8 +202,10 @@ def latent_prompt(
     path_positions: Pointer,
     ancestors: Pointer,
     table_width: int,
-    query_strides: tuple[int, int],
-    turned_strides: tuple[int, int],
+    query_token_stride: int,
+    query_head_stride: int,
+    turned_token_stride: int,
+    turned_head_stride: int,
     gain: float,
     out_gain: float,
     HEADS: tl.constexpr,
@@ -225,9 +229,9 @@ def latent_prompt(
         steps = tl.minimum(columns // GROUP, count - 1)
         tokens = (first_token + steps).to(tl.int64)
         valid = (columns < count * GROUP) & (heads < HEADS)
-        at = queries + tokens * query_strides[0] + heads * query_strides[1]
+        at = queries + tokens * query_token_stride + heads * query_head_stride
         q = _load_part(at[:, None], valid[:, None], LATENT).to(OPERAND)
-        at = turned + tokens * turned_strides[0] + heads * turned_strides[1]
+        at = turned + tokens * turned_token_stride + heads * turned_head_stride
         angles = tl.load(path_positions + tokens)[:, None]
         rest = _load_turned(at[:, None], rotary, angles, valid[:, None], ROTATED, INTERLEAVED)
         seen = None if ancestors is None else tl.load(ancestors + tokens)[None, :]
