@@ -92,9 +92,9 @@ def test_four_bits_straight_to_the_tensor_cores(dtype, name, inputs, rows, block
     ops = make_ops(dtype)
     ending = {"reader": "norm"} if parts > 1 else {"activation": "silu", "gated": True}
     linear = packed_linear(24, inputs, PACKED_SCHEMES[name], DEVICE, **ending)
-    assert default_tactic(ops.gpu, linear, dtype, rows).kernel == "nibbles"
+    assert default_tactic(ops.gpu, linear, dtype, rows).kernel == "lanes"
     tactic = Tactic(
-        "nibbles", 1 if rows == 1 else 16 if rows > 8 else 8, block_n, 0, 2, 1 + (rows == 1), parts
+        "lanes", 1 if rows == 1 else 16 if rows > 8 else 8, block_n, 0, 2, 1 + (rows == 1), parts
     )
     assert_matches(ops, linear, rows, tactic)
 

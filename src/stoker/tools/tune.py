@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 Work = Callable[[], object]
 
 _NUM_BLOCKS = 6  # Enough that weights and KV have left L2 by the time they are read again.
-_LINEAR_ROWS = (1, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1536, 2048, 4096, 8192)
+_LINEAR_ROWS = (1, 8, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1536, 2048, 4096, 8192)
 _DECODE_ROWS = (1, 4, 16, 64, 256, 2048)
 _PROMPT_ROWS = (256, 8192)
 _MAX_WHOLE_STEP_ROWS = 64

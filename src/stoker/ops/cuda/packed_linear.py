@@ -11,7 +11,7 @@ from stoker.ops.cuda import linear as plain
 from stoker.ops.cuda.gpu import Gpu
 from stoker.ops.cuda.kernels import (
     fp4_gemm,
-    nibble_gemm,
+    nibbles,
     packed_gemm,
     packed_gemv,
     packed_inputs,
@@ -49,7 +49,7 @@ def _may_widen(linear: Linear) -> bool:
 
 
 def _suits_nibbles(matrix: PackedMatrix, dtype: torch.dtype) -> bool:
-    scheme, step = matrix.scheme, nibble_gemm.STEP.value
+    scheme, step = matrix.scheme, nibbles.STEP.value
     group = scheme.group_size or matrix.num_inputs
     is_regular = (
         matrix.num_inputs % max(step, group) == 0 and max(step, group) % min(step, group) == 0
@@ -74,16 +74,12 @@ def _gemv_tactic(matrix: PackedMatrix, block_n: int, most_warps: int) -> Tactic:
     return Tactic("packed-gemv", 1, block_n, num_warps=warps)
 
 
-def _nibble_rows(rows: int) -> int:
-    return 1 if rows == 1 else min(max(triton.next_power_of_2(rows), 8), 16)
-
-
 def _default_nibbles(linear: Linear, rows: int) -> Tactic:
-    num_steps = linear.num_inputs // nibble_gemm.STEP.value
+    num_steps = linear.num_inputs // nibbles.STEP.value
     if rows == 1:
-        return Tactic("nibbles", 1, 16, 0, 8 if num_steps >= 8 else 2, 1 + (8 < num_steps <= 16))
+        return Tactic("lanes", 1, 16, 0, 8 if num_steps >= 8 else 2, 1 + (8 < num_steps <= 16))
     parts = 2 if linear.reader == "norm" and num_steps >= 8 else 1
-    return Tactic("nibbles", _nibble_rows(rows), 32, 0, 4, 1, parts)
+    return Tactic("lanes", plain.lane_rows(rows, 1), 32, 0, 4, 1, parts)
 
 
 def _nibble_tactics(linear: Linear, rows: int) -> list[Tactic]:
@@ -93,10 +89,10 @@ def _nibble_tactics(linear: Linear, rows: int) -> list[Tactic]:
         shapes = [(16, 4, 1), (16, 4, 2), (16, 8, 1), (16, 8, 2), (16, 16, 1)]
     all_parts = (1,) if linear.reader != "norm" else (1, 2) if rows == 1 else (1, 2, 4)
     return [
-        Tactic("nibbles", _nibble_rows(rows), block_n, 0, warps, depth, parts)
+        Tactic("lanes", plain.lane_rows(rows, 1), block_n, 0, warps, depth, parts)
         for block_n, warps, depth in shapes
         for parts in all_parts
-        if depth * warps * parts * nibble_gemm.STEP.value <= linear.num_inputs
+        if depth * warps * parts * nibbles.STEP.value <= linear.num_inputs
     ]
 
 
@@ -205,12 +201,10 @@ def run_linear(
         gpu.launch(
             packed_gemv.packed_gemv, grid[1:2], *operands, LANES=32 * tactic.num_warps, **options
         )
-    elif tactic.kernel == "nibbles":
+    elif tactic.kernel == "lanes":
         del options["X_SCALING"]
-        options.update(BLOCK_M=tactic.block_m, PARTS=tactic.parts)
-        options.update(WARPS=tactic.num_warps, DEPTH=tactic.num_stages)
-        tensors = (values, codes, scales, zeros, out, *ending[2:])
-        gpu.launch(nibble_gemm.nibble_gemm, grid, *tensors, rows, **options)
+        options.update(PER_TOKEN=False, PER_CHANNEL=row_scales is not None)
+        plain.run_lanes(gpu, tactic, grid, (values, codes, scales, zeros, *ending), options)
     elif tactic.kernel == "packed":
         options.update(BLOCK_M=tactic.block_m, PARTS=tactic.parts)
         gpu.launch(
