@@ -77,6 +77,7 @@ def free_drafts(monkeypatch):
     from stoker.worker import startup
 
     describe, free = startup.describe_drafting, {"cost": 0.0, "rows_per_step_time": 200}
+    free["waiting_cost"] = 0.0
     monkeypatch.setattr(
         startup, "describe_drafting", lambda *a: structs.replace(describe(*a), **free)
     )

@@ -30,7 +30,7 @@ def random_sampler(random, vocab_size):
     )
 
 
-def sample_with(ops, logits, requests, histories):
+def sample_with(ops, logits, requests, histories, nan_marks=None):
     def ints(values):
         return torch.tensor(np.array(values), dtype=torch.int32, device=DEVICE)
 
@@ -41,7 +41,7 @@ def sample_with(ops, logits, requests, histories):
     settings = ints(pack_settings(requests))
     tables = SlotTables(ints(pages.reshape(rows, -1)), ints(history), ints([0] * rows), settings)
     out, logits = ints([-1] * rows), logits.clone()
-    ops.sample(logits, ints(range(rows)), ints([length - 2] * rows), tables, out)
+    ops.sample(logits, ints(range(rows)), ints([length - 2] * rows), tables, out, nan_marks)
     assert torch.equal(out, tables.last_sampled)
     return out.tolist(), logits
 
@@ -89,3 +89,14 @@ def test_broken_logits_still_give_an_id_in_the_vocabulary(value):
     requests = [Request(0, [1], None, sampler) for sampler in samplers]
     tokens, _ = sample_with(make_ops(torch.float32), logits, requests, [[1] * 4] * 4)
     assert all(0 <= token < 300 for token in tokens)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_a_row_with_a_nan_is_marked(temperature):
+    logits = torch.randn(4, 9001, device=DEVICE)
+    logits[1, 8500], logits[2], logits[3, 7] = torch.nan, torch.nan, torch.inf
+    requests = [Request(0, [1], 9, Sampler(temperature=temperature, seed=0))] * 4
+    for ops in (make_ops(torch.float32), ReferenceOps(DEVICE, torch.float32)):
+        marks = torch.zeros(4, dtype=torch.int32, pin_memory=DEVICE.type == "cuda")
+        tokens, _ = sample_with(ops, logits, requests, [[1] * PAGE] * 4, marks)
+        assert (tokens[1:], marks.tolist()) == ([8500, 0, 7], [0, 2, 3, 0])

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from stoker.worker.drafters.base import Drafter
 from tests.support import drafts
 
 
@@ -31,3 +32,17 @@ def fitted(tmp_path_factory):
     blurred.lm_head.weight += 0.06 * torch.randn_like(blurred.lm_head.weight)
     blurred.save_pretrained(folders.setdefault("model", root / "model"))
     return Fitted(root / "target", folders, modules, prompts)
+
+
+@pytest.fixture
+def rounds(monkeypatch, free_drafts):
+    """Records each sequence's tokens and their draft."""
+    draft, seen = Drafter.draft, []
+
+    def record(self, plan):
+        drafts = draft(self, plan)
+        seen.extend((plan.wishes[row].tokens.tolist(), each) for row, each in drafts.items())
+        return drafts
+
+    monkeypatch.setattr(Drafter, "draft", record)
+    return seen

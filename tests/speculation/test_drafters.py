@@ -6,7 +6,6 @@ import pytest
 
 import stoker
 from stoker import ConfigError, ModelError, RequestError, SamplingParams, SpeculativeConfig
-from stoker.worker.drafters.base import Drafter
 from tests.support.folders import edit_json
 from tests.support.oracle import generate, start_llm
 
@@ -29,20 +28,6 @@ def config_for(name, drafts):
     return SpeculativeConfig(draft_model=drafts[kind], **shapes[shape])
 
 
-@pytest.fixture
-def rounds(monkeypatch, free_drafts):
-    """Records each sequence's tokens and their draft."""
-    draft, seen = Drafter.draft, []
-
-    def record(self, plan):
-        drafts = draft(self, plan)
-        seen.extend((plan.wishes[row].tokens.tolist(), each) for row, each in drafts.items())
-        return drafts
-
-    monkeypatch.setattr(Drafter, "draft", record)
-    return seen
-
-
 def run(llm, prompts, options):
     results = llm.generate(prompts, SamplingParams(max_tokens=40, **options), use_tqdm=False)
     outputs = [result.outputs[0] for result in results]
@@ -59,6 +44,7 @@ TRAINED = [
     "medusa",
     "medusa static",
     "redrafter dynamic",
+    "eagle",
     "eagle static",
     "eagle3",
     "eagle3 dynamic",
@@ -108,6 +94,21 @@ def test_a_draft_model_samples_with_the_targets_noise(fitted, rounds):
             assert result.accepted_tokens == result.drafted_tokens > 15
 
 
+def test_a_draft_model_fills_in_the_pages_that_it_rested_through(fitted, free_drafts):
+    """It is the target itself, so one wrong or missing position would cost it a draft."""
+    config = stoker.DraftTargetDecodingConfig(speculative_model_dir=fitted.target)
+    limits = {"page_size": 4, "cache_tokens": 64, "max_seq_len": 64, "max_num_tokens": 8}
+    undrafted, drafted = (SamplingParams(max_tokens=count) for count in (1, 14))
+    with start_llm(fitted.target, speculative_config=config, **limits) as llm:
+        for start in range(0, 40, 10):  # Each takes the pages of those before it.
+            prompt = [(start + i * i) % 64 for i in range(30)]
+            llm.generate(prompt[:18], undrafted, use_tqdm=False)
+            for ending in ([1], [2]):
+                result = llm.generate(prompt + ending, drafted, use_tqdm=False)
+                assert result.accepted_tokens == result.drafted_tokens > 5
+        assert llm.stats().total_cached_tokens == 4 * (16 + 28)
+
+
 def test_a_clients_drafts_are_verified(fitted, plain):
     (tokens, _, _), prompt = plain[0][0], fitted.prompts[0]
     guess = [*tokens[:9], tokens[9] ^ 1, *tokens[10:]]
@@ -153,7 +154,7 @@ def test_a_draft_that_does_not_fit_is_refused(fitted, tmp_path, name, mode, chan
         ({"mode": "ngram", "draft_model": "a"}, "no use"),
         ({"mode": "ngram", "max_draft_len": 64}, "max_draft_len"),
         ({"draft_model": "a", "tree_paths": [[0, 1]]}, "not its parent"),
-        ({"mode": "mtp"}, "DeepSeek"),
+        ({"mode": "mtp", "draft_model": "a"}, "no use"),
     ],
 )
 def test_bad_settings_are_refused(options, cause):

@@ -38,6 +38,9 @@ class ReplayedCalls:
     def capture(self, key, work):
         self.works[key] = work
 
+    def __contains__(self, key):
+        return key in self.works
+
     def replay(self, key):
         self.works[key]()
 

@@ -10,7 +10,7 @@ from stoker.core.errors import ConfigError
 
 MAX_DRAFT_TOKENS = 63  # With their root, a tree's nodes are the bits of one integer.
 
-MODES = ("ngram", "lookahead", "external", "draft_target", "medusa", "eagle", "redrafter")
+MODES = ("ngram", "lookahead", "external", "mtp", "draft_target", "medusa", "eagle", "redrafter")
 _SPELLINGS = {
     "lookahead_decoding": "lookahead",
     "draft_tokens_external": "external",
@@ -18,7 +18,7 @@ _SPELLINGS = {
     "eagle3": "eagle",
     "drafttarget": "draft_target",
 }
-_WITHOUT_MODEL = MODES[:3]
+_WITHOUT_MODEL = MODES[:4]
 
 _check = Checks(lambda message, _name: ConfigError(message))
 _store = object.__setattr__
@@ -37,8 +37,6 @@ class SpeculativeConfig:
 
     def __post_init__(self) -> None:
         mode = str(self.mode).lower()
-        if mode == "mtp":
-            raise ConfigError("MTP layers are DeepSeek's, and that family is not supported.")
         _store(self, "mode", _check.choice("mode", _SPELLINGS.get(mode, mode), ("auto", *MODES)))
         if isinstance(self.draft_model, os.PathLike):
             _store(self, "draft_model", os.fspath(self.draft_model))

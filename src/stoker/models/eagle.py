@@ -43,7 +43,7 @@ class EagleModel(Decoder):
         return features if self.state_norm is None else ops.linear(features, self.projection)
 
     def attend(self, batch: Batch) -> tuple[Activations, Tensor]:
-        ops, (block,), embedded = batch.ops, self.blocks, self.embedding(batch)
+        ops, (block,), embedded = batch.ops, self.blocks, batch.ops.embed(self.embedding, batch)
         states = self.states[: len(embedded)]
         if self.state_norm is None:
             x = residual = ops.linear(torch.cat([embedded, states], 1), self.projection)
@@ -68,7 +68,9 @@ class EagleModel(Decoder):
     def predict(
         self, mixed: Activations, residual: Tensor, ops: ReferenceOps, logits: Tensor
     ) -> None:
-        self.logits_for(self.next_states(mixed, residual, ops), ops, logits)
+        """Leaves its states as the input of the next level."""
+        self.states[: len(residual)] = states = self.next_states(mixed, residual, ops)
+        self.logits_for(states, ops, logits)
 
 
 def load_eagle(

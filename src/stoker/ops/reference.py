@@ -273,9 +273,18 @@ class ReferenceOps:
         logits[rows] = torch.where(is_allowed, floored.clamp(sampling.LOWEST_ALLOWED), -torch.inf)
 
     def sample(
-        self, logits: Tensor, slots: Tensor, positions: Tensor, tables: SlotTables, out: Tensor
+        self,
+        logits: Tensor,
+        slots: Tensor,
+        positions: Tensor,
+        tables: SlotTables,
+        out: Tensor,
+        nan_marks: Tensor | None = None,
     ) -> None:
-        """Draw the token after each position into `out` and its slot. Penalizes `logits`."""
+        """Draw the token after each position into `out` and its slot. Penalizes `logits`.
+
+        A NaN counts as the largest logit. A row that has one gets its slot plus one in `nan_marks`.
+        """
         page_size = tables.history.shape[1]
         drawn = []
         for row, slot, position in zip(logits, slots.tolist(), positions.tolist(), strict=True):
@@ -286,3 +295,6 @@ class ReferenceOps:
             drawn.append(sampling.draw(scores, settings, position))
         out.copy_(torch.tensor(drawn))
         tables.last_sampled[slots] = out
+        if nan_marks is not None:
+            has_nan = logits.isnan().any(1).cpu()
+            nan_marks[has_nan] = slots.cpu()[has_nan] + 1

@@ -1,5 +1,7 @@
 """Moves a step's small arrays to and from the device, without waiting for it."""
 
+from functools import lru_cache, partial
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -38,6 +40,10 @@ class Download:
         return self._host.numpy()
 
 
+def _view(ints: Tensor, start: int, end: int, shape: tuple[int, ...]) -> Tensor:
+    return ints[start:end].view(shape)
+
+
 class Staging:
     """Packs arrays into one device buffer.
 
@@ -49,6 +55,8 @@ class Staging:
         self._device_ints = torch.zeros(num_ints, dtype=torch.int32, device=device)
         self._host_ints = np.zeros(num_ints, np.int32)
         self._used = 0
+        # Steps of one size ask for the same ones, and two of PyTorch's views cost more than a copy.
+        self._view = lru_cache(4096)(partial(_view, self._device_ints))
 
     @classmethod
     def for_steps(cls, max_tokens: int, max_rows: int, device: torch.device) -> "Staging":
@@ -64,7 +72,7 @@ class Staging:
         host[: len(array)] = array
         host[len(array) :] = fill
         self._used = -(-end // 4) * 4  # Kernels are compiled for 16-byte alignment.
-        return self._device_ints[start:end].view(shape)
+        return self._view(start, end, shape)
 
     def send(self) -> None:
         used = self._host_ints[: self._used]

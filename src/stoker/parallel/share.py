@@ -86,7 +86,9 @@ class RankShare(Share):
     ) -> Drafter | None:
         if not self._samples:
             return None
-        if config.draft_model is not None:  # It may keep the whole embedding and head.
+        if (
+            config.draft_model is not None or config.mode == "mtp"
+        ):  # It may keep the whole embedding and head.
             family, source = blueprint.family, blueprint.open_source(ops.device, ops.dtype)
             embedding, slices = family.embedding(source), self._slices
             head = family.head(source, embedding)

@@ -19,6 +19,7 @@ _MAX_SEQUENCES = 128
 _FIRST_GUESS = 0.7  # The chance that a draft is accepted, if those before it were.
 _MEMORY = 0.85  # What each round leaves of the rounds before it.
 _RECOVERY = 0.004  # For each step without drafts, so that a sequence tries again in the end.
+_FREE_MISSES, _MAX_HALVINGS = 2, 4  # Each further round in a row without a hit halves that.
 # A drafter that keeps finding nothing is asked only at every so many steps, the same for all.
 _PATIENCE, _NAP_STEPS = 3, 8
 
@@ -33,6 +34,7 @@ class Speculation:
         self._chances = np.zeros(capacity.max_batch_size)
         self._weights = np.zeros_like(self._chances)  # How many trials each chance rests on.
         self._num_blanks = np.zeros(capacity.max_batch_size, np.int32)
+        self._num_misses = np.zeros_like(self._num_blanks)
         self._may_draft = np.zeros(capacity.max_batch_size, np.bool_)
         self._num_steps = 0
         self._ended_outputs: deque[tuple[bytes, array[int]]] = deque(maxlen=_MAX_SEQUENCES)
@@ -40,7 +42,7 @@ class Speculation:
     def admit(self, sequence: Sequence) -> None:
         slot = sequence.slot
         self._chances[slot] = 0.9 if sequence.request.draft_ids else self._usual_chance
-        self._weights[slot], self._num_blanks[slot] = 2, 0
+        self._weights[slot], self._num_blanks[slot], self._num_misses[slot] = 2, 0, 0
         self._may_draft[slot] = sequence.may_draft
 
     def retire(self, sequence: Sequence) -> None:
@@ -68,8 +70,10 @@ class Speculation:
         plan.ended_outputs = list(self._ended_outputs)
         self._ended_outputs.clear()
         self._num_steps += 1
-        resting = decodes[(depths == 0) & (self._chances[decodes] < _FIRST_GUESS)]
-        self._chances[resting] += _RECOVERY
+        if len(plan.wishes) < len(decodes):
+            resting = decodes[(depths == 0) & (self._chances[decodes] < _FIRST_GUESS)]
+            halvings = (self._num_misses[resting] - _FREE_MISSES).clip(0, _MAX_HALVINGS)
+            self._chances[resting] += _RECOVERY * 0.5**halvings
 
     def take_verdicts(self, verdicts: dict[int, Verdict]) -> Iterator[tuple[int, int]]:
         """Counts accepted drafts as computed, and returns their slots and tokens."""
@@ -108,6 +112,7 @@ class Speculation:
         self._num_blanks[slot] = 0 if verdict.num_drafted else self._num_blanks[slot] + 1
         num_hits = len(verdict.token_ids)
         if num_trials := num_hits + verdict.has_miss:
+            self._num_misses[slot] = 0 if num_hits else self._num_misses[slot] + 1
             weight = self._weights[slot] * _MEMORY
             chance = (self._chances[slot] * weight + num_hits) / (weight + num_trials)
             self._chances[slot], self._weights[slot] = chance, weight + num_trials

@@ -66,6 +66,9 @@ class Graphs:
                 graph.capture_end()
         self._graphs[key] = graph
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._graphs
+
     def replay(self, key: Hashable) -> None:
         self._graphs[key].replay()
 

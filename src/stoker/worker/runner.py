@@ -29,6 +29,8 @@ _MIN_PROMPT_STEP = 16
 # Attention launches programs for as many rows as a step could hold. Large steps of few rows, such
 # as a lone prompt, have graphs of their own without all those idle programs.
 _FEW_ROWS, _LARGE_STEP = 16, 512
+# Up to so many rows, a step is too short for the host to build masks and launch a tail's kernels.
+_QUICK_TAIL = 256
 
 
 class StagedStep(NamedTuple):
@@ -90,6 +92,9 @@ class Runner:
             else logits
         )
         self.sampled = ints(samples)
+        # A GPU writes these in the host's memory, so that a step without NaNs pays nothing.
+        is_pinned = ops.device.type == "cuda"
+        self.nan_marks = torch.zeros(samples, dtype=torch.int32, pin_memory=is_pinned)
 
     def stage(
         self, plan: Plan, size: StepSize | None = None, scored: Sequence[Ints] = ()
@@ -113,13 +118,17 @@ class Runner:
     def logits_of(self, first: int, count: int, ops: ReferenceOps) -> Tensor:
         """For some of the rows that the trunk kept. Padding may spoil the rows after them."""
         padded = count if self._graphs is None else pad(count, self.sample_sizes)
-        self.model.predict(*self.kept(slice(first, first + padded)), ops, self.logits[:padded])
+        if self._graphs and not first and ops is self.ops and ("logits", padded) in self._graphs:
+            self._graphs.replay(("logits", padded))
+        else:
+            self.predict(self.model, first, padded, ops)
         return self.logits[:count]
 
     def draw(self, step: StagedStep, rows: slice) -> Tensor:
         slots, positions = step.sample_slots[rows], step.sample_positions[rows]
-        self.ops.sample(self.logits[rows], slots, positions, self.tables, self.sampled[rows])
-        return self.sampled[rows]
+        out, marks = self.sampled[rows], self.nan_marks[rows]
+        self.ops.sample(self.logits[rows], slots, positions, self.tables, out, marks)
+        return out
 
     def kept(self, rows: slice) -> tuple[Activations, Tensor]:
         """The last attention's result and its residual, for rows that the trunk kept."""
@@ -145,10 +154,12 @@ class Runner:
         pairs = [(values, self._mixed), (residual, self._residual)]
         self.ops.gather_rows(pairs, step.kept_indexes)
 
+    def predict(self, model: Decoder, first: int, count: int, ops: ReferenceOps) -> None:
+        model.predict(*self.kept(slice(first, first + count)), ops, self.logits[:count])
+
     def tail(self, model: Decoder, step: StagedStep, num_rows: int) -> None:
-        rows = slice(0, num_rows)
-        model.predict(*self.kept(rows), step.tail_ops, self.logits[rows])
-        self.draw(step, rows)
+        self.predict(model, 0, num_rows, step.tail_ops)
+        self.draw(step, slice(0, num_rows))
 
     def warm_up(self, capture_graphs: bool) -> None:
         """On a GPU: compile every kernel, and record each size of step from one of padding."""
@@ -170,6 +181,8 @@ class Runner:
                 visit((size, is_adapted), partial(self.trunk, model, step))
             for num_rows in reversed(self.sample_sizes):
                 visit((num_rows, is_adapted), partial(self.tail, model, step, num_rows))
+        for num_rows in reversed([n for n in self.sample_sizes if n <= _QUICK_TAIL]):
+            visit(("logits", num_rows), partial(self.predict, model, 0, num_rows, self.ops))
 
     def _rehearse(self) -> None:
         """Launch each kernel at each size, with one block of each kind and the last."""

@@ -1,7 +1,7 @@
 """One step on the device: update the tables, draft, run the model, score, sample and verify."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -32,8 +32,8 @@ class Stepper:
     def __init__(self, runner: Runner, drafter: Drafter | None) -> None:
         self._runner, self._drafter = runner, drafter
         # Tells other ranks what they cannot know: a plan with its drafts, and the moves after it.
-        self.announce: Callable[[Plan | Moves], None] = lambda work: None
-        self._is_on_cpu = runner.ops.device.type == "cpu"
+        self.announce: Callable[[Plan | Moves], None] | None = None
+        self._newest: dict[int, int] = {}  # By slot, where drafts have outrun `last_sampled`.
         self._request_ids: dict[int, int] = {}  # By slot.
         self._steering = Steering(runner.ops, runner.logits.shape[1])
         self._scorer = PromptScorer(min(runner.capacity.max_samples, BLOCK_ROWS))
@@ -51,13 +51,20 @@ class Stepper:
         runner, drafter = self._runner, self._drafter
         self._update_tables(plan)
         drafts = drafter.draft(plan) if drafter and plan.wishes else {}
-        plan = with_drafts(plan, drafts)
-        if plan.wishes:
+        plan = with_drafts(self._with_newest_tokens(plan), drafts)
+        chains = drafter.chains if drafter and drafts else None
+        if plan.wishes and self.announce:
+            if chains:
+                chains.read(plan)
             self.announce(plan)
         samples, reports, runs = Samples(plan, drafts), Reports(), self._scorer.runs(plan)
         num_samples = len(samples.slots)
         step = runner.stage(plan, scored=[run.indexes for run in runs])
+        if chains:
+            chains.place(plan, step.batch.token_ids)
         runner.forward(step)
+        if chains:
+            chains.read(plan)
 
         # Last first, and the sampled rows after all: padding overwrites the rows that follow it.
         end = num_samples + sum(len(run.indexes) for run in runs)
@@ -72,10 +79,8 @@ class Stepper:
         else:
             runner.sample(step, num_samples)
         samples.tokens = Download(runner.sampled[:num_samples])
-        if self._is_on_cpu:  # A GPU would need another kernel and another copy in every step.
-            self._report_nans(samples, reports)
         if drafter:
-            drafter.follow(plan, step.batch, samples, runner.sampled[:num_samples])
+            drafter.follow(plan, step, samples, runner.sampled[:num_samples])
         starts = {int(plan.slots[row]): int(plan.starts[row]) for row in drafts}
         return LaunchedStep(samples, reports, starts)
 
@@ -83,25 +88,34 @@ class Stepper:
         """A step with drafts is collected before the next is launched."""
         samples, reports = step.samples, step.reports
         scores = [scores for read in reports.readers for scores in read()]
-        output = StepOutput(samples.tokens.wait()[samples.roots], scores, reports.errors(samples))
+        token_ids = samples.tokens.wait()[samples.roots]
+        self._report_nans(samples, reports)
+        output = StepOutput(token_ids, scores, reports.errors(samples))
         if samples.drafts and self._drafter:
             output.verdicts = samples.verdicts()
             self._close_gaps(step)
-            newest = [
-                (samples.slots[root], samples.tokens_from(root)[-1]) for root in samples.drafts
-            ]
-            slots, tokens = upload(np.array(newest, np.int32).T.copy(), self._runner.ops.device)
-            self._runner.tables.last_sampled[slots] = tokens
+            for root in samples.drafts:
+                self._newest[int(samples.slots[root])] = samples.tokens_from(root)[-1]
             self._drafter.settle(samples)
         return output
 
+    def _with_newest_tokens(self, plan: Plan) -> Plan:
+        if not self._newest:
+            return plan
+        token_ids, first = plan.token_ids.copy(), 0
+        for slot, length in zip(plan.slots.tolist(), plan.lengths.tolist(), strict=True):
+            token_ids[first] = self._newest.pop(slot, token_ids[first])
+            first += length
+        return replace(plan, token_ids=token_ids)
+
     def _report_nans(self, samples: Samples, reports: Reports) -> None:
-        """The sampler takes a NaN for the largest logit, so only the drawn ones need a look."""
-        runner, rows = self._runner, np.arange(len(samples.slots))
-        drawn = runner.logits.numpy()[rows, runner.sampled.numpy()[rows]]
-        for index in np.flatnonzero(np.isnan(drawn)).tolist():
-            failure = self._request_ids[int(samples.slots[index])], NAN_ERROR
-            reports.failures.setdefault(index, failure)
+        """A mark for another slot is the next step's."""
+        marks = self._runner.nan_marks.numpy()[: len(samples.slots)]
+        if marks.any():
+            for index in np.flatnonzero(marks == samples.slots + 1).tolist():
+                failure = self._request_ids[int(samples.slots[index])], NAN_ERROR
+                reports.failures.setdefault(index, failure)
+                marks[index] = 0
 
     def _close_gaps(self, step: LaunchedStep) -> None:
         """Moves an accepted path's KV to where a plain step would have put it."""
@@ -112,8 +126,9 @@ class Stepper:
             for depth, node in enumerate(path, 1)
             if node != depth
         ]
-        if moves:
+        if moves and self.announce:
             self.announce(moves)
+        if moves:
             self.move_tokens(moves)
 
     def move_tokens(self, moves: Moves) -> None:
@@ -142,6 +157,7 @@ class Stepper:
             tables.settings[slots] = upload(settings, device)
             for slot, request in plan.admitted:
                 self._request_ids[slot] = request.id
+                self._newest.pop(slot, None)
                 self._steering.admit(slot, request)
                 self._scorer.admit(slot, request)
             if runner.adapters:

@@ -122,7 +122,13 @@ class CpuOps(ReferenceOps):
         return self.emit(mixed, attention.output_format)
 
     def sample(
-        self, logits: Tensor, slots: Tensor, positions: Tensor, tables: SlotTables, out: Tensor
+        self,
+        logits: Tensor,
+        slots: Tensor,
+        positions: Tensor,
+        tables: SlotTables,
+        out: Tensor,
+        nan_marks: Tensor | None = None,
     ) -> None:
         history, pages = tables.history.numpy(), tables.pages.numpy()
         all_settings, drawn = tables.settings.numpy(), out.numpy()
@@ -131,6 +137,8 @@ class CpuOps(ReferenceOps):
             tokens = history[pages[slot, : position // history.shape[1] + 1]].ravel()
             sampling.penalize(scores, all_settings[slot], tokens[: position + 1])
             drawn[index] = sampling.draw(scores, all_settings[slot], position)
+            if nan_marks is not None and np.isnan(scores[drawn[index]]):
+                nan_marks[index] = slot + 1
         tables.last_sampled.numpy()[slots.numpy()] = drawn
 
 

@@ -216,7 +216,13 @@ class CudaOps(ReferenceOps):
         self.gpu.launch(sampler.apply_masks, grid, logits, rows, masks, vocab_size, block)
 
     def sample(
-        self, logits: Tensor, slots: Tensor, positions: Tensor, tables: SlotTables, out: Tensor
+        self,
+        logits: Tensor,
+        slots: Tensor,
+        positions: Tensor,
+        tables: SlotTables,
+        out: Tensor,
+        nan_marks: Tensor | None = None,
     ) -> None:
         rows, vocab_size = logits.shape
         if vocab_size not in self._token_counts:
@@ -237,7 +243,11 @@ class CudaOps(ReferenceOps):
         )
         # A row is one program, so with few rows each program has to be wide.
         block, warps = (8192, 32) if rows <= self.gpu.num_sms else (2048, 8)
-        outputs = (tables.last_sampled, out)
+        outputs = (
+            tables.last_sampled,
+            out,
+            torch.empty_like(out) if nan_marks is None else nan_marks,
+        )
         self.gpu.launch(
             sampler.sample, (rows,), *inputs, *outputs, vocab_size, block, num_warps=warps
         )

@@ -6,8 +6,9 @@ from torch import Tensor
 
 from stoker.core.plan import Plan, Wish
 from stoker.core.request import Request
-from stoker.ops.operands import Attention, Batch
-from stoker.worker.runner import Runner
+from stoker.ops.operands import Attention
+from stoker.worker.drafters.chains import Chains
+from stoker.worker.runner import Runner, StagedStep
 from stoker.worker.verification import Draft, Samples
 
 
@@ -16,8 +17,10 @@ class Drafter(ABC):
     max_size: int  # A draft's tokens. Above `max_depth`, drafts are trees.
     weight_bytes = 0
     bytes_per_depth = 0  # The weights that are read for each level of a draft.
+    layers_per_depth = num_target_layers = 0
 
     def __init__(self) -> None:
+        self.chains: Chains | None = None  # The latest drafts, if the device drew them.
         self.attention_layers: list[Attention] = []  # They keep KV in the target's pages.
         self.requests: dict[int, Request] = {}  # By slot.
 
@@ -29,7 +32,7 @@ class Drafter(ABC):
 
     def draft(self, plan: Plan) -> dict[int, Draft]:
         """By row. Tokens that a request brought itself come before the drafter's own."""
-        drafts, wishes = {}, {}
+        drafts, wishes, self.chains = {}, {}, None
         for row, wish in plan.wishes.items():
             request = self.requests[wish.slot]
             output = wish.tokens[len(request.prompt_ids) :] if request.draft_ids else ()
@@ -44,7 +47,7 @@ class Drafter(ABC):
     @abstractmethod
     def propose(self, wishes: list[Wish]) -> list[Draft]: ...
 
-    def follow(self, plan: Plan, batch: Batch, samples: Samples, sampled: Tensor) -> None:  # noqa: B027
+    def follow(self, plan: Plan, step: StagedStep, samples: Samples, sampled: Tensor) -> None:  # noqa: B027
         """Called for every step once it is queued, whether or not it has drafts."""
 
     def settle(self, samples: Samples) -> None:  # noqa: B027

@@ -1,22 +1,37 @@
 """What drafting costs on a device, in the terms that the scheduler weighs it in."""
 
+from typing import NamedTuple
+
 import torch
 
 from stoker.core.status import Drafting
 from stoker.worker.drafters.base import Drafter
 
-# By device: drafts' tokens in a step, the rows that double a step's time, and the shares of a step
-# that are lost by not overlapping and by launching one level of a draft.
-_DEVICES = {"cuda": (256, 160, 0.1, 0.05), "cpu": (64, 16, 0.0, 0.0)}
+
+class _Device(NamedTuple):
+    max_step_tokens: int
+    rows_per_step_time: int
+    # What else takes time, as the bytes of weights that could have been read meanwhile.
+    layer_bytes: float  # A layer's small ops.
+    waiting_bytes: float  # The host's part of a step that overlaps no other.
+    level_bytes: float  # The host's part of one level of a draft.
+
+
+_DEVICES = {
+    "cuda": _Device(256, 160, 35e6, 2e9, 3e8),
+    "cpu": _Device(64, 16, 17e6, 0, 0),
+}
 
 
 def describe_drafting(drafter: Drafter, target_bytes: int, device: torch.device) -> Drafting:
-    max_step_tokens, rows_per_step_time, waiting_cost, launch_cost = _DEVICES[device.type]
+    costs = _DEVICES[device.type]
+    step_bytes = target_bytes + drafter.num_target_layers * costs.layer_bytes
+    level_bytes = drafter.bytes_per_depth + drafter.layers_per_depth * costs.layer_bytes
     return Drafting(
         max_depth=drafter.max_depth,
         max_size=drafter.max_size,
-        max_step_tokens=max_step_tokens,
-        cost=drafter.bytes_per_depth and drafter.bytes_per_depth / target_bytes + launch_cost,
-        waiting_cost=waiting_cost,
-        rows_per_step_time=rows_per_step_time,
+        max_step_tokens=costs.max_step_tokens,
+        cost=level_bytes and (level_bytes + costs.level_bytes) / step_bytes,
+        waiting_cost=costs.waiting_bytes / step_bytes,
+        rows_per_step_time=costs.rows_per_step_time,
     )

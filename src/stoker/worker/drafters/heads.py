@@ -9,10 +9,10 @@ from stoker.core.speculative import SpeculativeConfig
 from stoker.layers.decoder import Decoder
 from stoker.layers.settings import Settings
 from stoker.layers.source import Source
-from stoker.ops.operands import Batch, Linear
+from stoker.ops.operands import Linear
 from stoker.ops.reference import ReferenceOps
-from stoker.worker.drafters.trees import Growth, TreeDrafter
-from stoker.worker.runner import Runner
+from stoker.worker.drafters.trees import Growth, TreeDrafter, frontier_slots
+from stoker.worker.runner import Runner, StagedStep
 from stoker.worker.verification import Samples
 
 
@@ -35,6 +35,8 @@ class _Head:
 
 
 class _HeadDrafter(TreeDrafter):
+    layers_per_depth = 1
+
     def _adopt(self, linears: list[Linear], ops: ReferenceOps) -> None:
         for linear in linears:
             ops.prepare(linear)
@@ -47,9 +49,9 @@ class _HeadDrafter(TreeDrafter):
         self._hidden = self.zeros(target.capacity.max_num_tokens, hidden_size)
         target.model.taps[target.model.norm] = [self._hidden]
 
-    def follow(self, plan: Plan, batch: Batch, samples: Samples, sampled: Tensor) -> None:
+    def follow(self, plan: Plan, step: StagedStep, samples: Samples, sampled: Tensor) -> None:
         if len(sampled):
-            self.remember(samples, self._hidden[self.upload(plan.sampled())])
+            self.remember(samples, step, self._hidden)
 
 
 class Medusa(_HeadDrafter):
@@ -75,7 +77,7 @@ class Medusa(_HeadDrafter):
         self.bytes_per_depth = self.weight_bytes // self.max_depth
 
     def expand(self, growths: list[Growth], depth: int, logits: Tensor) -> None:
-        self._heads[depth](self.root_states(growths), self.ops, logits)
+        self._heads[depth](self.root_states(frontier_slots(growths)), self.ops, logits)
 
 
 class ReDrafter(_HeadDrafter):
@@ -120,5 +122,5 @@ class ReDrafter(_HeadDrafter):
             states = embedded + before
         for node, state in zip(nodes, states, strict=True):
             node.state = state
-        x = torch.cat([self.root_states(growths), states], 1)
+        x = torch.cat([self.root_states(frontier_slots(growths)), states], 1)
         self._head(self.ops.linear(x, self._entry[0]) if self._entry else x, self.ops, logits)

@@ -13,7 +13,8 @@ from stoker.core.speculative import SpeculativeConfig
 from stoker.layers.decoder import Decoder
 from stoker.layers.settings import Settings
 from stoker.layers.source import CheckpointSource, RandomSource, Source
-from stoker.models.eagle import load_eagle
+from stoker.models.eagle import EagleModel, load_eagle
+from stoker.models.mtp import load_mtp, mtp_block
 from stoker.ops.reference import ReferenceOps
 from stoker.worker.blueprint import Blueprint, read_blueprint
 from stoker.worker.drafters.base import ClientDrafter, Drafter
@@ -31,18 +32,40 @@ _MEDUSA_TENSOR = re.compile(r"(medusa_head\.|)(\d+)\.(\d+)\.weight")
 def load_drafter(
     config: SpeculativeConfig, blueprint: Blueprint, target: Decoder, ops: ReferenceOps
 ) -> Drafter:
+    drafter = _load(config, blueprint, target, ops)
+    drafter.num_target_layers = len(target.blocks)
+    return drafter
+
+
+def _load(
+    config: SpeculativeConfig, blueprint: Blueprint, target: Decoder, ops: ReferenceOps
+) -> Drafter:
     if config.mode == "ngram":
         return NgramDrafter(
             config.max_draft_len or 10, config.max_ngram_size, config.shares_outputs
         )
     if config.mode == "lookahead":
         return LookaheadDrafter(config.max_draft_len or 4, config.max_ngram_size, config.tree_width)
+    if config.mode == "mtp":
+        return Eagle(config, _load_own_layer(blueprint, target, ops))
     if config.draft_model is None:
         return ClientDrafter(config.max_draft_len or 10)
     try:
         return _load_trained(config, config.draft_model, blueprint, target, ops)
     except ModelError as error:
         raise ModelError(f"{config.draft_model} cannot draft for this model. {error}") from None
+
+
+def _load_own_layer(blueprint: Blueprint, target: Decoder, ops: ReferenceOps) -> EagleModel:
+    """As it is stored: too small a part of a step to be worth calibrating."""
+    source = blueprint.open_source(ops.device, ops.dtype)
+    try:
+        block = mtp_block(blueprint.family, source)
+        block.attention.rotary = target.blocks[-1].attention.rotary
+        block.fuse()
+        return load_mtp(blueprint.family, source, block, target, ops)
+    except ModelError as error:
+        raise ModelError(f"This model cannot draft for itself. {error}") from None
 
 
 def _load_trained(

@@ -19,7 +19,7 @@ from stoker.ops.operands import Linear
 from stoker.ops.staging import Download, upload
 from stoker.worker.drafters.base import Drafter
 from stoker.worker.graphs import padded_sizes
-from stoker.worker.runner import Runner
+from stoker.worker.runner import Runner, StagedStep
 from stoker.worker.verification import Draft, Samples
 
 
@@ -49,14 +49,16 @@ class TreeDrafter(Drafter):
         self.max_depth = min(max(map(len, self._paths), default=max_depth), size)
         self.max_size = min(size, MAX_DRAFT_TOKENS) if self._width > 1 else self.max_depth
         self._state_width = state_width
-        self._step_states: Tensor | None = None
         self.linears: list[Linear] = []  # Those that run outside any graph.
 
     def attach(self, target: Runner, capture_graphs: bool) -> None:
         self.ops, tables = target.ops, target.tables
         self._tables = replace(tables, last_sampled=torch.zeros_like(tables.last_sampled))
         self._logits = target.logits  # Nothing else needs them between two steps.
-        self._roots = self.zeros(target.capacity.max_batch_size, self._state_width)
+        # A state for each of the latest step's samples, then one for each slot that sat it out.
+        self._num_recent, num_slots = target.capacity.max_samples, target.capacity.max_batch_size
+        self._states = self.zeros(self._num_recent + num_slots, self._state_width)
+        self._places = self._num_recent + np.arange(num_slots)  # By slot.
         self.ops.compile(partial(self._rehearse, target.capacity))
 
     def _rehearse(self, capacity: Capacity) -> None:
@@ -76,20 +78,24 @@ class TreeDrafter(Drafter):
     def upload(self, values: object) -> Tensor:
         return upload(np.array(values, np.int32), self.ops.device)
 
-    def root_states(self, growths: list[Growth]) -> Tensor:
-        """For each frontier node, the state from which its sequence's newest token came."""
-        return self._roots[self.upload([g.wish.slot for g in growths for _ in g.frontier])]
+    def root_states(self, slots: list[int]) -> Tensor:
+        """Those from which the sequences' newest tokens came."""
+        return self._states.index_select(0, self.upload(self._places[slots]))
 
-    def remember(self, samples: Samples, states: Tensor) -> None:
-        """`states` has a row for each sample. A draft's row is known once it has been verified."""
-        roots = samples.roots
-        self._roots[self.upload(samples.slots[roots])] = states[self.upload(roots)]
-        self._step_states = states if samples.drafts else None
+    def remember(self, samples: Samples, step: StagedStep, states: Tensor) -> None:
+        """`states` has a row for each of the step's tokens."""
+        slots, count = samples.slots[samples.roots], len(samples.slots)
+        self._places[slots] = self._num_recent
+        if len(absent := np.flatnonzero(self._places < count)):
+            homes = self._num_recent + absent
+            self._states[self.upload(homes)] = self.root_states(absent.tolist())
+            self._places[absent] = homes
+        torch.index_select(states, 0, step.kept_indexes[:count], out=self._states[:count])
+        self._places[slots] = samples.roots
 
     def settle(self, samples: Samples) -> None:
-        if lasts := [root + path[-1] for root, path in samples.paths.items() if path]:
-            assert self._step_states is not None
-            self._roots[self.upload(samples.slots[lasts])] = self._step_states[self.upload(lasts)]
+        for root, path in samples.paths.items():
+            self._places[samples.slots[root]] = root + (path or [0])[-1]
 
     def propose(self, wishes: list[Wish]) -> list[Draft]:
         growths = [Growth(wish, [Node(wish.tokens[-1])]) for wish in wishes]
@@ -131,6 +137,10 @@ class TreeDrafter(Drafter):
         children.sort(key=lambda node: -node.logprob)
         growth.frontier = children[: room if self._paths else min(room, width)]
         growth.expanded += growth.frontier
+
+
+def frontier_slots(growths: list[Growth]) -> list[int]:
+    return [growth.wish.slot for growth in growths for _ in growth.frontier]
 
 
 def _best_draft(growth: Growth) -> Draft:

@@ -1,6 +1,6 @@
 """Device functions that turn a lane's 4-bit weights into pairs, for `lane_gemm`.
 
-Two neighbouring words of `ops.packed` give a pair for each plane, and a *run* is one plane of a chunk.
+Two neighbouring words of `ops.packed` give a pair for each plane. A run is a chunk's plane.
 """
 
 from typing import TypeAlias

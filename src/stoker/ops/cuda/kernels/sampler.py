@@ -188,6 +188,7 @@ def sample(
     all_settings: Pointer,
     last_sampled: Pointer,
     out: Pointer,
+    nan_marks: Pointer,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
     HOPPER: tl.constexpr,
@@ -205,9 +206,13 @@ def sample(
     best, best_ids = tl.full((BLOCK,), -INF, tl.float32), lanes
     for first in tl.range(0, VOCAB, BLOCK, num_stages=3):
         x = tl.load(scores + first + lanes, first + lanes < VOCAB, -INF)
+        x = tl.where(x != x, INF, x)
         best_ids = tl.where(x > best, first + lanes, best_ids)
         best = tl.where(x > best, x, best)
     token, top = _winner(best, best_ids, VOCAB), tl.max(best)
+    if top == INF:
+        first_top = tl.load(scores + token)
+        tl.store(nan_marks + row, slot + 1, first_top != first_top)
 
     if (temperature > 0) & (tl.abs(top) < INF):
         gain, top_p = LOG2_E / temperature, _number(settings, TOP_P)
