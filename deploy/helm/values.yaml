@@ -17,6 +17,22 @@ grpc: false
 drainSeconds: 60  # For open requests, when a pod is stopped.
 startupSeconds: 1800  # For the download and the load.
 
+# The pods that one model spans. settings.tp_size times settings.pp_size counts all their GPUs.
+nodes: 1
+
+# A router, of `replicas` pods, in front of a context pool and a generation pool. The image needs the
+# `nixl` extra, and secrets.environment a STOKER_KV_TRANSFER_KEY.
+disaggregated:
+  enabled: false
+  netDevices: all  # UCX_NET_DEVICES
+  # `args` are more flags, such as --tp_size=2. Empty `resources` stand for those below.
+  context: {replicas: 1, args: [], resources: {}}
+  generation: {replicas: 1, args: [], resources: {}}
+  router:
+    args: []
+    resources:
+      requests: {cpu: "2", memory: 2Gi}
+
 # The names of Secrets that you have made.
 secrets:
   tenants: ""  # With tenants.yaml. Without it, whoever can reach the Service can use it.

@@ -88,6 +88,8 @@ def test_bad_engine_settings_are_named(make, cause):
 def test_llm_takes_every_engine_setting_with_its_default():
     parameters = inspect.signature(stoker.LLM).parameters
     for field in dataclasses.fields(EngineConfig):
+        if field.name in ("server_role", "kv_transfer_timeout_ms"):  # They are a server's.
+            continue
         default = parameters[field.name].default
         assert field.default is dataclasses.MISSING or default == field.default
 

@@ -51,6 +51,12 @@ def assert_as_one_process(config, layout, tolerance=2e-4):
         ("falcon-40b", sizes(4)),
         ("bloom-six-heads", sizes(3)),  # Three ranks do not divide its vocabulary.
         ("mixtral", sizes(4, 2, 2)),
+        ("deepseek-v2-lite", sizes(2)),
+        ("deepseek-v3", sizes(2, 2, 2)),
+        ("deepseek-v3", sizes(2, 1, 2) | {"enable_attention_dp": True}),
+        ("gpt-oss", sizes(4, 1, 2)),
+        ("llama4", sizes(2, 2, 2)),
+        ("qwen3.5-moe", sizes(2, 1, 2) | {"enable_attention_dp": True}),
         ("qwen3-moe", sizes(4, 1, 4)),  # Six experts.
         ("qwen3-moe-raw-shares", sizes(4, 1, 2) | {"enable_attention_dp": True}),
     ],

@@ -8,6 +8,8 @@ spec:
   selector:
     matchLabels:
       {{- include "stoker.labels" . | nindent 6 }}
+    matchExpressions:
+      - {key: app.kubernetes.io/component, operator: NotIn, values: [followers]}
   podMetricsEndpoints:
     - {port: metrics, interval: 15s}
 ---

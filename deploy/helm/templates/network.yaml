@@ -4,7 +4,7 @@ metadata:
   {{- include "stoker.metadata" . | nindent 2 }}
 spec:
   selector:
-    {{- include "stoker.labels" . | nindent 4 }}
+    {{- include "stoker.frontLabels" . | nindent 4 }}
   ports:
     - {name: http, port: 8000, targetPort: http}
     {{- if .Values.grpc }}
@@ -19,7 +19,7 @@ metadata:
 spec:
   podSelector:
     matchLabels:
-      {{- include "stoker.labels" . | nindent 6 }}
+      {{- include "stoker.frontLabels" . | nindent 6 }}
   policyTypes: [Ingress]
   # An empty list drops its rule, since a rule with no sources would admit everyone.
   ingress:

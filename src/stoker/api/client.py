@@ -126,6 +126,8 @@ class EngineClient:
         streaming: bool,
         markup: tuple[str, ...] = (),
         sender: Sender | None = None,
+        makes_offer: bool = False,
+        offer: bytes = b"",
     ) -> list[TextStream]:
         """Returns `params.n` streams for each prompt in turn, or raises `RequestError`.
 
@@ -146,7 +148,8 @@ class EngineClient:
         ]
         for each in choices:
             for generation in each[0].running:
-                generation.request.sender = sender
+                request = generation.request
+                request.sender, request.makes_offer, request.offer = sender, makes_offer, offer
         return self._submit(choices)
 
     def adopt(

@@ -47,6 +47,7 @@ class Generation:
         "num_cached_tokens",
         "num_drafted_tokens",
         "num_pauses",
+        "offer",
         "params",
         "prompt_scores",
         "request",
@@ -88,6 +89,7 @@ class Generation:
         self.stop_reason: str | int | None = None
         self.num_cached_tokens = self.num_drafted_tokens = self.num_accepted_tokens = 0
         self.num_pauses = 0
+        self.offer = b""
         self.arrival_time = arrival_time
         self.first_token_time: float | None = None
         self.finish_time: float | None = None
@@ -217,7 +219,7 @@ class Dispatcher:
             generation.num_cached_tokens = finish.num_cached_tokens
             generation.num_drafted_tokens = finish.num_drafted_tokens
             generation.num_accepted_tokens = finish.num_accepted_tokens
-            generation.num_pauses = finish.num_pauses
+            generation.num_pauses, generation.offer = finish.num_pauses, finish.offer
             self._end(generation, now)
 
     def fail(self, error: EngineError) -> None:

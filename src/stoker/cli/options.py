@@ -26,6 +26,7 @@ from stoker.core.config import (
     KvCacheConfig,
     SchedulerConfig,
 )
+from stoker.core.errors import ConfigError
 from stoker.core.lora import LoraConfig
 from stoker.core.speculative import MODES, SpeculativeConfig
 
@@ -111,6 +112,9 @@ def engine_config(
         ),
     ] = KvCacheConfig.free_gpu_memory_fraction,
     kv_cache_max_tokens: Annotated[int | None, _flag("Most tokens in the KV cache.")] = None,
+    kv_cache_host_memory_bytes: Annotated[
+        int | None, _flag("Host memory that keeps pages which the KV cache evicts.")
+    ] = None,
     tokens_per_block: Annotated[int | None, _flag("Tokens in a page of the KV cache.")] = None,
     max_attention_window_size: Annotated[
         list[int] | None, _flag("The most tokens that attention sees. Repeat it to vary by layer.")
@@ -158,6 +162,12 @@ def engine_config(
     rank_timeout_seconds: Annotated[
         float, _flag("A rank that is silent for so long ends them all.")
     ] = EngineConfig.rank_timeout_seconds,
+    server_role: Annotated[
+        str | None, _flag("context or generation: a server's part in disaggregated serving.")
+    ] = None,
+    kv_transfer_timeout_ms: Annotated[
+        int, _flag("A prompt whose pages take longer to come is computed again.")
+    ] = EngineConfig.kv_transfer_timeout_ms,
 ) -> EngineConfig:
     drafting = _given(
         mode=None if speculative_decoding_mode == "none" else speculative_decoding_mode,
@@ -186,6 +196,7 @@ def engine_config(
         kv_cache_config=KvCacheConfig(
             enable_block_reuse=block_reuse,
             max_tokens=kv_cache_max_tokens,
+            host_cache_size=kv_cache_host_memory_bytes,
             free_gpu_memory_fraction=free_gpu_memory_fraction,
             tokens_per_block=tokens_per_block,
             max_attention_window=max_attention_window_size or None,
@@ -205,6 +216,8 @@ def engine_config(
         gpu_device_ids=None if gpu_device_ids is None else _numbers(gpu_device_ids),
         leader_address=leader_address,
         rank_timeout_seconds=rank_timeout_seconds,
+        server_role=server_role,
+        kv_transfer_timeout_ms=kv_transfer_timeout_ms,
     )
 
 
@@ -245,4 +258,8 @@ def open_llm(config: EngineConfig, **options: Any) -> "LLM":
     """Starts an `LLM` from the shared flags, and `options` such as `skip_tokenizer_init`."""
     from stoker.api.llm import LLM
 
-    return LLM(**vars(config), **options)
+    settings = vars(config).copy()
+    del settings["kv_transfer_timeout_ms"]
+    if settings.pop("server_role"):
+        raise ConfigError("--server_role is for `stoker serve`.")
+    return LLM(**settings, **options)

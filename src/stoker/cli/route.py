@@ -31,6 +31,10 @@ def route(
     long_prompt_tokens: Annotated[
         int, typer.Option(min=1, help="From so many tokens, a prompt is long.")
     ] = _USUAL.long_prompt_tokens,
+    min_context_tokens: Annotated[
+        int,
+        typer.Option(min=1, help="From so many uncached tokens, context workers take a prompt."),
+    ] = _USUAL.min_context_tokens,
     policy: Annotated[str, typer.Option(help="cache or round-robin.")] = _USUAL.policy,
     max_seq_len: Annotated[
         int | None, typer.Option(min=2, help="The context.", show_default="the workers' longest")
@@ -89,6 +93,7 @@ def route(
         workers=workers,
         policy=_check.choice("--policy", policy, ("cache", "round-robin")),
         long_prompt_tokens=long_prompt_tokens,
+        min_context_tokens=min_context_tokens,
         max_seq_len=max_seq_len,
         max_wait_seconds=max_worker_wait_seconds,
         key=worker_key,

@@ -22,6 +22,8 @@ _FLAGS = {
     "kv_cache_config.tokens_per_block": "tokens_per_block",
     "kv_cache_config.max_attention_window": "max_attention_window_size",
     "kv_cache_config.sink_token_length": "sink_token_length",
+    "kv_cache_config.host_cache_size": "kv_cache_host_memory_bytes",
+    "cache_transceiver_config.kv_transfer_timeout_ms": "kv_transfer_timeout_ms",
     "kv_cache_config.dtype": "kv_cache_dtype",
     "kv_cache_config.enable_block_reuse": "enable_block_reuse",
     "scheduler_config.capacity_scheduler_policy": "scheduler_policy",
@@ -39,9 +41,11 @@ _NO_EFFECT = (
     *("backend", "trust_remote_code", "attn_backend", "guided_decoding_backend", "gpus_per_node"),
     *("cuda_graph_config", "max_beam_width", "print_iter_log", "enable_iter_perf_stats"),
     *("return_perf_metrics", "num_postprocess_workers", "stream_interval"),
-    *("kv_cache_config.host_cache_size", "kv_cache_config.enable_partial_reuse"),
+    *("kv_cache_config.enable_partial_reuse", "cache_transceiver_config.backend"),
+    "cache_transceiver_config.max_tokens_in_buffer",
     *("scheduler_config.context_chunking_policy", "lora_config.max_cpu_loras"),
 )
+_NOT_FLAGS = ("CONFIG", "KEY_PASSWORD", "KV_TRANSFER_KEY")
 _GUARDS = ("api_key", "admin_key", "tenants")
 _IDLE, _UNKNOWN = "stoker.idle_keys", "stoker.unknown_variables"
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -81,7 +85,7 @@ def report_unused_settings(context: typer.Context) -> None:
 def _check_variables(context: typer.Context) -> None:
     """One that is nearly a flag's is a mistake. Others may be Kubernetes's, for a Service."""
     variables = {name.upper(): flag.name.upper() for name, (flag, _) in _spellings(context).items()}
-    variables |= {name: name for name in (*variables.values(), "CONFIG", "KEY_PASSWORD")}
+    variables |= {name: name for name in (*variables.values(), *_NOT_FLAGS)}
     for name, value in os.environ.items():
         if (rest := name.removeprefix("STOKER_")) == name:
             continue

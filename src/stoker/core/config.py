@@ -57,6 +57,7 @@ class KvCacheConfig:
     # The most tokens that a layer sees, sinks included. A list repeats over the layers.
     max_attention_window: Sequence[int] | None = None
     sink_token_length: int | None = None  # The first tokens, which stay in such a window.
+    host_cache_size: int | None = None  # Bytes of host memory for evicted pages, on each rank.
 
     def __post_init__(self) -> None:
         _check.flag("enable_block_reuse", self.enable_block_reuse)
@@ -70,6 +71,9 @@ class KvCacheConfig:
         if self.free_gpu_memory_fraction == 0:
             raise _check.refuse(name, "above 0", 0)
         self._check_window()
+        _check_limits(self, host_cache_size=0)
+        if self.host_cache_size and not self.enable_block_reuse:
+            raise ConfigError("kv_cache_host_memory_bytes is of no use without block reuse.")
 
     def _check_window(self) -> None:
         _check_limits(self, sink_token_length=0)
@@ -129,6 +133,8 @@ class EngineConfig:
     gpu_device_ids: tuple[int, ...] | None = None  # For each of a host's ranks.
     leader_address: str | None = None  # HOST:PORT, at which other hosts' ranks reach the first.
     rank_timeout_seconds: float = 10.0  # A rank that is silent for so long ends them all.
+    server_role: str | None = None  # "context" or "generation", in disaggregated serving.
+    kv_transfer_timeout_ms: int = 10_000
 
     def __post_init__(self) -> None:
         if isinstance(self.model, os.PathLike):
@@ -163,6 +169,12 @@ class EngineConfig:
         if not isinstance(self.lora_config, LoraConfig | None):
             raise _check.refuse("lora_config", "a LoraConfig", self.lora_config)
         self._check_ranks()
+        self._check_role()
+
+    @property
+    def moves_pages(self) -> bool:
+        """Then a page must hold all that its tokens leave in any layer."""
+        return bool(self.server_role or self.kv_cache_config.host_cache_size)
 
     def layout(self, built: Layout | None = None) -> Layout:
         """`built` is the one that the model's files were written for."""
@@ -186,6 +198,17 @@ class EngineConfig:
             )
         _check.integer("The number of ranks", layout.world_size, 1, MAX_RANKS)
         return layout
+
+    def _check_role(self) -> None:
+        _check_limits(self, kv_transfer_timeout_ms=1)
+        if (role := self.server_role) is None:
+            return
+        role = role.lower() if isinstance(role, str) else role
+        _store(self, "server_role", _check.choice("server_role", role, ("context", "generation")))
+        if not self.kv_cache_config.enable_block_reuse:
+            raise ConfigError("--server_role needs block reuse, by which pages are handed over.")
+        if role == "generation" and self.kv_cache_config.host_cache_size:
+            raise ConfigError("Give kv_cache_host_memory_bytes to context servers instead.")
 
     def _check_ranks(self) -> None:
         for name in PARALLEL_SIZES[2:]:

@@ -33,6 +33,12 @@ class Verdict(NamedTuple):
     has_miss: bool  # Whether it ended at a wrong guess, rather than at the draft's end.
 
 
+class HostCopy(NamedTuple):
+    is_load: bool  # Otherwise the page is saved.
+    page: int
+    place: int  # In host memory.
+
+
 @dataclass(slots=True)
 class Plan:
     """One step. Row `i` computes `lengths[i]` positions of `slots[i]`, from `starts[i]` on.
@@ -59,6 +65,7 @@ class Plan:
     state_copies: list[tuple[int, int]] = field(default_factory=list)
     # Indexes among the step's tokens, and the snapshots that take the state after them.
     snapshots: list[tuple[int, int]] = field(default_factory=list)
+    host_copies: list[HostCopy] = field(default_factory=list)  # In order, before all other work.
     adapter_units: dict[int, tuple[int, ...]] = field(default_factory=dict)  # For admitted slots.
     adapter_loads: list[tuple[tuple[int, ...], Any]] = field(
         default_factory=list

@@ -72,6 +72,8 @@ class Request(Struct, array_like=True):
     adapter: Adapter | None = None
     draft_ids: list[int] = []  # A guess at the output.
     sender: Sender | None = None
+    makes_offer: bool = False  # Its prompt's pages are to be kept for another server to read.
+    offer: bytes = b""  # Another server's, of this prompt's pages.
 
     @property
     def cache_scope(self) -> bytes:
@@ -88,6 +90,7 @@ class Finish(Struct, array_like=True):
     num_drafted_tokens: int = 0
     num_accepted_tokens: int = 0
     num_pauses: int = 0
+    offer: bytes = b""  # Empty if the prompt fills no page.
 
 
 class Deltas(Struct, array_like=True):

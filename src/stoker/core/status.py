@@ -36,6 +36,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     num_adapter_units: int = 0
     windows: Windows | None = None
     num_snapshots: int = 0  # Of recurrent layers' states. They are numbered after the slots.
+    num_host_pages: int = 0
 
     @property
     def max_samples(self) -> int:
@@ -73,6 +74,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     workspace_bytes: int
     kv_cache_bytes: int
     layout: Layout = Layout()  # With several ranks, costs and sizes are the leader's alone.
+    server_role: str | None = None
 
 
 class EngineStats(Struct, kw_only=True):
@@ -88,3 +90,7 @@ class EngineStats(Struct, kw_only=True):
     total_output_tokens: int = 0
     total_drafted_tokens: int = 0
     total_accepted_tokens: int = 0
+    total_restored_tokens: int = 0  # From host memory.
+    total_transfers: int = 0  # Of prompts from other servers.
+    total_transfer_ms: int = 0
+    total_failed_transfers: int = 0

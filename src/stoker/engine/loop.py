@@ -43,6 +43,9 @@ class Worker(Protocol):
     def collect(self) -> StepOutput:
         """Wait for the oldest step in flight."""
 
+    def is_loading_pages(self) -> bool:
+        """From host memory. Asked only of a worker that has pages there."""
+
     def trace(self, name: str) -> AbstractContextManager[object]:
         """Mark a phase for profilers."""
 
@@ -66,6 +69,7 @@ class Engine:
             steps_are_padded=self.info.device != "cpu" and config.enable_cuda_graphs,
             num_stages=num_stages,
             fetch_adapter=worker.adapters.fetch if worker.adapters else lambda _: None,
+            is_loading_pages=lambda: worker.is_loading_pages(),
         )
         self.page_events = self._scheduler.page_events
         self._beams = BeamSearches(self._scheduler, self.info.capacity.max_seq_len)

@@ -4,13 +4,26 @@ PyTorch is imported late, so that only a process that runs a model pays for it, 
 leader's followers import it at the same time.
 """
 
+import logging
+import os
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from stoker.core.config import EngineConfig
-from stoker.engine.loop import Engine
+from stoker.core.errors import ConfigError
+from stoker.core.extras import require_extra
+from stoker.core.layout import Layout
+from stoker.core.transfer import KEY_VARIABLE
+from stoker.engine.hand_over import ContextEngine, GenerationEngine
+from stoker.engine.loop import Engine, Worker
 from stoker.engine.ranks.crew import Crew
 from stoker.engine.ranks.launchers import follow_if_launched, layout_of
 from stoker.engine.retuning import retune_if_needed
+
+if TYPE_CHECKING:
+    from stoker.worker.worker import Worker as OwnWorker
+
+log = logging.getLogger(__name__)
 
 
 def start_engine(
@@ -18,11 +31,14 @@ def start_engine(
 ) -> Engine:
     """`on_lost_rank` is called at once, on another thread. The engine's next step raises too."""
     layout = layout_of(config)
+    if config.server_role:
+        _check_transfers(layout)
     if layout.world_size == 1:
         from stoker.worker.startup import load_worker
 
         retune_if_needed(config)
-        return Engine(load_worker(config), config)
+        worker = load_worker(config)
+        return _engine_for(worker, worker, config, None)
 
     follow_if_launched(config)
     crew = Crew(config, layout, on_lost_rank)
@@ -31,7 +47,32 @@ def start_engine(
         from stoker.engine.ranks.leader import lead
 
         leader = lead(config, layout, crew)
-        return Lanes(leader, config) if layout.attention_dp else Engine(leader, config)
+        if layout.attention_dp:
+            return Lanes(leader, config)
+        return _engine_for(leader, leader.worker, config, crew)
     except BaseException as error:
         crew.close(str(error) or "The leader was interrupted.")
         raise
+
+
+def _check_transfers(layout: Layout) -> None:
+    require_extra("--server_role", "nixl", "nixl")
+    if layout.attention_dp:
+        raise ConfigError("--server_role does not work with --enable_attention_dp.")
+    if not os.environ.get(KEY_VARIABLE):
+        log.warning(
+            "Without %s, any client can forge a hand-over and read or spoil the KV cache. Set it "
+            "to one secret on all context and generation servers.",
+            KEY_VARIABLE,
+        )
+
+
+def _engine_for(
+    worker: Worker, own: "OwnWorker", config: EngineConfig, crew: Crew | None
+) -> Engine:
+    if config.server_role is None:
+        return Engine(worker, config)
+    from stoker.engine.ranks.couriers import AllCouriers
+
+    kind = ContextEngine if config.server_role == "context" else GenerationEngine
+    return kind(worker, config, AllCouriers(own, config, crew))

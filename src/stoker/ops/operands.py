@@ -161,6 +161,7 @@ class Attention:
     num_pinned: int = 0  # The first positions, which are seen however far the window has moved.
     gives_back_pages: bool = False  # Then its cache is paged by `SlotTables.window_pages`.
     donor: "Attention | None" = None  # The layer whose cache this one reads.
+    first_kv_head: int = 0  # Among the whole model's, where ranks divide them.
 
     num_parts: ClassVar[int] = 2  # What a token stores: a key, then a value.
 

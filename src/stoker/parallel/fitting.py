@@ -26,6 +26,12 @@ def _obstacle(layout: Layout, blueprint: Blueprint) -> str | None:
         return "the model has no experts"
     if layout.ep_size > max(family.num_experts, 1):
         return f"the model has only {family.num_experts} experts"
+    if layout.pp_size > 1 and (family.carries_across_blocks or family.has_states):
+        return "this model's layers cannot be divided into stages"
+    # Data-parallel ranks keep any kind of attention whole.
+    is_divisible = family.has_latents or (layout.attention_dp and family.has_states)
+    if size > 1 and not (family.has_plain_blocks or is_divisible):
+        return "Stoker cannot slice this model's layers"
     if layout.attention_dp:
         if layout.pp_size > 1:
             return "data-parallel attention has no pipeline"
@@ -36,7 +42,7 @@ def _obstacle(layout: Layout, blueprint: Blueprint) -> str | None:
     if num_kv % size and size % num_kv:
         return f"{size} ranks can neither divide nor share the model's {num_kv} key-value heads"
     width = family.heads.widths[0] // size
-    for scheme in blueprint.schemes if size > 1 else ():
+    for scheme in blueprint.schemes if size > 1 and not family.has_latents else ():
         if scheme.group_size and width % min(scheme.group_size, MIN_GROUP_SIZE):
             return f"a rank's {width} attention outputs would break up groups of quantized weights"
     return None

@@ -103,7 +103,9 @@ def _own_blocks(
         blocks = load_blocks(blueprint, source, embedding, multiplies_fp4=fp4, blocks=wholes)
         return ((index, cut(block)) for index, block in enumerate(blocks) if index in own)
     slices = (cut(_sketched_block(blueprint, sketch, index)) for index in own)
-    blocks = load_blocks(blueprint, source, embedding, multiplies_fp4=fp4, blocks=slices)
+    blocks = load_blocks(
+        blueprint, source, embedding, multiplies_fp4=fp4, blocks=slices, first_index=own.start
+    )
     return zip(own, blocks, strict=True)
 
 

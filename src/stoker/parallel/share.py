@@ -86,9 +86,8 @@ class RankShare(Share):
     ) -> Drafter | None:
         if not self._samples:
             return None
-        if (
-            config.draft_model is not None or config.mode == "mtp"
-        ):  # It may keep the whole embedding and head.
+        # It may keep the whole embedding and head.
+        if config.draft_model is not None or config.mode == "mtp":
             family, source = blueprint.family, blueprint.open_source(ops.device, ops.dtype)
             embedding, slices = family.embedding(source), self._slices
             head = family.head(source, embedding)
@@ -109,7 +108,13 @@ class RankShare(Share):
         capacities = exchange(self.mesh.everyone, capacity, Capacity)
         least = {
             name: min(getattr(each, name) for each in capacities)
-            for name in ("num_pages", "max_seq_len")
+            for name in (
+                "num_pages",
+                "max_seq_len",
+                "max_batch_size",
+                "num_snapshots",
+                "num_host_pages",
+            )
         }
         return structs.replace(capacities[0], **least)
 

@@ -14,6 +14,7 @@ from stoker.core.layout import Place, even_part
 from stoker.core.schemes import MIN_GROUP_SIZE
 from stoker.layers.block import Block
 from stoker.layers.cuts import Columns, Cut
+from stoker.layers.latent_block import LatentBlock
 from stoker.ops.operands import Heads, Linear
 
 Cuts = dict[Linear, Cut]
@@ -43,7 +44,10 @@ def cuts_of(block: Block, place: Place) -> Cuts:
     count, index = dense_part(place)
     cuts: Cuts = {}
     if count > 1:
-        cuts |= _attention_cuts(block, count, index)
+        is_latent = isinstance(block, LatentBlock)
+        cuts |= (_latent_cuts if is_latent else _attention_cuts)(block, count, index)  # type: ignore[arg-type]
+        sizes = block.attention_out.num_inputs, count, index, block.attention.heads.num_query
+        cuts[block.attention_out] = Cut(columns=_columns(*sizes))
     if block.router is not None:
         cuts |= _expert_cuts(block.mlp_in, block.mlp_out, place)
     elif count > 1:
@@ -60,6 +64,7 @@ def narrow(block: Block, place: Place) -> None:
     attention = block.attention
     queries, keys = _head_parts(attention.heads, *dense_part(place))
     attention.heads = Heads(len(queries), len(keys), attention.heads.dim)
+    attention.first_kv_head = keys.start
     if attention.slopes is not None:
         attention.slopes = attention.slopes[queries.start : queries.stop].clone()
     if attention.sinks is not None:
@@ -82,8 +87,22 @@ def _attention_cuts(block: Block, count: int, index: int) -> Cuts:
     queries, keys = _head_parts(heads, count, index)
     firsts = heads.num_query, heads.num_query + heads.num_kv
     kept = torch.cat([_indexes(queries), *(_indexes(keys) + first for first in firsts)])
-    columns = _columns(block.attention_out.num_inputs, count, index, heads.num_query)
-    return {block.qkv: Cut(_spread(kept, heads.dim)), block.attention_out: Cut(columns=columns)}
+    return {block.qkv: Cut(_spread(kept, heads.dim))}
+
+
+def _latent_cuts(block: LatentBlock, count: int, index: int) -> Cuts:
+    """Every rank computes and keeps the latents, and expands them for its own heads."""
+    heads = block.attention.heads
+    own = _indexes(even_part(heads.num_query, count, index))
+
+    def rows_of(width: int) -> Tensor:
+        return _spread(own, width // heads.num_query)
+
+    cuts = {block.expansion: Cut(rows_of(len(block.expansion.weight)))}
+    if (queries := block.query_expansion) is not None:
+        return cuts | {block.qkv: Cut(), queries: Cut(rows_of(len(queries.weight)))}
+    width = len(block.qkv.weight) - heads.dim
+    return cuts | {block.qkv: Cut(torch.cat([rows_of(width), width + torch.arange(heads.dim)]))}
 
 
 def _mlp_cuts(mlp_in: Linear, mlp_out: Linear, count: int, index: int) -> Cuts:

@@ -58,6 +58,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "deadline_seconds": (),
     "return_perf_metrics": (False,),
     "lora_request": (),
+    "disaggregated_params": (),
 }
 # Objects whose own unknown fields are reported as well.
 _NESTED = ("stream_options", "reasoning", "text", "thinking", "output_config", "structured_outputs")

@@ -79,6 +79,8 @@ class Job:
     params: SamplingParams
     reply: Reply
     markup: tuple[str, ...] = ()  # Special tokens that the reply needs in the text.
+    makes_offer: bool = False  # As in `Request`, and so is the next.
+    offer: bytes = b""
 
     def start(
         self,
@@ -95,6 +97,8 @@ class Job:
             streaming=streaming,
             markup=self.markup,
             sender=sender,
+            makes_offer=self.makes_offer,
+            offer=self.offer,
         )
         self.reply.generations = [stream.generation for stream in streams]
         return streams

@@ -8,7 +8,7 @@ starves. The work for a step does not depend on the queue's length.
 
 A request whose next page another sequence is about to compute steps aside until it can share that
 page. So the `n` sequences of one request, or a burst with one system prompt, compute it once.
-One whose adapter is still being read steps aside too.
+One whose adapter is still being read, or whose pages are coming from the host, steps aside too.
 """
 
 from collections import OrderedDict
@@ -92,9 +92,10 @@ class Admission:
             head = next(iter(waiting.values()))
             if self._turns.lanes and head in self._turns:  # One that was paused goes before all.
                 self.put_first(head := self._turns.next())
+            is_restoring = table.restore(head)
             cached = self._match(head)
             key = table.index.wanted_key(head, len(cached))
-            if (key and key in promised) or not self._has_adapter(head):
+            if is_restoring or (key and key in promised) or not self._has_adapter(head):
                 aside.append((waiting.pop(head.request.id), self._turns.discard(head)))
             elif self._try_seat(head, cached, budget):
                 admitted.append(head)

@@ -29,6 +29,9 @@ class PrefixIndex:
     def __contains__(self, page: int) -> bool:
         return page in self._keys
 
+    def key_of(self, page: int) -> bytes:
+        return self._keys.get(page, b"")
+
     def match(self, sequence: Sequence) -> list[int]:
         """The pages of its longest indexed prefix that leaves a token to sample from."""
         pages: list[int] = []

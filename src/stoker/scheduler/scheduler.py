@@ -13,7 +13,7 @@ admitted while it waits for a page, so every request ends.
 
 from array import array
 from collections import deque
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from copy import copy
 from dataclasses import dataclass, field
 from itertools import chain
@@ -27,6 +27,7 @@ from stoker.core.status import Capacity, EngineStats
 from stoker.scheduler.adapters import AdapterUnits, Fetch
 from stoker.scheduler.admission import Admission, Budget
 from stoker.scheduler.journal import PageEvents, events_since
+from stoker.scheduler.loans import Loans
 from stoker.scheduler.pacing import Pacer
 from stoker.scheduler.safety import safe_growers
 from stoker.scheduler.sequence import Sequence
@@ -55,6 +56,7 @@ class Scheduler:
         steps_are_padded: bool = False,
         num_stages: int = 1,
         fetch_adapter: Fetch = lambda _: None,
+        is_loading_pages: Callable[[], bool] = lambda: False,
     ) -> None:
         self._num_stages = num_stages
         self._capacity = capacity
@@ -64,6 +66,9 @@ class Scheduler:
             capacity, reuse_pages, AdapterUnits(capacity.num_adapter_units, fetch_adapter)
         )
         self._speculation = Speculation(self._table, capacity) if capacity.drafting else None
+        if self._table.tier:
+            self._table.tier.is_loading = is_loading_pages
+        self.loans = Loans(self._table)
         self._admission = Admission(self._table, capacity, self._never_pause)
         self._pacer = Pacer(capacity, steps_are_padded)
         self._sequences: dict[int, Sequence] = {}  # Every unfinished one, by request id.
@@ -91,6 +96,8 @@ class Scheduler:
         if self._speculation:
             stats.total_drafted_tokens = self._speculation.total_drafted
             stats.total_accepted_tokens = self._speculation.total_accepted
+        if tier := self._table.tier:
+            stats.total_restored_tokens = tier.total_loaded_pages * self._capacity.page_size
         stats.num_used_pages = self._table.pool.num_used
         return stats
 
@@ -136,10 +143,11 @@ class Scheduler:
             and (self._in_flight[-1].has_drafts or self._speculation.wants_turn(decodes))
         ):
             return None
+        share = None
         if self._num_stages > 1 and not (
             self._speculation and self._speculation.wants_turn(decodes)
         ):
-            decodes = self._next_in_pipeline(decodes)
+            share, decodes = -(-len(decodes) // self._num_stages), self._not_in_flight(decodes)
         needs_page = table.num_computed[decodes] == table.num_pages[decodes] * table.page_size
         may_admit = True
         if np.count_nonzero(needs_page):
@@ -149,6 +157,7 @@ class Scheduler:
                 decodes = np.setdiff1d(decodes, stalled, assume_unique=True)
                 oldest = table.arrival[table.occupied].min()
                 may_admit = self._never_pause and table.arrival[stalled].min() > oldest
+        decodes = decodes[:share]  # For each stage, of those that can run.
         chunks = []
         if self._unfinished_prompt or self._admission.waiting:
             chunks = self._choose_chunks(len(decodes), may_admit)
@@ -187,12 +196,12 @@ class Scheduler:
         self._totals.total_output_tokens += len(deltas.token_ids)
         return deltas
 
-    def _next_in_pipeline(self, decodes: Indexes) -> Indexes:
-        """An equal share for each stage, of those whose newest token has been committed."""
+    def _not_in_flight(self, decodes: Indexes) -> Indexes:
+        """A pipeline's first stage can take only tokens that have been committed."""
         is_ready = np.ones(self._capacity.max_batch_size, np.bool_)
         for step in self._in_flight:
             is_ready[step.sampling_slots] = False
-        return decodes[is_ready[decodes]][: -(-len(decodes) // self._num_stages)]
+        return decodes[is_ready[decodes]]
 
     def _grow(self, slots: Indexes) -> Indexes:
         """Give each slot its next page. Returns those that were refused, and sit this step out."""

@@ -20,6 +20,7 @@ class Sequence:
     num_drafted_tokens: int = 0
     num_accepted_tokens: int = 0
     num_pauses: int = 0
+    has_awaited_pages: bool = False  # From host memory.
     # Both stay empty until it nears the head of the queue, so a long queue costs little.
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
     page_keys: list[bytes] = field(default_factory=list)

@@ -15,6 +15,7 @@ from stoker.core.plan import Ints, Plan
 from stoker.core.request import Request
 from stoker.core.status import Capacity
 from stoker.scheduler.adapters import AdapterUnits
+from stoker.scheduler.host_tier import TieredPool
 from stoker.scheduler.pages import PagePool
 from stoker.scheduler.prefix import PrefixIndex
 from stoker.scheduler.sequence import Sequence
@@ -30,7 +31,8 @@ class SlotTable:
         self.page_size = capacity.page_size
         self._twins = twins_for(capacity)
         self.index = PrefixIndex(capacity.page_size, reuse_pages, self._twins)
-        self.pool = PagePool(capacity.num_pages, self.index, self._twins)
+        self.tier = TieredPool(capacity, self.index) if capacity.num_host_pages else None
+        self.pool = self.tier or PagePool(capacity.num_pages, self.index, self._twins)
         self.free_slots = list(range(num_slots))  # A heap.
         self.sequences: dict[int, Sequence] = {}
         self.pages: list[list[int]] = [[] for _ in range(num_slots)]
@@ -71,6 +73,12 @@ class SlotTable:
             while pages and not self._twins.can_resume(pages, len(pages) * self.page_size):
                 pages.pop()
         return pages
+
+    def restore(self, sequence: Sequence) -> bool:
+        """Brings its pages back from host memory. Whether it should step aside meanwhile."""
+        # Loads come first in a step, and could overwrite a page that a fork is to copy.
+        may_load = not self._page_copies
+        return bool(self.tier and self.tier.restore(sequence, bool(self.decoding.any()), may_load))
 
     def count_cached(self, sequence: Sequence, cached: list[int]) -> int:
         """How many of its tokens need no computing, given the full pages that it matched."""
@@ -173,6 +181,8 @@ class SlotTable:
         self._page_updates, self._admitted, self._page_copies, self._adapter_units = [], [], [], {}
         if self._twins:
             self._twins.extend(plan)
+        if self.tier:
+            plan.host_copies = self.tier.take_copies()
 
     def _page_to_copy(self, sequence: Sequence, cached: list[int]) -> int | None:
         fork = sequence.request.fork

@@ -97,6 +97,9 @@ class Routes:
                 job = await compute(prepare, len(data), is_slow=body.may_have_grammar)
                 if adapter := ticket.route.adapter:
                     job.params = replace(job.params, lora_request=adapter)
+                if isinstance(body, ChoicesBody) and (handing := body.disaggregated_params):
+                    info = ticket.client.info
+                    handing.apply(job, info.server_role if info else None, is_streamed=body.stream)
                 sender = sender_for(caller.tenant, terms.priority, terms.cache_salt)
                 streams = job.start(
                     ticket.client, arrival_time, streaming=body.stream, sender=sender

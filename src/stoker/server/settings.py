@@ -86,6 +86,7 @@ class RouterOptions(Struct, frozen=True, kw_only=True):
     workers: dict[str, Pool]  # By URL.
     policy: str = "cache"
     long_prompt_tokens: int = 4096
+    min_context_tokens: int = 256
     max_seq_len: int | None = None
     max_wait_seconds: float = 30.0
     key: str | None = None

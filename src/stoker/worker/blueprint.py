@@ -113,11 +113,11 @@ def _check_features_fit(config: EngineConfig, family: Family) -> None:
             "Speculative decoding does not work with this model, whose recurrent layers cannot "
             "take back a wrong draft."
         )
-    layout = config.layout()
-    if layout.tp_size > 1 and not family.has_plain_blocks:
-        raise ConfigError("Stoker cannot divide this model's layers. Use --pp_size, not --tp_size.")
-    if layout.pp_size > 1 and (family.carries_across_blocks or family.has_states):
-        raise ConfigError("Stoker cannot divide this model into stages. Leave --pp_size unset.")
+    if family.has_states and config.moves_pages:
+        raise ConfigError(
+            "This model's recurrent layers keep states, which can go neither to host memory nor "
+            "to another server. Leave kv_cache_host_memory_bytes and --server_role unset."
+        )
     if family.has_latents and config.kv_cache_config.max_attention_window:
         raise ConfigError("max_attention_window_size does not work with latent attention.")
 

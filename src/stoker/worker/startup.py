@@ -22,6 +22,7 @@ from stoker.worker.blueprint import Blueprint, read_blueprint
 from stoker.worker.caches import Caches
 from stoker.worker.drafters.costs import describe_drafting
 from stoker.worker.engine_kernels import adopt_tactics, install_kernels
+from stoker.worker.host_pages import STAGING_BYTES, count_host_pages
 from stoker.worker.loading import estimate_weight_bytes
 from stoker.worker.share import Share
 from stoker.worker.worker import Worker
@@ -90,14 +91,15 @@ def _load(blueprint: Blueprint, device: torch.device, make_ops: MakeOps, share: 
     cache_dtypes |= dict.fromkeys(drafter.attention_layers if drafter else (), dtype)
     caches = Caches(cache_dtypes, dtype)
     share.await_weights()
-    capacity, workspace = _fit(config, family, model, weight_bytes, caches, share.num_sharers)
+    capacity, workspace = _fit(config, family, model, weight_bytes, caches, share)
     capacity = structs.replace(
         capacity,
         drafting=drafter and describe_drafting(drafter, cost.layer_bytes + cost.head_bytes, device),
         num_adapter_units=lora.num_units if lora else 0,
     )
     capacity = share.agree(capacity)
-    if share.layout.pp_size == 1:  # Stages would not agree on which windows there are.
+    # Stages would not agree on which windows there are.
+    if share.layout.pp_size == 1 and not config.moves_pages:
         capacity = caches.give_back_windows(capacity, [block.attention for block in model.blocks])
         capacity = share.agree(_within_limits(capacity, config, family))
     caches.allocate(capacity, device)
@@ -122,6 +124,7 @@ def _load(blueprint: Blueprint, device: torch.device, make_ops: MakeOps, share: 
         workspace_bytes=workspace,
         kv_cache_bytes=caches.size_bytes,
         layout=share.layout,
+        server_role=config.server_role,
     )
     return Worker(runner, info, drafter)
 
@@ -132,7 +135,7 @@ def _fit(
     model: Decoder,
     weight_bytes: int,
     caches: Caches,
-    num_sharers: int,
+    share: Share,
 ) -> tuple[Capacity, int]:
     """The limits that the config and the free memory allow, and the workspace that they need."""
     device = model.embedding.tokens.device
@@ -145,17 +148,23 @@ def _fit(
         max_num_tokens = max_seq_len
         step_flags = "--max_seq_len, which is a step's size without chunked prefill"
     max_batch_size = min(config.max_batch_size or max_batch_size, max_num_tokens)
-    workspace = memory.workspace_bytes(model, max_num_tokens, max_batch_size)
+    num_lanes = share.layout.tp_size if share.layout.attention_dp else 1  # Experts meet them all.
+    workspace = memory.workspace_bytes(model, max_num_tokens * num_lanes, max_batch_size)
     if config.speculative_config or config.lora_config:  # Their own graphs and unfused products.
         workspace += workspace // 2
-    page_bytes = page_size * max(caches.token_bytes, 1)
+    page_bytes, num_host_pages = page_size * max(caches.token_bytes, 1), 0
+    if host_bytes := config.kv_cache_config.host_cache_size:
+        with_tokens = page_bytes + 4 * page_size
+        on_host = min(share.layout.world_size, max(torch.cuda.device_count(), share.num_sharers))
+        num_host_pages = count_host_pages(host_bytes, with_tokens, on_host)
+        workspace += STAGING_BYTES if device.type == "cuda" else 0
     budget = memory.cache_budget(
         config.kv_cache_config,
         device,
         page_bytes=page_bytes,
         workspace=workspace,
         step_flags=step_flags,
-        num_sharers=num_sharers,
+        num_sharers=share.num_sharers,
     )
     if config.max_memory_bytes is not None:
         budget = min(
@@ -172,6 +181,7 @@ def _fit(
         max_num_tokens=max_num_tokens,
         max_seq_len=max_seq_len,
         num_snapshots=num_snapshots,
+        num_host_pages=num_host_pages,
     )
     return _within_limits(capacity, config, family), workspace
 
@@ -232,6 +242,8 @@ def _report(info: EngineInfo, config: EngineConfig) -> None:
         capacity.page_size,
         f"{capacity.max_seq_len:,}",
     )
+    if tokens := capacity.num_host_pages * capacity.page_size:
+        log.info("Host memory keeps %s more tokens.", f"{tokens:,}")
     if capacity.windows:
         tokens = capacity.windows.num_pages * capacity.page_size
         log.info("Windowed layers give pages back, and hold only %s tokens.", f"{tokens:,}")

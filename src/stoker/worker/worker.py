@@ -8,18 +8,30 @@ import torch
 from stoker.core.plan import Plan, StepOutput
 from stoker.core.status import EngineInfo
 from stoker.ops.cpu.threads import thread_limit
+from stoker.ops.operands import Attention
 from stoker.worker.adapters import Adapters
 from stoker.worker.drafters.base import Drafter
 from stoker.worker.graphs import release_cached_memory
+from stoker.worker.host_pages import HostPages
 from stoker.worker.runner import Runner
 from stoker.worker.stepper import LaunchedStep, Moves, Stepper
+
+
+def _host_pages(runner: Runner, draft_layers: list[Attention]) -> HostPages | None:
+    if not (num_pages := runner.capacity.num_host_pages):
+        return None
+    layers = [block.attention for block in runner.model.blocks] + draft_layers
+    caches = [layer.cache for layer in layers if layer.donor is None]
+    return HostPages(caches, runner.tables.history, num_pages)
 
 
 class Worker:
     def __init__(self, runner: Runner, info: EngineInfo, drafter: Drafter | None = None) -> None:
         self.runner = runner
         self.info = info
+        self.draft_layers = drafter.attention_layers if drafter else []
         self.stepper = Stepper(runner, drafter)
+        self._host_pages = _host_pages(runner, self.draft_layers)
         self._device = runner.ops.device
         self._on_gpu = self._device.type == "cuda"
         self._in_flight: deque[LaunchedStep] = deque()
@@ -27,6 +39,8 @@ class Worker:
     @torch.inference_mode()
     def launch(self, plan: Plan) -> None:
         with torch.cuda.device(self._device) if self._on_gpu else thread_limit.applied():
+            if self._host_pages:
+                self._host_pages.before_step(plan)
             self._in_flight.append(self.stepper.launch(plan))
 
     @torch.inference_mode()
@@ -39,9 +53,14 @@ class Worker:
         """On a rank other than the leader, which has no use for a step's results."""
         with torch.cuda.device(self._device) if self._on_gpu else thread_limit.applied():
             if isinstance(work, Plan):
+                if self._host_pages:
+                    self._host_pages.before_step(work)
                 self.stepper.launch(work)
             else:
                 self.stepper.move_tokens(work)
+
+    def is_loading_pages(self) -> bool:
+        return self._host_pages is not None and self._host_pages.is_loading()
 
     @property
     def adapters(self) -> Adapters | None:
@@ -56,9 +75,10 @@ class Worker:
         if self._on_gpu:
             torch.cuda.current_stream(self._device).synchronize()
         self._in_flight.clear()
+        self._host_pages = None
         if "runner" in self.__dict__:
             if self.adapters:
                 self.adapters.close()
-            del self.runner, self.stepper
+            del self.runner, self.stepper, self.draft_layers
         if self._on_gpu:
             release_cached_memory()

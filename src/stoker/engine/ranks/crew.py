@@ -62,6 +62,10 @@ class Crew:
         for name in self._names if rank is None else [str(rank).encode()]:
             self._work.send_multipart([name, data])
 
+    def has_message(self) -> bool:
+        self.check()
+        return bool(self._work.poll(0))
+
     def receive(self) -> tuple[int, bytes]:
         while not self._work.poll(round(BEAT_SECONDS * 1e3)):
             self.check()

@@ -75,6 +75,7 @@ class _Link:
 
 def _follow(link: _Link, seat: list[int]) -> None:
     from stoker.engine.ranks import joining
+    from stoker.engine.ranks.couriers import follow_with_courier
     from stoker.engine.ranks.lanes import serve_lane
     from stoker.parallel.share import RankShare
     from stoker.worker.startup import load_worker
@@ -92,9 +93,10 @@ def _follow(link: _Link, seat: list[int]) -> None:
     work.send(b"")
     if place.layout.attention_dp:
         serve_lane(worker, config, work)
+    if config.server_role:
+        follow_with_courier(worker, config, work)
     while True:
-        message = messages.decode_work(work.recv())
-        worker.follow(messages.read_plan(message) if isinstance(message, dict) else message)
+        worker.follow(messages.read_work(messages.decode_work(work.recv())))
 
 
 def _exit_with_parent(address: str) -> None:

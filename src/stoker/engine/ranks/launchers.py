@@ -70,7 +70,7 @@ def follow_if_launched(config: EngineConfig) -> None:
     launch = find_launch(config, layout_of(config))
     if launch.address is None or 0 in launch.ranks:
         return
-    address = "tcp://{}:{}".format(*resolved(launch.address))
+    address = "tcp://{}:{}".format(*launch.address)  # ZeroMQ looks the name up at each try.
     followers = start_followers(launch, address, config.rank_timeout_seconds)
     try:
         while all(child.poll() is None for child in followers.values()):

@@ -60,7 +60,7 @@ class Leader:
         self, worker: Worker, crew: Crew, patience_seconds: float, disconnect: Callable[[], None]
     ) -> None:
         self.info, self.adapters, self.trace = worker.info, worker.adapters, worker.trace
-        self.worker, self.crew = worker, crew
+        self.worker, self.crew, self.is_loading_pages = worker, crew, worker.is_loading_pages
         self._patience_seconds, self._disconnect = patience_seconds, disconnect
         if not self.info.layout.attention_dp:
             worker.stepper.announce = self._announce

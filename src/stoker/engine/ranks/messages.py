@@ -51,7 +51,10 @@ def plan_fields(plan: Plan) -> dict[str, Any]:
     return {name: x for name, x in values.items() if isinstance(x, np.ndarray) or x}
 
 
-def read_plan(values: dict[str, Any]) -> Plan:
+def read_work(values: Any) -> Any:
+    """A plan from its fields. Moves need no reading."""
+    if not isinstance(values, dict):
+        return values
     typed: dict[str, Any] = {
         name: x if isinstance(x, np.ndarray) else msgspec.convert(x, _PLAN_TYPES[name])
         for name, x in values.items()

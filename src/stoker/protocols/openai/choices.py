@@ -10,6 +10,7 @@ from msgspec import Struct
 from stoker.core.sampling import SamplingParams
 from stoker.protocols.body import GenerationBody
 from stoker.protocols.job import Json, Reply, ServedModel, encode_json, new_id
+from stoker.protocols.openai.disaggregation import DisaggregatedParams, hand_over_of
 from stoker.protocols.openai.errors import error_body
 from stoker.protocols.openai.logprobs import ChoiceLogprobs
 from stoker.protocols.output_formats import OutputFormat, typed_format
@@ -39,6 +40,7 @@ class ChoicesBody(GenerationBody, kw_only=True):
     length_penalty: float | None = None
     early_stopping: bool | Literal["never"] = False
     response_format: Json | None = None
+    disaggregated_params: DisaggregatedParams | None = None
 
     def choices_params(
         self, model: ServedModel, limit: int | None, unused: list[str], **more: Any
@@ -126,6 +128,8 @@ class ChoicesReply(Reply):
         if is_last:
             choice["finish_reason"] = self._finish_reason(index)
             choice["stop_reason"] = self.generations[index].stop_reason
+            if self.generations[index].request.makes_offer:
+                choice["disaggregated_params"] = hand_over_of(self.generations[index])
         return choice
 
     @abstractmethod

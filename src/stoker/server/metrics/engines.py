@@ -57,6 +57,9 @@ def _add_stoker_families(
     for name, description in (
         ("prompt_tokens", "Prompt tokens admitted."),
         ("cached_tokens", "Prompt tokens found in the KV cache."),
+        ("restored_tokens", "Tokens whose KV came back from host memory."),
+        ("transfers", "Prompts whose KV came from a context server."),
+        ("failed_transfers", "Prompts that were computed here, as their KV did not come."),
         ("output_tokens", "Tokens generated."),
         ("drafted_tokens", "Tokens drafted by speculation."),
         ("accepted_tokens", "Drafted tokens that were right."),
@@ -137,9 +140,11 @@ def _add_backend_families(page: Page, model: LoadedModel, totals: EngineTotals) 
         for kind, value in values.items():
             family, description = f"nv_trt_llm_{name}_metrics", f"By {label}, at the latest step."
             page.gauge(family, description, {**labels, label: kind}, value)
-    for kind in ("kv_cache_transfer_ms", "request_count"):
+    for kind, stat in (("kv_cache_transfer_ms", "transfer_ms"), ("request_count", "transfers")):
         name, which = "nv_trt_llm_disaggregated_serving_metrics", "disaggregated_serving_type"
-        page.counter(name, "Zero: no cache is transferred.", {**labels, which: kind}, 0)
+        page.counter(
+            name, "Prompts received.", {**labels, which: kind}, totals.stat(f"total_{stat}")
+        )
     for side, histogram in (("input", columns.INPUT_TOKENS), ("output", columns.OUTPUT_TOKENS)):
         name, description = f"nv_llm_{side}_token_len", f"Tokens in a request's {side}."
         which_side = {**labels, "response_metric_type": f"total_{side}_tokens"}

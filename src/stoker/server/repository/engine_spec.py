@@ -88,6 +88,8 @@ def _apply_cache(engine: EngineConfig, parameters: Parameters) -> EngineConfig:
         "free_gpu_memory_fraction": parameters.parsed(float, "a number", *fraction),
         "enable_block_reuse": parameters.flag("enable_kv_cache_reuse"),
     }
+    if cache["enable_block_reuse"] is not False:  # Otherwise it is reported as idle.
+        cache["host_cache_size"] = parameters.count("kv_cache_host_memory_bytes")
     changes = {name: value for name, value in cache.items() if value is not None}
     engine = replace(engine, kv_cache_config=replace(engine.kv_cache_config, **changes))
     policy: Any = parameters.text("batch_scheduler_policy")

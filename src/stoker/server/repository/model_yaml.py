@@ -37,7 +37,7 @@ _NO_EFFECT = (
     *("backend", "trust_remote_code", "attn_backend", "guided_decoding_backend", "gpus_per_node"),
     *("cuda_graph_config", "use_cuda_graph", "cuda_graph_padding_enabled", "max_beam_width"),
     *("print_iter_log", "enable_iter_perf_stats", "return_perf_metrics", "num_postprocess_workers"),
-    *("host_cache_size", "enable_partial_reuse", "context_chunking_policy"),
+    *("enable_partial_reuse", "context_chunking_policy"),
 )
 
 

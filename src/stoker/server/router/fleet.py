@@ -23,7 +23,7 @@ _NUM_RECENT_ADAPTERS = 8
 
 
 @dataclass(slots=True)
-class _Flight:
+class Flight:
     request: Request
     group_id: int  # The same for all of a prompt's sequences, which go to one worker.
     worker: Worker | None = None
@@ -31,6 +31,7 @@ class _Flight:
     lost_by: list[Worker] = field(default_factory=list)
     waiting_since: float = 0.0
     is_cancelled: bool = False
+    was_prefilled: bool = False  # A context worker has had its one try.
 
 
 class Fleet:
@@ -41,8 +42,8 @@ class Fleet:
         self.workers: dict[str, Worker] = {}
         self.context = 0  # The longest that front ends allow.
         self._options, self._deliver = options, deliver
-        self._flights: dict[int, _Flight] = {}
-        self._unplaced: dict[int, _Flight] = {}
+        self._flights: dict[int, Flight] = {}
+        self._unplaced: dict[int, Flight] = {}
         self._started: set[int] = set()
         self._turns = itertools.count(1)
         self._totals = EngineStats()
@@ -55,10 +56,10 @@ class Fleet:
         return stats
 
     def submit(self, requests: list[Request]) -> None:
-        flights: list[_Flight] = []
+        flights: list[Flight] = []
         for request in requests:
             is_sibling = flights and flights[-1].request.prompt_ids is request.prompt_ids
-            flights.append(_Flight(request, flights[-1].group_id if is_sibling else request.id))
+            flights.append(Flight(request, flights[-1].group_id if is_sibling else request.id))
             self._flights[request.id] = flights[-1]
         self._place(flights)
 
@@ -105,7 +106,7 @@ class Fleet:
         self._place(outgrown)
         self._move(progress.lost)
 
-    def _has_outgrown(self, flight: _Flight) -> bool:
+    def _has_outgrown(self, flight: Flight) -> bool:
         """Whether it has only reached its worker's context, and another's is longer."""
         request = flight.request
         room = self.context - len(request.prompt_ids)
@@ -127,7 +128,7 @@ class Fleet:
                 moving.append(flight)
         self._place(moving)
 
-    def _place(self, flights: Iterable[_Flight]) -> None:
+    def _place(self, flights: Iterable[Flight]) -> None:
         ordered = sorted(flights, key=lambda flight: (flight.group_id, flight.request.id))
         for _, members in itertools.groupby(ordered, key=lambda flight: flight.group_id):
             group = list(members)
@@ -142,28 +143,35 @@ class Fleet:
                 if flight.request.id not in self._unplaced:
                     self._unplaced[flight.request.id], flight.waiting_since = flight, monotonic()
 
-    def _send(self, group: list[_Flight], choice: Choice) -> None:
+    def _send(self, group: list[Flight], choice: Choice) -> None:
         worker, group[0].choice = choice.worker, choice
         worker.send(wire.Submit.pack([flight.request for flight in group]))
         for flight in group:
             flight.worker = worker
             worker.request_ids.add(flight.request.id)
             self._unplaced.pop(flight.request.id, None)
+        self._charge(choice, group[0].request)
+
+    def _charge(self, choice: Choice, request: Request) -> None:
+        worker = choice.worker
         worker.last_turn = next(self._turns)
         worker.total_requests += 1
         worker.num_prompt_tokens += choice.num_uncached_tokens
         worker.promised_pages.update(choice.page_keys)
-        if adapter := group[0].request.adapter:
+        if adapter := request.adapter:
             names = [name for name in worker.recent_adapters if name != adapter.folder]
             worker.recent_adapters = dict.fromkeys([*names, adapter.folder][-_NUM_RECENT_ADAPTERS:])
 
-    def _settle(self, flight: _Flight) -> None:
+    def _settle(self, flight: Flight) -> None:
         choice, flight.choice = flight.choice, None
         assert choice is not None
+        self._discharge(choice)
+
+    def _discharge(self, choice: Choice) -> None:
         choice.worker.num_prompt_tokens -= choice.num_uncached_tokens
         asyncio.get_running_loop().call_later(_PROMISE_SECONDS, _forget_promise, choice)
 
-    def _leave_worker(self, flight: _Flight) -> None:
+    def _leave_worker(self, flight: Flight) -> None:
         assert flight.worker is not None
         flight.worker.request_ids.remove(flight.request.id)
         flight.worker = None
@@ -171,12 +179,12 @@ class Fleet:
         if flight.choice:
             self._settle(flight)
 
-    def _give_up(self, flight: _Flight, cause: str | None) -> None:
+    def _give_up(self, flight: Flight, cause: str | None) -> None:
         finish = Finish(flight.request.id, "cancelled", error=cause)
         self._retire(flight, finish)
         self._deliver(Deltas(finishes=[finish]), [])
 
-    def _retire(self, flight: _Flight, finish: Finish) -> None:
+    def _retire(self, flight: Flight, finish: Finish) -> None:
         del self._flights[finish.request_id]
         self._unplaced.pop(finish.request_id, None)
         totals = self._totals

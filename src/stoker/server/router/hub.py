@@ -19,7 +19,7 @@ from stoker.core.request import Deltas
 from stoker.core.status import EngineInfo
 from stoker.engine import wire
 from stoker.protocols.job import Json
-from stoker.server.router.fleet import Fleet
+from stoker.server.router.prefills import PrefillingFleet
 from stoker.server.router.workers import Worker, base_url
 from stoker.server.settings import Pool, RouterOptions, ServerSettings
 
@@ -31,7 +31,7 @@ _GATHERING_SECONDS = 5.0  # For the first workers to connect, whose contexts dec
 
 class _Hub:
     def __init__(self, options: RouterOptions, wiring: wire.Wiring) -> None:
-        self._options, self._fleet = options, Fleet(options, self._deliver)
+        self._options, self._fleet = options, PrefillingFleet(options, self._deliver)
         self._tasks: dict[Worker, asyncio.Task[None]] = {}
         self._loop, context = asyncio.get_running_loop(), zmq.Context()
         self._inbox = wire.open_inbox(context, wiring.engine_address)
@@ -73,7 +73,7 @@ class _Hub:
 
     def _beat(self) -> wire.Beat:
         workers = self._fleet.workers.values()
-        is_served = not all(each.problem for each in workers)
+        is_served = not all(each.problem or each.role == "context" for each in workers)
         names = {name for each in workers if each.status for name in each.status.adapters}
         return wire.Beat(None if is_served else "No worker is ready.", sorted(names))
 
@@ -89,7 +89,7 @@ class _Hub:
             max_seq_len=self._fleet.context,
         )
         sizes = dict.fromkeys(("weight_bytes", "workspace_bytes", "kv_cache_bytes"), 0)
-        return replace(infos[0], capacity=capacity, **sizes)
+        return replace(infos[0], capacity=capacity, server_role=None, **sizes)
 
     def _broadcast(self, message: wire.FromEngine) -> None:
         for outbox in self._outboxes:
@@ -143,6 +143,7 @@ def _describe(worker: Worker) -> Json:
     return {
         "url": worker.url,
         "pool": worker.pool,
+        "role": worker.role,
         "ready": worker.problem is None,
         "problem": worker.problem,
         "open_sequences": len(worker.request_ids),

@@ -171,7 +171,15 @@ class WorkerLink:
         counts = generation.num_drafted_tokens, generation.num_accepted_tokens
         cached, message = generation.num_cached_tokens, str(error) if error else None
         deltas.finishes.append(
-            Finish(request_id, reason, cached, message, *counts, generation.num_pauses)
+            Finish(
+                request_id,
+                reason,
+                cached,
+                message,
+                *counts,
+                generation.num_pauses,
+                generation.offer,
+            )
         )
 
     async def _report(self) -> None:

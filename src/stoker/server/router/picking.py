@@ -27,6 +27,8 @@ class Choice(NamedTuple):
 def can_run(worker: Worker, request: Request) -> bool:
     if worker.problem or (status := worker.status) is None:
         return False
+    if (worker.role == "context") != request.makes_offer:
+        return False
     has_room = len(request.prompt_ids) + len(request.output_ids) < status.info.capacity.max_seq_len
     return has_room and (request.adapter is None or request.adapter.folder in status.adapters)
 

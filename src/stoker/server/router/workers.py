@@ -49,6 +49,10 @@ class Worker:
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
 
     @property
+    def role(self) -> str | None:
+        return self.status.info.server_role if self.status else None
+
+    @property
     def problem(self) -> str | None:
         """Why it gets no requests."""
         if self.status is None:

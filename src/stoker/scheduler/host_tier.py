@@ -1,0 +1,94 @@
+"""Host memory as a second tier of the prefix index.
+
+Idle pages are saved shortly before they would be evicted. When a sequence comes up for admission,
+its saved pages are loaded into idle pages of the device, where it finds them as usual.
+
+Copies run in the order planned, beside the steps. The worker makes a step wait for any that
+involves one of its pages, so all that is decided here is how to make that rare.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from itertools import islice
+
+from stoker.core.plan import HostCopy
+from stoker.core.status import Capacity
+from stoker.scheduler.pages import PagePool
+from stoker.scheduler.prefix import PrefixIndex
+from stoker.scheduler.sequence import Sequence
+
+
+class TieredPool(PagePool):
+    def __init__(self, capacity: Capacity, index: PrefixIndex) -> None:
+        super().__init__(capacity.num_pages, index)
+        self.is_loading: Callable[[], bool] = lambda: False  # The worker's word.
+        self.total_loaded_pages = 0
+        self._page_size = capacity.page_size
+        self._saved: OrderedDict[bytes, int] = OrderedDict()  # Least recently used first.
+        self._blank_places = list(reversed(range(capacity.num_host_pages)))
+        # What two steps can take. Any more would be held twice for long.
+        two_steps = 2 * -(-capacity.max_num_tokens // capacity.page_size)
+        self._num_saved_ahead = min(two_steps, capacity.num_host_pages // 4)
+        self._copies: list[HostCopy] = []
+        self._has_allocated = False
+        self._awaited: Sequence | None = None  # The one whose pages are on their way.
+
+    def allocate(self) -> int:
+        if not self._blank:
+            self._save(next(iter(self._idle)))
+        self._has_allocated = True
+        return super().allocate()
+
+    def forget(self, page: int) -> None:
+        if (place := self._saved.pop(self._index.key_of(page), None)) is not None:
+            self._blank_places.append(place)
+        super().forget(page)
+
+    def restore(self, sequence: Sequence, may_wait: bool, may_load: bool) -> bool:
+        """Starts to load its saved pages. Whether it should step aside for now."""
+        sequence.load_tokens()
+        is_busy = self.is_loading() or any(copy.is_load for copy in self._copies)
+        if may_wait and is_busy and sequence is self._awaited:
+            return True
+        index, keys = self._index, list[bytes]()
+        cached = index.match(sequence)
+        while (key := index.wanted_key(sequence, len(cached) + len(keys)) or b"") in self._saved:
+            keys.append(key)
+        num_needed = -(-sequence.length // self._page_size) - self.count_in_use(cached)
+        if not keys or num_needed > self.num_free:
+            return False
+        # Each waits once, and for one load: others might evict its pages again and again.
+        waits = may_wait and not sequence.has_awaited_pages
+        if (waits and is_busy) or not may_load:
+            return True
+        self._load(sequence, cached, keys)
+        if waits:
+            self._awaited, sequence.has_awaited_pages = sequence, True
+        return waits
+
+    def take_copies(self) -> list[HostCopy]:
+        if self._has_allocated:
+            for page in islice(self._idle, max(self._num_saved_ahead - len(self._blank), 0)):
+                self._save(page)
+        copies, self._copies, self._has_allocated = self._copies, [], False
+        return copies
+
+    def _load(self, sequence: Sequence, cached: list[int], keys: list[bytes]) -> None:
+        # Out of the tier first, or the saves that make room on the device could take their places.
+        places = [self._saved.pop(key) for key in keys]
+        self.share(cached)
+        pages = [self.allocate() for _ in keys]
+        self._copies += (HostCopy(True, *pair) for pair in zip(pages, places, strict=True))
+        self._blank_places += reversed(places)
+        self.total_loaded_pages += len(pages)
+        held = cached + pages
+        self._index.add(sequence, held, len(cached) * self._page_size, len(held) * self._page_size)
+        self.release(held)
+
+    def _save(self, page: int) -> None:
+        if (key := self._index.key_of(page)) in self._saved:
+            self._saved.move_to_end(key)
+        elif self._blank_places or self._saved:
+            blank = self._blank_places
+            place = self._saved[key] = blank.pop() if blank else self._saved.popitem(False)[1]
+            self._copies.append(HostCopy(False, page, place))
