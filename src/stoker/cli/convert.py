@@ -128,10 +128,13 @@ def convert(
         tokenizer=tokenizer,
     )
 
+    from stoker.checkpoint.megatron.importing import as_hugging_face
     from stoker.tools.convert import convert_model
     from stoker.worker.memory import describe_bytes
 
-    size = describe_bytes(convert_model(config, recipe, algorithm, text, output_dir))
+    with as_hugging_face(model_dir, output_dir) as model:
+        config = replace(config, model=model)
+        size = describe_bytes(convert_model(config, recipe, algorithm, text, output_dir))
     print(f"Wrote {size} of {algorithm or 'unquantized'} weights to {output_dir}")
 
 

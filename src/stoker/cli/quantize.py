@@ -28,12 +28,17 @@ FOREIGN_FLAGS = (
     WHOLE_CONTEXT,
     Flags("batch_size device_map", "calibration sizes its own batches, a layer at a time"),
     Flags("tokenizer_max_seq_length", "--calib_max_seq_length alone cuts the text"),
-    Flags("nemo_ckpt_path", "Stoker reads no NeMo checkpoints", harmless=()),
     Flags("autoq_format auto_quantize_bits", "Stoker has no search among formats", harmless=()),
 )
 
 ModelDirFlag = Annotated[
-    str, typer.Option(metavar="MODEL", help="A Hugging Face name, or a model's folder.")
+    str,
+    typer.Option(
+        "--model-dir",
+        "--nemo-ckpt-path",
+        metavar="MODEL",
+        help="A Hugging Face name, a model's folder, or a NeMo or Megatron checkpoint.",
+    ),
 ]
 DatasetFlag = Annotated[
     str | None,
@@ -98,9 +103,14 @@ def quantize(
         tokenizer=tokenizer,
     )
 
+    from stoker.checkpoint.megatron.importing import as_hugging_face
     from stoker.tools.quantize.run import quantize_model
     from stoker.worker.memory import describe_bytes
 
-    size = describe_bytes(quantize_model(config, recipe, text, output_dir))
-    print(f"Wrote {size} of {qformat} weights to {output_dir}. To see what that cost:")
-    print(f"  stoker verify {output_dir} --reference {model_dir}")
+    with as_hugging_face(model_dir, output_dir) as model:
+        size = describe_bytes(
+            quantize_model(replace(config, model=model), recipe, text, output_dir)
+        )
+    print(f"Wrote {size} of {qformat} weights to {output_dir}.")
+    if model == model_dir:
+        print(f"To see what that cost: stoker verify {output_dir} --reference {model_dir}")
