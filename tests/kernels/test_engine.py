@@ -23,6 +23,7 @@ from stoker.engine.loop import Engine
 from stoker.ops.cuda import attention, linear
 from stoker.ops.cuda.tactics import Tactic, Tactics, read_table, user_table_path, write_table
 from stoker.ops.reference import ReferenceOps
+from stoker.text.images import read_image_reader
 from stoker.tools import tune
 from stoker.tools.build import run as build
 from stoker.worker import runner
@@ -32,6 +33,7 @@ from tests.support.fake_worker import Transcript
 from tests.support.families import CONFIGS, save_random_model
 from tests.support.folders import edit_json
 from tests.support.logits import worker_logits
+from tests.support.vision import IMAGE_ID, random_picture, save_vision_model
 
 
 @pytest.fixture
@@ -81,6 +83,21 @@ def test_other_families_give_the_references_logits(config, name, tmp_path):
         worker_logits(load_worker(config, ops), ids, last=2) for ops in (kernel_ops, ReferenceOps)
     )
     torch.testing.assert_close(got, wanted, atol=2e-2, rtol=0)
+
+
+def test_padded_steps_with_an_image(config, byte_llama, tmp_path):
+    save_vision_model("qwen2_5_vl", tmp_path, byte_llama)
+    attached = [(random_picture(0, 24, 16), "image")]
+    prompt = read_image_reader(tmp_path).attach([5, IMAGE_ID, 6], attached, 64)
+    config = replace(config, model=str(tmp_path))
+
+    def run(ops):
+        engine = Engine(load_worker(config, ops), config)
+        requests = [Request(0, list(prompt), 3, images=prompt.images), Request(1, list(prompt), 3)]
+        return Transcript(engine).run(requests).tokens
+
+    tokens = run(kernel_ops)
+    assert tokens == run(ReferenceOps) and tokens[0] != tokens[1]
 
 
 def steer(config, ops):
@@ -169,6 +186,17 @@ def test_the_tuner_keeps_the_fastest_tactic_that_is_right(config, monkeypatch, c
     assert sites[head] == [(1, fast)]
     assert len(sites) == 2
     assert f"{wrong} is off by" in caplog.text
+
+
+def test_the_tuner_checks_the_experts_tactics(config, tmp_path, monkeypatch):
+    monkeypatch.setattr(tune, "Graphs", ReplayedCalls)
+    monkeypatch.setattr(tune.Tuner, "_time", lambda _, __, tactic: tactic.block_k / tactic.block_n)
+    save_random_model(CONFIGS["mixtral"], tmp_path)
+    worker = load_worker(replace(config, model=str(tmp_path)), kernel_ops)
+    tuner = tune.Tuner(worker.runner, worker.runner.ops)
+    contest = next(c for c in tuner.contests() if "experts" in c.site and c.rows == 1)
+    contest.tactics = contest.tactics[0], contest.tactics[-1]
+    assert tuner.run([contest], lambda: None) == {contest.site: [(1, contest.tactics[1])]}
 
 
 def test_timing_one_tactic_does_not_spoil_the_check_of_the_next(config, monkeypatch):

@@ -50,7 +50,7 @@ def mixture(ops, form, num_experts, top_k, hidden=HIDDEN, size=SIZE, activation=
     ("form", "tokens", "num_experts", "top_k"),
     [
         ("plain", 1, 6, 3),
-        ("plain", 200, 3, 2),
+        ("plain", 140, 2, 2),
         ("plain", 30, 9, 2),
         ("fp8", 20, 5, 2),
         ("fp8_pc_pt", 7, 4, 1),
@@ -76,6 +76,21 @@ def test_biased_and_clamped_experts_in_each_format(form):
         assert relative_error(ops.experts(x, *layers).float().sum(0), wanted) < tolerance
 
 
+@pytest.mark.parametrize("form", ["plain", "fp8_pc_pt"])
+def test_hoppers_tiles(form):
+    ops = make_ops(torch.float16)
+    if DEVICE.type == "cuda" and not ops.gpu.hopper:
+        pytest.skip("needs Hopper")
+    layers, x = mixture(ops, form, 3, 2), randn(ops, 110, HIDDEN)
+    for linear in layers[1:]:
+        ops.tactics.force(
+            experts.site_of(linear, ops.dtype), Tactic("grouped-tma", 64, 64, 64, 4, 2)
+        )
+    wanted = ReferenceOps(ops.device, ops.dtype).experts(x, *layers)
+    tolerance = 4e-3 if form == "plain" else 0.04
+    assert relative_error(ops.experts(x, *layers).float().sum(0), wanted) < tolerance
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -95,6 +110,27 @@ def test_routing_equals_the_reference(settings):
     for expert, count in enumerate(routes.counts):
         pairs = (chosen.T.flatten() == expert).nonzero()[:, 0]
         assert routes.members[expert, :count].tolist() == pairs.tolist()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("form", "num_experts", "top_k", "hidden", "size"),
+    [
+        ("mxfp4", 32, 4, 2880, 2880),
+        ("fp8", 8, 2, 4096, 14336),
+        ("fp8_block", 32, 8, 7168, 2048),
+        ("plain", 128, 8, 2048, 768),
+    ],
+)
+def test_real_sizes(form, num_experts, top_k, hidden, size):
+    ops = make_ops(torch.bfloat16)
+    layers = mixture(ops, form, num_experts, top_k, hidden, size)
+    for tokens in (1, 100, 4096):
+        x = randn(ops, tokens, hidden)
+        wanted = ReferenceOps(ops.device, ops.dtype).experts(x, *layers).float()
+        errors = (ops.experts(x, *layers).float().sum(0) - wanted).norm(dim=1) / wanted.norm(dim=1)
+        # A near tie may send a rare token to another expert.
+        assert errors.quantile(0.995) < (0.05 if "fp8" in form else 0.02), tokens
 
 
 @pytest.mark.parametrize("plane", range(4))

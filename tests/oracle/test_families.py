@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from transformers import Gemma3Config
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from stoker import SamplingParams
 from tests.support.families import CONFIGS, phi3_long, save_random_model
@@ -36,13 +36,23 @@ def test_long_rope_follows_the_context(context, length, tmp_path):
         assert_greedy(oracle, prompt, generate(llm, [prompt], 12)[0])
 
 
-def test_the_text_model_of_a_gemma_with_vision(tmp_path):
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-    vision = sizes | {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
-    config = Gemma3Config(
-        text_config=CONFIGS["gemma3"].to_dict(), vision_config=vision, mm_tokens_per_image=4
-    )
-    oracle = save_random_model(config, tmp_path)
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+TOWER |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+ADAPTER = dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 16)
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type", "settings"),
+    [
+        ("gemma3", "gemma3", {"vision_config": TOWER, "mm_tokens_per_image": 4}),
+        ("gemma4-shared", "gemma4", {"vision_config": TOWER | {"num_key_value_heads": 2}}),
+        ("llama4", "llama4", {"vision_config": TOWER | ADAPTER}),
+        ("qwen3.5", "qwen3_5", {"vision_config": TOWER | {"depth": 1, "out_hidden_size": 64}}),
+    ],
+)
+def test_the_text_model_of_one_with_vision(name, model_type, settings, tmp_path):
+    config = AutoConfig.for_model(model_type, text_config=CONFIGS[name].to_dict(), **settings)
+    oracle = save_random_model(config, tmp_path, AutoModelForImageTextToText)
     expected = oracle_logits(oracle, PROMPTS[-1])
     torch.testing.assert_close(stoker_logits(tmp_path, PROMPTS[-1]), expected, atol=1e-3, rtol=0)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from stoker.core.config import EngineConfig
 from stoker.layers.census import Census
@@ -21,7 +21,10 @@ FOLDERS += sorted((Path(__file__).parent / "configs").iterdir())
 
 def count_stored(config):
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
+        has_images = hasattr(config, "vision_config")
+        model = (AutoModelForImageTextToText if has_images else AutoModelForCausalLM).from_config(
+            config
+        )
     stored = {id(x): x for x in model.state_dict(keep_vars=True).values()}  # A tied head is one.
     return sum(x.numel() for x in stored.values())
 
@@ -33,7 +36,7 @@ def test_published_configs(folder):
 
 
 @pytest.mark.parametrize(
-    "model_type", ["llama4_text", "gemma4_text", "qwen3_5_text", "qwen3_5_moe_text"]
+    "model_type", ["llama4_text", "gemma4_text", "qwen3_5_text", "qwen3_5_moe_text", "llava"]
 )
 def test_transformers_default_configs(model_type):
     config = AutoConfig.for_model(model_type)

@@ -10,6 +10,7 @@ import triton
 from stoker.checkpoint.files import read_json
 from stoker.core.schemes import SCHEMES
 from stoker.core.status import Capacity
+from stoker.layers.formats import quantize_per_tensor
 from stoker.layers.source import RandomSource
 from stoker.models.registry import find_family
 from stoker.ops.cuda.backend import CudaOps
@@ -88,6 +89,11 @@ def launch_all(ops):
     mix(ops, gpt_oss.attention, 64)
     run_experts(ops, gpt_oss, "mxfp4", 512)
     if ops.gpu.hopper:
+        mixtral = block_of(read_json(ROOT / "benchmarks/configs/mixtral-8x7b/config.json"), 0)
+        for linear in mixtral.linears:
+            quantize_per_tensor(linear, torch.ones((), device=META))
+        mixtral.fuse()
+        ops.experts(empty(4096, 4096), mixtral.router, mixtral.mlp_in, mixtral.mlp_out)
         run_experts(ops, deepseek, "fp8_block", 512)
 
 

@@ -73,7 +73,7 @@ def llama4(**changes):
 
 def gemma4(**changes):
     own = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 11, "layer_types": MIXED}
-    own |= {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 0}
+    own |= {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 0, "pad_token_id": 0}
     return kin("gemma4_text", **own | changes)
 
 
@@ -202,10 +202,10 @@ CONFIGS = {
 
 
 @torch.no_grad()
-def save_random_model(config, folder):
+def save_random_model(config, folder, kind=AutoModelForCausalLM):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+        model = kind.from_config(config, attn_implementation="eager").eval()
         for name, weight in model.state_dict().items():
             # Norms start at one and biases at zero, which would hide faults.
             if weight.ndim == 1 or name.endswith("_bias"):

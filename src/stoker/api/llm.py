@@ -77,6 +77,8 @@ class LLM:
         gpu_device_ids: Sequence[int] | None = None,
         leader_address: str | None = None,
         rank_timeout_seconds: float = EngineConfig.rank_timeout_seconds,
+        allowed_media_domains: Sequence[str] = (),
+        allowed_local_media_path: str | Path | None = None,
     ) -> None:
         show_logs()
         config = EngineConfig(
@@ -108,6 +110,8 @@ class LLM:
             gpu_device_ids=gpu_device_ids,  # type: ignore[arg-type]
             leader_address=leader_address,
             rank_timeout_seconds=rank_timeout_seconds,
+            allowed_media_domains=allowed_media_domains,
+            allowed_local_media_path=allowed_local_media_path,  # type: ignore[arg-type]
         )
         open_engine(config.model, config.verify_key)  # Before its chat template is read.
         if skip_tokenizer_init and (tokenizer is not None or chat_template is not None):
@@ -120,6 +124,7 @@ class LLM:
             tokenizer=tokenizer,
             skip_tokenizer=skip_tokenizer_init,
             chat_template=None if chat_template is None else read_custom_template(chat_template),
+            media=config.media_access,
         )
         self._text = ModelText(source)
 
@@ -176,7 +181,7 @@ class LLM:
         arrival_time = perf_counter()
         prompts, is_single = list_prompts(inputs)
         params = list_params(sampling_params, len(prompts), lora_request)
-        prompt_ids = encode_prompts(self._text, prompts, params)
+        prompt_ids = encode_prompts(self._text, prompts, params, self._info.capacity.max_seq_len)
         results = self._run(prompts, prompt_ids, params, arrival_time, use_tqdm)
         return results[0] if is_single else results
 
@@ -190,10 +195,10 @@ class LLM:
     ) -> RequestOutput:
         """Starts one prompt and returns at once. Wait with `result` or `aresult`, or iterate."""
         arrival_time = perf_counter()
-        prompt = plain_prompt(inputs)
+        prompts = [plain_prompt(inputs)]
         params = list_params(sampling_params, 1, lora_request)
-        (prompt_ids,) = encode_prompts(self._text, [prompt], params)
-        return self._start(prompt, prompt_ids, params[0], arrival_time, streaming)
+        (prompt_ids,) = encode_prompts(self._text, prompts, params, self._info.capacity.max_seq_len)
+        return self._start(prompts[0], prompt_ids, params[0], arrival_time, streaming)
 
     def chat(
         self,
@@ -214,6 +219,7 @@ class LLM:
         encoded = [
             self._text.encode_chat(
                 conversation,
+                self._info.capacity.max_seq_len,
                 tools=tools,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
@@ -243,6 +249,7 @@ class LLM:
         (params,) = list_params(sampling_params, 1, lora_request)
         prompt, prompt_ids = self._text.encode_chat(
             messages,
+            self._info.capacity.max_seq_len,
             tools=tools,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,

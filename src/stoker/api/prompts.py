@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker.core.checks import quoted
 from stoker.core.errors import RequestError
 from stoker.core.sampling import SamplingParams
+from stoker.text.images import Attached
 from stoker.text.model_text import ModelText
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -25,7 +26,21 @@ def list_prompts(inputs: Any) -> tuple[list[str | Sequence[int]], bool]:
     return [item if type(item) is list else plain_prompt(item) for item in items], False
 
 
-def plain_prompt(prompt: Any) -> str | Sequence[int]:
+class _Illustrated(NamedTuple):
+    prompt: str | Sequence[int]
+    images: Attached
+
+
+def plain_prompt(prompt: Any) -> Any:
+    """Text, ids, or one of those with images."""
+    if isinstance(prompt, Mapping) and "multi_modal_data" in prompt:
+        rest = dict(prompt)
+        data = rest.pop("multi_modal_data")
+        if not isinstance(data, Mapping) or data.keys() - {"image"}:
+            raise RequestError("multi_modal_data must be {'image': [...]}.", "multi_modal_data")
+        given = data.get("image", [])
+        listed = enumerate(given if isinstance(given, list | tuple) else [given])
+        return _Illustrated(plain_prompt(rest), [(x, f"image[{index}]") for index, x in listed])
     if isinstance(prompt, Mapping) and prompt.keys() in ({"prompt"}, {"prompt_token_ids"}):
         (prompt,) = prompt.values()
     if hasattr(prompt, "tolist"):
@@ -75,9 +90,15 @@ def _list_params(params: object, num_prompts: int) -> list[SamplingParams]:
 
 
 def encode_prompts(
-    text: ModelText, prompts: Sequence[str | Sequence[int]], params: Sequence[SamplingParams]
+    text: ModelText, prompts: list[Any], params: Sequence[SamplingParams], context: int
 ) -> list[Sequence[int]]:
-    """Each prompt's ids. Texts are encoded together, which uses every core."""
+    """Each prompt's ids. Texts are encoded together, which uses every core.
+
+    Takes any images out of `prompts`, which leaves each as its result will show it.
+    """
+    attached = {i: x.images for i, x in enumerate(prompts) if type(x) is _Illustrated}
+    for index in attached:
+        prompts[index] = prompts[index].prompt
     encoded: list[Any] = list(prompts)
     groups: dict[bool, list[int]] = {}
     for index, prompt in enumerate(prompts):
@@ -89,4 +110,6 @@ def encode_prompts(
         batch = tokenizer.encode_batch(texts, add_special_tokens=add_special_tokens)
         for index, ids in zip(indexes, batch, strict=True):
             encoded[index] = ids
+    for index, images in attached.items():
+        encoded[index] = text.with_images(encoded[index], images, context)
     return encoded

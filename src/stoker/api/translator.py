@@ -15,6 +15,7 @@ from stoker.api.rules import rules_for
 from stoker.core.checks import quoted
 from stoker.core.config import EngineConfig
 from stoker.core.errors import PromptTooLongError, RequestError
+from stoker.core.images import ImagePrompt
 from stoker.core.request import MAX_STOP_IDS, Beams, Request, Sampler
 from stoker.core.sampling import SamplingParams
 from stoker.core.scores import Detail
@@ -64,12 +65,16 @@ class Translator:
                 if wanted is not resolved:
                     model, resolved = self._model_request(wanted), wanted
                     num_kept = wanted.num_prompt_tokens_kept(self._capacity.max_seq_len)
+                if num_kept and isinstance(prompt, ImagePrompt):
+                    name = "truncate_prompt_tokens"
+                    raise RequestError(f"{name} cannot cut a prompt that has images.", name)
                 prompt_ids = self._prompt_ids(prompt[-num_kept:] if num_kept else prompt)
             except RequestError as error:
                 if len(prompts) == 1:
                     raise
                 raise type(error)(f"Prompt {index}: {error}", error.param) from None
-            groups.append(self._requests(model, prompt_ids, wanted))
+            own = replace(model, images=prompt.images) if isinstance(prompt, ImagePrompt) else model
+            groups.append(self._requests(own, prompt_ids, wanted))
         return groups
 
     def adopt(self, requests: Sequence[Request]) -> list[Request]:
@@ -78,7 +83,14 @@ class Translator:
         rules, own = requests[0].rules, [replace(each, id=next(ids)) for each in requests]
         if rules and rules.tokenizer_folder:
             rules.tokenizer_folder = self._text.tokenizer_folder
+        if images := requests[0].images:
+            if self._text.image_reader is None:
+                raise RequestError(
+                    "The request has images, but this model reads only text.", "prompt"
+                )
+            self._text.image_reader.check(images, len(prompt_ids))
         for request in own:
+            request.images = images
             for token_id in (*request.output_ids, *request.stop_ids):
                 self._token_id(token_id, "The request")
             request.prompt_ids, request.rules = prompt_ids, rules

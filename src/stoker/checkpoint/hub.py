@@ -24,6 +24,8 @@ _CURRENT_TEXT_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+    "preprocessor_config.json",
+    "processor_config.json",
 )
 _SMALL_FILES = _CONFIG_FILES + _CURRENT_TEXT_FILES
 # The same vocabulary as tokenizer.json, in older forms.

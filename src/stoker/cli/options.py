@@ -168,6 +168,12 @@ def engine_config(
     kv_transfer_timeout_ms: Annotated[
         int, _flag("A prompt whose pages take longer to come is computed again.")
     ] = EngineConfig.kv_transfer_timeout_ms,
+    allowed_media_domains: Annotated[
+        list[str] | None, _flag("A HOST or HOST:PORT that images may be fetched from. Repeat it.")
+    ] = None,
+    allowed_local_media_path: Annotated[
+        str | None, _flag("A folder whose images requests may name by file: URLs.")
+    ] = None,
 ) -> EngineConfig:
     drafting = _given(
         mode=None if speculative_decoding_mode == "none" else speculative_decoding_mode,
@@ -218,6 +224,8 @@ def engine_config(
         rank_timeout_seconds=rank_timeout_seconds,
         server_role=server_role,
         kv_transfer_timeout_ms=kv_transfer_timeout_ms,
+        allowed_media_domains=allowed_media_domains or (),
+        allowed_local_media_path=allowed_local_media_path,
     )
 
 

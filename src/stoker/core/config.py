@@ -8,6 +8,7 @@ from enum import StrEnum
 
 from stoker.core.checks import Checks
 from stoker.core.errors import ConfigError
+from stoker.core.images import MediaAccess
 from stoker.core.layout import MAX_RANKS, Layout
 from stoker.core.lora import LoraConfig
 from stoker.core.schemes import KV_CACHE_RANGES, SCHEMES, SEARCHED_FORMATS
@@ -135,8 +136,11 @@ class EngineConfig:
     rank_timeout_seconds: float = 10.0  # A rank that is silent for so long ends them all.
     server_role: str | None = None  # "context" or "generation", in disaggregated serving.
     kv_transfer_timeout_ms: int = 10_000
+    allowed_media_domains: Sequence[str] = ()  # Hosts that images may be fetched from.
+    allowed_local_media_path: str | None = None  # A folder that images may be read from.
 
     def __post_init__(self) -> None:
+        self._check_media()
         if isinstance(self.model, os.PathLike):
             _store(self, "model", os.fspath(self.model))
         if not isinstance(self.model, str) or not self.model.strip():
@@ -227,6 +231,23 @@ class EngineConfig:
         name = "rank_timeout_seconds"
         _store(self, name, _check.number(name, self.rank_timeout_seconds, 1, 86400))
         self.layout()
+
+    @property
+    def media_access(self) -> MediaAccess:
+        return MediaAccess(tuple(self.allowed_media_domains), self.allowed_local_media_path)
+
+    def _check_media(self) -> None:
+        hosts, folder = self.allowed_media_domains, self.allowed_local_media_path
+        is_list = isinstance(hosts, list | tuple)
+        if not (
+            is_list and all(isinstance(x, str) and re.fullmatch(r"[\w.:\[\]-]+", x) for x in hosts)
+        ):
+            raise _check.refuse("allowed_media_domains", "a list of HOST or HOST:PORT", hosts)
+        _store(self, "allowed_media_domains", tuple(host.lower() for host in hosts))
+        if folder is not None:
+            if not (isinstance(folder, str | os.PathLike) and os.path.isdir(folder)):
+                raise _check.refuse("allowed_local_media_path", "a folder", folder)
+            _store(self, "allowed_local_media_path", os.path.realpath(folder))
 
     def _check_quantization(self) -> None:
         if self.quantization not in SEARCHED_FORMATS:

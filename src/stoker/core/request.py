@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from stoker.core.images import Image
 from stoker.core.lora import Adapter
 from stoker.core.rules import Rules
 from stoker.core.scores import Detail, Scores
@@ -74,6 +75,7 @@ class Request(Struct, array_like=True):
     sender: Sender | None = None
     makes_offer: bool = False  # Its prompt's pages are to be kept for another server to read.
     offer: bytes = b""  # Another server's, of this prompt's pages.
+    images: list[Image] = []  # In the order of the prompt.
 
     @property
     def cache_scope(self) -> bytes:

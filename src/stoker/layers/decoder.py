@@ -14,6 +14,7 @@ from stoker.layers.block import Block
 from stoker.layers.rotary import Rotary
 from stoker.layers.settings import Settings
 from stoker.layers.source import Source
+from stoker.layers.vision import Vision
 from stoker.ops.operands import Activations, Batch, Heads, Linear, Norm, Origin
 from stoker.ops.reference import ReferenceOps
 
@@ -25,6 +26,7 @@ class Embedding:
     names: tuple[str, ...] = ()  # Theirs in a checkpoint.
     scale: float = 1.0
     norm: Norm | None = None
+    vision: Vision | None = None  # Its results replace the embeddings of an image's tokens.
 
     @classmethod
     def load(cls, source: Source, hidden_size: int, rows: dict[str, int]) -> "Embedding":
@@ -34,9 +36,9 @@ class Embedding:
 
     def named_tensors(self) -> dict[str, Tensor]:
         tables = [self.tokens] if self.positions is None else [self.tokens, self.positions]
-        return dict(zip(self.names, tables, strict=True)) | (
-            self.norm.named_tensors() if self.norm else {}
-        )
+        named = dict(zip(self.names, tables, strict=True))
+        named |= self.norm.named_tensors() if self.norm else {}
+        return named | (self.vision.weights if self.vision else {})
 
     def __call__(self, batch: Batch) -> Tensor:
         return self.finish(self.tokens.index_select(0, batch.token_ids), batch)
@@ -45,6 +47,8 @@ class Embedding:
         """All that follows the lookup."""
         if self.scale != 1:
             x *= torch.tensor(self.scale, dtype=x.dtype).item()  # Rounded, as in training.
+        if self.vision is not None:
+            x = self.vision.overlay(x, batch)
         if self.positions is not None:
             x += self.positions.index_select(0, batch.path_positions)
         return x if self.norm is None else cast(Tensor, batch.ops.add_norm(None, x, self.norm)[0])
@@ -66,6 +70,8 @@ class Decoder:
         tokens, positions = self.embedding.tokens, self.embedding.positions
         size_bytes = sum(x.size_bytes for x in linears if x.weight is not tokens)
         size_bytes += sum(x.nbytes for block in self.blocks for x in block.extras.values())
+        if vision := self.embedding.vision:
+            size_bytes += sum(x.nbytes for x in vision.weights.values())
         return size_bytes + tokens.nbytes + (0 if positions is None else positions.nbytes)
 
     def attend(self, batch: Batch) -> tuple[Activations, Tensor]:

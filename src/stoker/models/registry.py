@@ -16,12 +16,14 @@ from stoker.models.gpt_oss import GptOss
 from stoker.models.gptj import GptJ
 from stoker.models.llama import Llama
 from stoker.models.llama4 import Llama4, Llama4WithVision
+from stoker.models.llava import Llava
 from stoker.models.mistral import Mistral
 from stoker.models.mixtral import Mixtral
 from stoker.models.nemotron import Nemotron
 from stoker.models.phi import Phi, Phi3
 from stoker.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from stoker.models.qwen3_5 import Qwen3_5, Qwen3_5Moe, Qwen3_5MoeWithVision, Qwen3_5WithVision
+from stoker.models.qwen_vl import QwenVl
 
 ENTRY_POINT_GROUP = "stoker.models"
 
@@ -30,9 +32,11 @@ _BUILT_IN: dict[str, tuple[type[Family], list[str]]] = {
     "llama": (Llama, ["LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel"]),
     "llama4_text": (Llama4, ["Llama4ForCausalLM"]),
     "llama4": (Llama4WithVision, ["Llama4ForConditionalGeneration"]),
+    "llava": (Llava, ["LlavaForConditionalGeneration"]),
     "mistral": (Mistral, ["MistralForCausalLM", "MistralModel"]),
     "mixtral": (Mixtral, ["MixtralForCausalLM"]),
     "qwen2": (Qwen2, ["Qwen2ForCausalLM", "Qwen2Model"]),
+    "qwen2_5_vl": (QwenVl, ["Qwen2_5_VLForConditionalGeneration"]),
     "qwen3": (Qwen3, ["Qwen3ForCausalLM", "Qwen3Model"]),
     "qwen3_moe": (Qwen3Moe, ["Qwen3MoeForCausalLM"]),
     "qwen3_5_text": (Qwen3_5, ["Qwen3_5ForCausalLM"]),

@@ -36,7 +36,9 @@ class RankDecoder(Decoder):
         tokens = self.table.tokens if self.table else None
         linears = [x for block in self.blocks for x in block.linears + block.gates]
         linears += [self.head] * (self.mesh.after is None and self.head.weight is not tokens)
-        return sum(x.size_bytes for x in linears) + (0 if tokens is None else tokens.nbytes)
+        whole = list(self.embedding.vision.weights.values()) if self.embedding.vision else []
+        whole += [] if tokens is None else [tokens]
+        return sum(x.size_bytes for x in linears) + sum(x.nbytes for x in whole)
 
     def attend(self, batch: Batch) -> tuple[Activations, Tensor]:
         ops = cast(ReferenceOps, RankOps(batch.ops, self))

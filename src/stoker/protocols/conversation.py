@@ -1,6 +1,6 @@
 """The one form of a chat. Every protocol builds it, and gets a prompt and the answer's parser."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stoker.core.checks import Checks
@@ -16,6 +16,7 @@ from stoker.text.answers import harmony
 from stoker.text.answers.formats import HARMONY_THINKING, HERMES, CallFormat
 from stoker.text.answers.parser import AnswerParser
 from stoker.text.dialect import EFFORTS, Dialect
+from stoker.text.images import Attached
 
 # In tokens, for a template that has no levels of its own. Higher efforts have no limit.
 _EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 8192}
@@ -32,6 +33,7 @@ class Conversation:
     continue_final_message: bool = False
     output_format: OutputFormat | None = None
     thinking_budget: int | None = None
+    images: Attached = field(default_factory=list)  # Those whose markers the messages hold.
 
     def dialect(self, model: ServedModel) -> Dialect:
         return model.text.templates.dialect(has_tools=bool(self.toolbox.tools))
@@ -72,7 +74,20 @@ class Conversation:
 
     def count_tokens(self, model: ServedModel) -> int:
         tokenizer = model.text.require_tokenizer("Chat", "messages")
-        return len(tokenizer.encode(self.render(model), add_special_tokens=False))
+        prompt = self.render(model)
+        token_ids = tokenizer.encode(prompt, add_special_tokens=model.text.adds_bos_to(prompt))
+        return len(model.text.with_images(token_ids, self.images, model.context))
+
+    def encode(
+        self,
+        model: ServedModel,
+        prompt: str,
+        params: SamplingParams,
+        add_special_tokens: bool = False,
+    ) -> list[int]:
+        add_special_tokens = add_special_tokens or model.text.adds_bos_to(prompt)
+        token_ids = model.encode(prompt, params, add_special_tokens=add_special_tokens)
+        return model.text.with_images(token_ids, self.images, model.context)
 
     def parser(self, model: ServedModel, prompt: str) -> AnswerParser:
         tools = self.toolbox.tools

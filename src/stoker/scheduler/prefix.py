@@ -1,8 +1,8 @@
 """The prefix index: which page holds which tokens.
 
-A full page is keyed by a SHA-256 of its parent's key and its own tokens, so a key stands for the
-whole prefix and nobody can craft a collision. A page enters once the step that fills it is planned:
-steps run in order, so any later step finds it written.
+A full page is keyed by a SHA-256 of its parent's key and its own tokens and images, so a key stands
+for the whole prefix and nobody can craft a collision. A page enters once the step that fills it is
+planned: steps run in order, so any later step finds it written.
 
 A fork shares its parent's full pages in the same way, even with reuse off, and copies the last
 page, which is keyed by the parent's id. Whatever has been evicted by then is computed again.
@@ -87,6 +87,9 @@ class PrefixIndex:
         while len(keys) <= index:
             start = len(keys) * self._page_size
             tokens = sequence.tokens[start : start + self._page_size].tobytes()
+            for image in sequence.request.images:
+                if image.start < start + self._page_size and start < image.end:
+                    tokens += image.key + image.start.to_bytes(4)
             keys.append(sha256((keys[-1] if keys else self._root(sequence)) + tokens).digest())
         return keys[index]
 

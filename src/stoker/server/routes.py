@@ -94,7 +94,8 @@ class Routes:
             model = self._served_model(ticket.route)
             try:
                 prepare = partial(body.prepare, model, unused)
-                job = await compute(prepare, len(data), is_slow=body.may_have_grammar)
+                is_slow = body.may_have_grammar or model.text.image_reader is not None
+                job = await compute(prepare, len(data), is_slow=is_slow)
                 if adapter := ticket.route.adapter:
                     job.params = replace(job.params, lora_request=adapter)
                 if isinstance(body, ChoicesBody) and (handing := body.disaggregated_params):
@@ -125,7 +126,8 @@ class Routes:
         body, unused = read_body(decode_object(data), kind)
         await self._directory.wait_until_started()
         model = self._served_model(self._find(body.model))
-        answer = await compute(partial(body.answer, model, unused), len(data))
+        is_slow = model.text.image_reader is not None
+        answer = await compute(partial(body.answer, model, unused), len(data), is_slow=is_slow)
         return _json_response(answer, self._unused_fields.report(unused))
 
     def _offered(self) -> dict[str, Route]:

@@ -15,12 +15,27 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from stoker.checkpoint.files import read_optional_json, read_text
 from stoker.core.errors import ConfigError, ModelError, RequestError
 
+_PROBE = "STOKER0PROBE"
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
+
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source = source
         self.names = _names_in(source)  # Of the variables that it mentions.
         self._special_tokens = special_tokens
+        # Some vision models' templates would show a string as nothing at all.
+        self._reads_only_parts = False
+        self._reads_only_parts = not self._shows(_PROBE) and self._shows(_as_parts(_PROBE))
+
+    def _shows(self, content: object) -> bool:
+        try:
+            return _PROBE in self.render([{"role": "user", "content": content}])
+        except RequestError:
+            return False
 
     def render(
         self,
@@ -29,6 +44,8 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
+        if self._reads_only_parts:
+            messages = [{**each, "content": _as_parts(each["content"])} for each in messages]
         reserved = {
             "messages": messages,
             "tools": tools or None,

@@ -1,15 +1,18 @@
 """Everything about a model that concerns text, loaded without its weights."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from stoker.checkpoint.hub import resolve_model
 from stoker.core.errors import ModelError, RequestError
+from stoker.core.images import MediaAccess
 from stoker.text.answers import harmony
 from stoker.text.chat import ChatTemplates
 from stoker.text.chat_template import read_model_templates
 from stoker.text.generation_config import read_eos_ids, read_sampling_defaults
+from stoker.text.images import Attached, read_image_reader
 from stoker.text.tokenizer import Tokenizer, load_tokenizer
 
 
@@ -20,6 +23,7 @@ class TextSource:
     model_folder: str
     tokenizer_folder: str | None  # None when only token ids are used.
     chat_template: str | None = None  # The source of a template that replaces the model's.
+    media: MediaAccess | None = None
 
     @classmethod
     def resolve(
@@ -30,20 +34,24 @@ class TextSource:
         tokenizer: str | Path | None = None,
         skip_tokenizer: bool = False,
         chat_template: str | None = None,
+        media: MediaAccess | None = None,
     ) -> "TextSource":
         folder = resolve_model(model, revision, weights=False)
         if not (folder / "config.json").exists():
             raise ModelError(f"{folder} has no config.json. Give the folder that holds the model.")
         if skip_tokenizer:
-            return cls(str(folder), None)
+            return cls(str(folder), None, media=media)
         other = folder if tokenizer is None else resolve_model(str(tokenizer), weights=False)
-        return cls(str(folder), str(other), chat_template)
+        return cls(str(folder), str(other), chat_template, media)
 
 
 class ModelText:
     def __init__(self, source: TextSource) -> None:
         eos_ids = read_eos_ids(Path(source.model_folder))
         self.sampling_defaults = read_sampling_defaults(Path(source.model_folder))
+        self.image_reader = read_image_reader(Path(source.model_folder))
+        if self.image_reader and source.media:
+            self.image_reader.access = source.media
         self.tokenizer: Tokenizer | None = None
         self.tokenizer_folder = source.tokenizer_folder
         self.templates = ChatTemplates({}, {})
@@ -68,8 +76,32 @@ class ModelText:
             )
         return self.tokenizer
 
-    def encode_chat(self, messages: object, **options: Any) -> tuple[str, list[int]]:
+    def inline_images(self, value: Any, name: str, attached: Attached) -> Any:
+        """Moves the images of messages or content to `attached`, if the model reads any."""
+        if self.image_reader is None or self.tokenizer is None:
+            return value
+        return self.image_reader.inline(value, name, self.tokenizer, attached)
+
+    def with_images(self, token_ids: Sequence[int], attached: Attached, context: int) -> Any:
+        if not attached:
+            return token_ids
+        if self.image_reader is None:
+            raise RequestError("The prompt has images, but this model reads only text.", "prompt")
+        return self.image_reader.attach(token_ids, attached, context)
+
+    def encode_chat(
+        self, messages: object, context: int = 2**31, **options: Any
+    ) -> tuple[str, list[int]]:
         """A conversation's prompt, as text and as ids. Options are `ChatTemplates.render`'s."""
         tokenizer = self.require_tokenizer("Chat", "messages")
-        prompt = self.templates.render(messages, **options)
-        return prompt, tokenizer.encode(prompt, add_special_tokens=False)  # The template has BOS.
+        attached: Attached = []
+        prompt = self.templates.render(
+            self.inline_images(messages, "messages", attached), **options
+        )
+        token_ids = tokenizer.encode(prompt, add_special_tokens=self.adds_bos_to(prompt))
+        return prompt, self.with_images(token_ids, attached, context)
+
+    def adds_bos_to(self, prompt: str) -> bool:
+        """A template writes its own BOS, but a processor's leaves that to the tokenizer."""
+        bos = self.tokenizer and self.tokenizer.special_tokens.get("bos_token")
+        return bool(self.image_reader and bos and not prompt.startswith(bos))

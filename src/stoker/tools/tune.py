@@ -17,6 +17,7 @@ from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError
 from stoker.core.plan import Plan
 from stoker.ops.cuda import attention as attention_op
+from stoker.ops.cuda import experts as experts_op
 from stoker.ops.cuda.backend import CudaOps, linear_op_for
 from stoker.ops.cuda.tactics import Sites, Tactic
 from stoker.ops.cuda.trials import AttentionTrial, fill_cache, linear_input, relative_error
@@ -33,6 +34,7 @@ Work = Callable[[], object]
 
 _NUM_BLOCKS = 6  # Enough that weights and KV have left L2 by the time they are read again.
 _LINEAR_ROWS = (1, 8, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1536, 2048, 4096, 8192)
+_EXPERT_ROWS = (1, 16, 64, 256, 512, 1024, 2048, 4096, 8192)
 _DECODE_ROWS = (1, 4, 16, 64, 256, 2048)
 _PROMPT_ROWS = (256, 8192)
 _MAX_WHOLE_STEP_ROWS = 64
@@ -73,7 +75,7 @@ class Tuner:
         self._winners: dict[str, dict[int, Tactic]] = {}
 
     def contests(self) -> list[Contest]:
-        found = [*self._linear_contests(), *self._attention_contests()]
+        found = [*self._linear_contests(), *self._expert_contests(), *self._attention_contests()]
         # One user's kernels depend most on one another, so they get a second round.
         return sorted(found + [c for c in found if c.rows == 1], key=lambda c: c.rows)
 
@@ -168,6 +170,26 @@ class Tuner:
         tactics = linear_op_for(first).candidate_tactics(ops.gpu, first, ops.dtype, rows)
         tolerance = 0.05 if first.output_format else 0.015
         return Contest(site, rows, tactics, runs[0], prepare_check, tolerance, [workload])
+
+    def _expert_contests(self) -> Iterator[Contest]:
+        """Both of the experts' layers run each time. The table's tactic is taken to be right."""
+        ops, blocks = self.ops, self._model.blocks
+        mixtures = [(b.router, b.mlp_in, b.mlp_out) for b in blocks if b.router]
+        for rows in _up_to(self._capacity.max_num_tokens, _EXPERT_ROWS) if mixtures else ():
+            router, *linears = mixtures[0]
+            x = linear_input(ops, router.gate, rows)
+            runs = [partial(ops.experts, x, *each) for each in mixtures]
+
+            def prepare_check(run: Callable[[], Activations] = runs[0]) -> Callable[[], float]:
+                wanted = run()
+                return lambda: relative_error(run(), wanted)
+
+            for linear in linears:
+                tactics = experts_op.candidate_tactics(
+                    ops.gpu, linear, ops.dtype, rows * router.top_k
+                )
+                site, workload = experts_op.site_of(linear, ops.dtype), partial(_all_of, runs)
+                yield Contest(site, rows, tactics, runs[0], prepare_check, 0.05, [workload])
 
     def _attention_contests(self) -> Iterator[Contest]:
         if not self._layers:

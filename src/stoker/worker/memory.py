@@ -9,6 +9,7 @@ from stoker.core.config import KvCacheConfig
 from stoker.core.errors import ConfigError, ModelError
 from stoker.layers.decoder import Decoder
 from stoker.worker.graphs import release_cached_memory
+from stoker.worker.images import CACHED_TOKENS
 
 GIB = 2**30
 # A CPU shares its memory with everything else, so by default the cache takes little of it.
@@ -88,6 +89,9 @@ def workspace_bytes(model: Decoder, max_num_tokens: int, max_batch_size: int) ->
     reserve = (
         _GPU_RESERVE_BYTES + max(widened, default=0) * tokens.itemsize if tokens.is_cuda else 0
     )
+    if (vision := model.embedding.vision) and tokens.is_cuda:
+        kept = (CACHED_TOKENS + max_num_tokens) * hidden_size
+        reserve += (vision.max_tokens * vision.step_width + kept) * tokens.itemsize
     return activations + max_batch_size * vocab_size * 4 + reserve
 
 

@@ -24,6 +24,7 @@ from stoker.ops.sampling import NUM_SETTINGS
 from stoker.ops.staging import Staging, stage_tree
 from stoker.worker.adapters import Adapters
 from stoker.worker.graphs import Graphs, pad, padded_sizes
+from stoker.worker.images import ImageFeed
 
 _MIN_PROMPT_STEP = 16
 # Attention launches programs for as many rows as a step could hold. Large steps of few rows, such
@@ -77,6 +78,9 @@ class Runner:
             window_pages=ints(slots, table_width) if capacity.windows else None,
         )
         self._staging = Staging.for_steps(capacity.max_num_tokens, samples, ops.device)
+        self._images = None
+        if model.embedding.vision is not None and tables is None:
+            self._images = ImageFeed(model.embedding.vision, model.embedding.tokens, capacity)
         self._other_layouts = {block.attention.layout: block.attention for block in model.blocks}
         del self._other_layouts[model.blocks[0].attention.layout]
         attention = model.blocks[-1].attention
@@ -99,6 +103,8 @@ class Runner:
     def stage(
         self, plan: Plan, size: StepSize | None = None, scored: Sequence[Ints] = ()
     ) -> StagedStep:
+        if self._images is not None:
+            self._images.feed(plan)
         is_adapted = self.adapters is not None and self.adapters.are_used(plan)
         return self._stage(plan, size or self._size_of(plan), scored, is_adapted)
 

@@ -140,9 +140,7 @@ class CudaOps(ReferenceOps):
         if router.weighs_inputs:
             x = (x * routes.shares[:, :, None]).to(x.dtype).flatten(0, 1)
         for linear in (mlp_in, mlp_out):
-            site = (
-                f"{linear.num_experts} experts {linear_op_for(linear).site_of(linear, self.dtype)}"
-            )
+            site = experts_op.site_of(linear, self.dtype)
             tactic = self.tactics.find(site, len(logits)) or experts_op.default_tactic(
                 self.gpu, linear, self.dtype, num_pairs
             )

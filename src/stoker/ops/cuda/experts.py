@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
+from stoker.ops.cuda import linear as plain
 from stoker.ops.cuda import packed_linear
 from stoker.ops.cuda.gpu import Gpu
 from stoker.ops.cuda.kernels import experts
@@ -43,6 +45,16 @@ def route(gpu: Gpu, logits: Tensor, router: Router) -> Routes:
     return Routes(shares, members, counts, bool(held))
 
 
+def site_of(linear: Linear, dtype: torch.dtype) -> str:
+    """Its tactics are by the step's number of tokens."""
+    own = (plain if linear.packed is None else packed_linear).site_of(linear, dtype)
+    return f"{linear.num_experts} experts {own}"
+
+
+def _suits_tiles(gpu: Gpu, linear: Linear, dtype: torch.dtype) -> bool:
+    return linear.packed is None and plain.suits_tiles(gpu, linear, dtype)
+
+
 def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, num_pairs: int) -> Tactic:
     """Tiles that hold twice an expert's mean share, so that most read their weights once."""
     itemsize, mean = linear.weight.itemsize, num_pairs / linear.num_experts
@@ -57,7 +69,27 @@ def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, num_pairs: int)
     if mean <= 32 or itemsize == 4:
         depth_bytes = 256 if gpu.hopper else 128
         return Tactic("grouped", 16 if mean <= 8 else 64, 64, depth_bytes // itemsize, 4, 4)
+    if _suits_tiles(gpu, linear, dtype) and mean > 128:
+        return Tactic("grouped-tma", 128, 256, 128 // itemsize, 8, 4)
     return Tactic("grouped", 128, 128, 128 // itemsize, 8, 4 if gpu.hopper else 3)
+
+
+def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, num_pairs: int) -> list[Tactic]:
+    found = [default_tactic(gpu, linear, dtype, num_pairs)]
+    itemsize, mean = linear.weight.itemsize, num_pairs / linear.num_experts
+    heights = [m for m in (16, 32, 64, 128) if min(mean / 2, 64) <= m <= max(4 * mean, 16)]
+    if linear.packed is not None:
+        shapes = [(64, CHUNK, 4, 3), (64, CHUNK, 4, 5), (128, CHUNK, 8, 3), (128, CHUNK, 8, 4)]
+    else:
+        shapes = [(64, 256, 4, 4), (64, 512, 4, 3), (128, 128, 4, 3), (128, 128, 8, 4)]
+        shapes = [(n, depth_bytes // itemsize, *rest) for n, depth_bytes, *rest in shapes]  # type: ignore[misc]
+    found += [Tactic("grouped", m, *shape) for m in heights for shape in shapes]
+    if _suits_tiles(gpu, linear, dtype) and mean > 16:
+        tiles = [(128, 256, 8, 4), (128, 128, 4, 3), (64, 256, 4, 5), (64, 128, 4, 4)]
+        found += [
+            Tactic("grouped-tma", m, n, 128 // itemsize, w, depth) for m, n, w, depth in tiles
+        ]
+    return list(dict.fromkeys(found))
 
 
 def run_experts(
@@ -82,6 +114,9 @@ def run_experts(
         scaling = matrix.scheme.input_scaling if matrix.scheme.inputs else None
     elif linear.input_format is not None:
         scaling = "token" if linear.input_format.scale is None else "static"
+    if by_tma := tactic.kernel == "grouped-tma":
+        tiles = TensorDescriptor.from_tensor(linear.weight, [tactic.block_n, tactic.block_k])
+        weights = (tiles, *weights[1:])
 
     num_experts, tokens = routes.members.shape
     num_pairs, outputs = routes.shares.numel(), len(linear.weight) // num_experts
@@ -104,6 +139,7 @@ def run_experts(
         BLOCK_M=tactic.block_m,
         BLOCK_N=tactic.block_n,
         BLOCK_K=tactic.block_k,
+        TMA=by_tma,
         num_warps=tactic.num_warps,
         num_stages=tactic.num_stages,
     )

@@ -12,6 +12,7 @@ from stoker.protocols.fields import read_item, type_of
 from stoker.protocols.job import Job, Json, ServedModel, encode_json
 from stoker.protocols.output_formats import typed_format
 from stoker.protocols.toolbox import Tool, Toolbox
+from stoker.text.images import Attached
 
 
 class _Tool(Struct):
@@ -48,9 +49,14 @@ class _PromptBody(GenerationBody, kw_only=True):
     chat_template_kwargs: Json | None = None
 
     def conversation(self, model: ServedModel, unused: list[str]) -> Conversation:
-        messages = chat_messages(self.system, self.messages, unused)
+        images: Attached = []
+        turns = [
+            Message(x.role, model.text.inline_images(x.content, f"messages[{i}].content", images))
+            for i, x in enumerate(self.messages)
+        ]
         conversation = Conversation(
-            messages=messages,
+            messages=chat_messages(self.system, turns, unused),
+            images=images,
             toolbox=self._toolbox(unused),
             variables=self.chat_template_kwargs,
             continue_final_message=self.messages[-1].role == "assistant",
@@ -110,7 +116,7 @@ class MessagesBody(_PromptBody, kw_only=True):
         conversation = self.conversation(model, unused)
         prompt = conversation.render(model)
         parser = conversation.parser(model, prompt)
-        prompt_ids = model.encode(prompt, params, add_special_tokens=False)
+        prompt_ids = conversation.encode(model, prompt, params)
         params = conversation.constrain(model, prompt, params, unused)
         reply = MessageReply(model.name, self.max_tokens, parser, conversation.toolbox)
         return Job([prompt_ids], params, reply, parser.markup)

@@ -16,6 +16,7 @@ from stoker.protocols.openai.tools import read_toolbox
 from stoker.protocols.toolbox import Toolbox
 from stoker.text.answers.parser import AnswerParser
 from stoker.text.answers.parts import Part
+from stoker.text.images import Attached
 
 _check = Checks(RequestError)
 
@@ -47,8 +48,10 @@ class ChatBody(ChoicesBody, kw_only=True):
             is_parallel=self.parallel_tool_calls,
             is_nested=True,
         )
+        images: Attached = []
         conversation = Conversation(
-            messages=self.messages,
+            messages=model.text.inline_images(self.messages, "messages", images),
+            images=images,
             toolbox=toolbox,
             variables=self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt,
@@ -61,7 +64,7 @@ class ChatBody(ChoicesBody, kw_only=True):
             conversation.set_budget(model, budget, "thinking_token_budget", unused)
         prompt = conversation.render(model)
         parsers = [conversation.parser(model, prompt) for _ in range(params.n)]
-        prompt_ids = model.encode(prompt, params, add_special_tokens=self.add_special_tokens)
+        prompt_ids = conversation.encode(model, prompt, params, self.add_special_tokens)
         params = conversation.constrain(model, prompt, params, unused)
         reply = ChatReply(model.name, self, params, parsers, toolbox)
         return Job([prompt_ids], params, reply, parsers[0].markup)

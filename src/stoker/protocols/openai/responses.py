@@ -15,6 +15,7 @@ from stoker.protocols.openai.tools import read_toolbox
 from stoker.protocols.output_formats import typed_format
 from stoker.protocols.toolbox import full_name
 from stoker.text.answers.parts import FREE_TEXT_PARAMETER
+from stoker.text.images import Attached
 from stoker.text.messages import text_of
 
 # Traces of what OpenAI ran on its own side, in a conversation that began there.
@@ -95,7 +96,7 @@ class ResponsesBody(GenerationBody, kw_only=True):
             "tools": self.tools,
         }
         reply = ResponsesReply(echoed, parser, conversation.toolbox)
-        prompt_ids = model.encode(prompt, params, add_special_tokens=False)
+        prompt_ids = conversation.encode(model, prompt, params)
         return Job([prompt_ids], params, reply, parser.markup)
 
     def _conversation(self, model: ServedModel, unused: list[str]) -> Conversation:
@@ -104,10 +105,11 @@ class ResponsesBody(GenerationBody, kw_only=True):
         if self.instructions:
             messages.append({"role": "system", "content": self.instructions})
         tools = list(self.tools)
+        images: Attached = []
         if isinstance(self.input, str):
             messages.append({"role": "user", "content": self.input})
         else:
-            for index, item in enumerate(self.input):
+            for index, item in enumerate(model.text.inline_images(self.input, "input", images)):
                 _add_item(item, f"input[{index}]", messages, tools, unused)
         if not messages:
             raise RequestError("input is empty. Send text, or at least one message.", "input")
@@ -117,6 +119,7 @@ class ResponsesBody(GenerationBody, kw_only=True):
         own_format = typed_format(self.text.format if self.text else None, "text.format")
         conversation = Conversation(
             messages=messages,
+            images=images,
             toolbox=toolbox,
             variables=self.chat_template_kwargs,
             output_format=self.output_format(own_format),

@@ -54,6 +54,7 @@ def read_engines(
         engine.revision,
         tokenizer=tokenizer,
         skip_tokenizer=not (tokenizer or has_own or has_text),
+        media=engine.media_access,
     )
     budget = parameters.text("gpu_memory_budget")
     replicas = place_replicas(config, parameters, engine, notes)

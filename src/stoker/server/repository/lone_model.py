@@ -29,7 +29,11 @@ class LoneModel:
         template = None if chat_template is None else read_custom_template(chat_template)
         self._config = config
         self._text = TextSource.resolve(
-            config.model, config.revision, tokenizer=tokenizer, chat_template=template
+            config.model,
+            config.revision,
+            tokenizer=tokenizer,
+            chat_template=template,
+            media=config.media_access,
         )
 
     def names(self) -> list[str]:

@@ -158,6 +158,7 @@ class _Actor:
                     config.revision,
                     tokenizer=setup.tokenizer,
                     chat_template=setup.chat_template,
+                    media=config.media_access,
                 )
                 opening = open_engine(config, ModelText(source), setup.defaults)
                 self._engine = await self._stack.enter_async_context(opening)

@@ -78,6 +78,7 @@ def run_batch(batch: Batch) -> None:
         batch.config.revision,
         tokenizer=batch.tokenizer,
         chat_template=batch.chat_template,
+        media=batch.config.media_access,
     )
     text = ModelText(text_source)
     try:

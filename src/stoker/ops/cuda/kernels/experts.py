@@ -122,10 +122,26 @@ def _multiply_plain(
     return sums
 
 
+@triton.jit
+def _multiply_tiles(
+    x: Pointer, weight: tl.tensor_descriptor, first_output: Tensor, rows: Tensor, K: tl.constexpr
+) -> Tensor:
+    """For many rows, on Hopper. Tokens are on the left, so the result needs no transposing."""
+    BLOCK_K: tl.constexpr = weight.block_shape[1]
+    BLOCK_N: tl.constexpr = weight.block_shape[0]
+    depth = tl.arange(0, BLOCK_K)[None, :]
+    inputs = x + rows.to(tl.int64) * K + depth
+    sums = tl.zeros((rows.shape[0], BLOCK_N), tl.float32)
+    for k in range(0, K, BLOCK_K):
+        left = tl.load(inputs + k, (K % BLOCK_K == 0) | (k + depth < K), 0.0)
+        sums = tl.dot(left, weight.load([first_output, k]).T, sums)
+    return sums
+
+
 @triton.jit(do_not_specialize=["tokens", "x_rows", "num_pairs"])
 def grouped_gemm(
     x: Pointer,  # A row for each token, or for each pair.
-    weight: Pointer,  # [EXPERTS * N, K], or a packed matrix's codes
+    weight: Pointer,  # [EXPERTS * N, K], or its tensor descriptor, or a packed matrix's codes
     scales: Pointer,
     zeros: Pointer,
     weight_scale: Pointer,
@@ -151,6 +167,7 @@ def grouped_gemm(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    TMA: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
     """The grid has tiles for the worst routing. Each program finds its own, or ends.
@@ -179,20 +196,23 @@ def grouped_gemm(
     rows = pairs % x_rows
     own = expert * N + tl.minimum(across * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
 
-    if NUMBER is None:
-        sums = _multiply_plain(x, weight, own[:, None], rows[None, :], is_used[None, :], K, BLOCK_K)
+    if TMA:
+        y = _multiply_tiles(x, weight, expert * N + across * BLOCK_N, rows[:, None], K)
+    elif NUMBER is None:
+        y = _multiply_plain(x, weight, own[:, None], rows[None, :], is_used[None, :], K, BLOCK_K).T
     else:
         tiles, inputs = first_tiles(x, weight, rows[None, :], own[:, None], K, GROUP)
-        sums = multiply(
+        y = multiply(
             tiles, inputs, scales, zeros, x_scale, own[:, None], rows[None, :], is_used[None, :], 0,
             K, NUMBER, GROUP, X_SCALING, 1, HOPPER,
-        )  # fmt: skip
+        ).T  # fmt: skip
 
-    y, width = tl.trans(sums) * scale, EXPERTS * N
+    y, width = y * scale, EXPERTS * N
     y = scale_and_shift(
         y, rows, own, x_scale, weight_scale, bias, True, x_rows, width, PER_TOKEN, PER_CHANNEL
     )
-    y = activate(y, ACTIVATION, GATED, False) * out_gain
+    is_coarse: tl.constexpr = TMA and HOPPER and not out.dtype.element_ty.is_fp16()
+    y = activate(y, ACTIVATION, GATED, is_coarse) * out_gain
     if shares is not None:
         y *= tl.load(shares + pairs, is_used, 0.0)[:, None]
     store_tile(out, y, pairs, across, num_pairs, N // (1 + GATED))

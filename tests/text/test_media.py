@@ -1,0 +1,64 @@
+"""Images come only from the hosts and the folder that are allowed. All of those are made here."""
+
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+
+import pytest
+
+from stoker.core.config import EngineConfig
+from stoker.core.errors import ConfigError, RequestError
+from stoker.text import media
+
+
+def read(url, **allowed):
+    return media.read_media(url, "image", EngineConfig(model="m", **allowed).media_access)
+
+
+@pytest.fixture
+def host(tmp_path):
+    """It serves `tmp_path`, and redirects from `/folder` to `/folder/`."""
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder" / "a b.png").write_bytes(b"picture")
+    (tmp_path / "private").write_bytes(b"private")
+    with HTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    ) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_only_an_allowed_host_is_asked(host, monkeypatch):
+    url = f"http://{host}/folder/a%20b.png"
+    assert read(url, allowed_media_domains=[host]) == b"picture"
+    for allowed in ([], ["127.0.0.1"]):
+        with pytest.raises(RequestError, match="--allowed_media_domains"):
+            read(url, allowed_media_domains=allowed)
+    for path, status in [("folder", 301), ("absent", 404)]:
+        with pytest.raises(RequestError, match=f"answered {status}"):
+            read(f"http://{host}/{path}", allowed_media_domains=[host])
+    monkeypatch.setattr(media, "MAX_FILE_BYTES", 3)
+    with pytest.raises(RequestError, match="is larger than"):
+        read(url, allowed_media_domains=[host])
+
+
+def test_only_the_allowed_folder_is_read(host, tmp_path):
+    folder = tmp_path / "folder"
+    (folder / "link").symlink_to(tmp_path / "private")
+    assert read((folder / "a b.png").as_uri(), allowed_local_media_path=folder) == b"picture"
+    for name in ("link", "../private", "absent", "."):
+        with pytest.raises(RequestError, match="--allowed_local_media_path"):
+            read(f"file://{folder}/{name}", allowed_local_media_path=folder)
+    with pytest.raises(RequestError, match="--allowed_local_media_path"):
+        read((folder / "a b.png").as_uri())
+
+
+def test_bad_settings_are_refused(tmp_path):
+    for settings in [
+        {"allowed_media_domains": "host"},
+        {"allowed_media_domains": ["a/b"]},
+        {"allowed_local_media_path": tmp_path / "absent"},
+    ]:
+        with pytest.raises(ConfigError, match=next(iter(settings))):
+            EngineConfig(model="m", **settings)
