@@ -107,7 +107,7 @@ def test_a_client_that_leaves_cancels_its_request(server):
     assert server.metrics()["length"] == before["length"]
 
 
-def test_until_the_model_is_ready_health_fails_and_requests_wait(foxes):
+def test_requests_wait_for_the_model_and_then_sigterm_lets_open_ones_finish(foxes):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     server = Server(foxes, *FLAGS, "--port", str(port))
@@ -124,9 +124,7 @@ def test_until_the_model_is_ready_health_fails_and_requests_wait(foxes):
             server.children[0].resume()
         assert early.result()[0] == 200
 
-
-def test_sigterm_lets_open_requests_finish(foxes):
-    with Server(foxes, *FLAGS) as server, server.client() as client:
+        client = stack.enter_context(server.__enter__().client())
         stream = client.completions.create(**ENDLESS | {"max_tokens": 300}, stream=True)
         next(stream)
         server.process.terminate()
