@@ -75,6 +75,7 @@ def test_nccl_is_captured_in_a_graph():
         x.fill_(value)
         graphs.replay("collectives")
         assert (out == value + 1).all()
+    graphs._graphs.clear()
     group.close()
 
 

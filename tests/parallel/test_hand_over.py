@@ -30,7 +30,8 @@ def prompt(seed, length=43):
 
 
 def engine(model, role=None, dtype="auto", **settings):
-    cache = KvCacheConfig(max_tokens=96, tokens_per_block=4, dtype=dtype)
+    on_host = 2**20 if role == "context" else None
+    cache = KvCacheConfig(max_tokens=96, tokens_per_block=4, dtype=dtype, host_cache_size=on_host)
     limits = {"device": "cpu", "kv_cache_config": cache, "server_role": role}
     return closing(start_engine(EngineConfig(model=model, **limits | settings)))
 
@@ -73,6 +74,15 @@ def test_pages_from_two_ranks_give_the_local_output(three):
         assert finish.num_cached_tokens == (len(ids) - 1) // 4 * 4
         assert_no_page_is_held(context, generation)
     assert (generation.stats().total_transfers, generation.stats().total_failed_transfers) == (3, 0)
+
+
+def test_ranks_offer_pages_that_they_have_brought_back_from_host_memory(three):
+    local, context, generation = three
+    run(context, prompt(4), 1), run(context, prompt(5, 90), 1)
+    tokens, finish = run(generation, prompt(4), offer=offer_of(context, prompt(4)))
+    assert (tokens, finish.num_cached_tokens) == (run(local, prompt(4))[0], 40)
+    assert context.stats().total_restored_tokens >= 36
+    assert_no_page_is_held(context, generation)
 
 
 @pytest.mark.parametrize("fault", ["prompt", "tenant", "key", "cut", "expired", "format"])

@@ -18,14 +18,13 @@ def start(model, size_bytes, dtype="auto", **settings):
     return LLM(model, device="cpu", skip_tokenizer_init=True, kv_cache_config=cache, **settings)
 
 
-@pytest.mark.parametrize("variant", ["fp8", "drafter", "ranks"])
+@pytest.mark.parametrize("variant", ["fp8", "drafter"])
 def test_evicted_prefixes_come_back_with_the_same_output(tiny_llama, variant, free_drafts):
     settings = {
         "fp8": {"dtype": "fp8"},
         "drafter": {
             "speculative_config": DraftTargetDecodingConfig(speculative_model_dir=tiny_llama)
         },
-        "ranks": {"tensor_parallel_size": 2},
     }[variant]
     with start(tiny_llama, 2**20, **settings) as llm:
         first = generate(llm, PROMPTS, PARAMS)

@@ -55,6 +55,11 @@ def assert_as_one_process(config, layout, tolerance=2e-4):
         ("deepseek-v3", sizes(2, 2, 2)),
         ("deepseek-v3", sizes(2, 1, 2) | {"enable_attention_dp": True}),
         ("gpt-oss", sizes(4, 1, 2)),
+        ("qwen3.5", sizes(2, 2)),
+        ("qwen3.5-moe", sizes(2)),
+        ("gemma4", sizes(2)),
+        ("gemma4-shared", sizes(2)),
+        ("gemma4-moe", sizes(2, 2, 2)),
         ("llama4", sizes(2, 2, 2)),
         ("qwen3.5-moe", sizes(2, 1, 2) | {"enable_attention_dp": True}),
         ("qwen3-moe", sizes(4, 1, 4)),  # Six experts.

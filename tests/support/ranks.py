@@ -11,8 +11,10 @@ from stoker import KvCacheConfig
 from stoker.core.config import EngineConfig
 from stoker.core.layout import Place
 from stoker.engine.ranks.launchers import layout_of
+from stoker.parallel.fitting import check_layout
 from stoker.parallel.mesh import Mesh
 from stoker.parallel.share import RankShare
+from stoker.worker.blueprint import read_blueprint
 from stoker.worker.startup import load_worker
 from tests.support.logits import worker_logits
 
@@ -50,7 +52,8 @@ def ranks_logits(config, ids):
     def work(mesh):
         return worker_logits(load_worker(config, share=RankShare(mesh)), ids)
 
-    return on_each_rank(layout_of(config), work)[0]
+    check_layout(layout := layout_of(config), read_blueprint(config))
+    return on_each_rank(layout, work)[0]
 
 
 def followers_of(pid=None):

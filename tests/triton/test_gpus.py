@@ -8,7 +8,7 @@ import pytest
 from stoker import LLM, ConfigError
 from stoker.server import gpus
 from stoker.server.metrics.devices import DeviceMetrics
-from stoker.server.models.budgets import Budgets
+from stoker.server.models.budgets import Budgets, gpu_of
 from stoker.server.settings import MetricsOptions
 from tests.support.tritonserver import append, make_repository, parameter, read_models
 
@@ -64,6 +64,7 @@ def test_commas_give_a_replica_several_ranks(used, root):
     append(root / "tensorrt_llm" / "config.pbtxt", parameter("gpu_device_ids", "0,1;2,3"))
     replicas = read_models(root)[0].replicas
     assert [(x.layout().tp_size, x.gpu_device_ids) for x in replicas] == [(2, (0, 1)), (2, (2, 3))]
+    assert [gpu_of(each) for each in replicas] == [0, 2]
 
 
 def test_models_that_load_together_share_a_gpu(used, root):

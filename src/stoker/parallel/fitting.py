@@ -5,45 +5,48 @@ from collections.abc import Iterator
 from stoker.core.errors import ConfigError
 from stoker.core.layout import Layout
 from stoker.core.schemes import MIN_GROUP_SIZE
+from stoker.layers.census import Census
 from stoker.worker.blueprint import Blueprint
 
 
 def check_layout(layout: Layout, blueprint: Blueprint) -> None:
-    if (obstacle := _obstacle(layout, blueprint)) is None:
+    if layout == Layout():
         return
-    fitting = (each for each in _neighbours(layout) if _obstacle(each, blueprint) is None)
+    census = Census(blueprint.family)
+    if (obstacle := _obstacle(layout, blueprint, census)) is None:
+        return
+    fitting = (each for each in _neighbours(layout) if not _obstacle(each, blueprint, census))
     nearest = min(fitting, key=lambda each: _distance(each, layout))
     raise ConfigError(
         f"{layout} cannot work: {obstacle}. The nearest layout that can is {nearest}."
     )
 
 
-def _obstacle(layout: Layout, blueprint: Blueprint) -> str | None:
+def _obstacle(layout: Layout, blueprint: Blueprint, census: Census) -> str | None:
     family, size = blueprint.family, layout.tp_size
     if layout.pp_size > family.num_layers:
         return f"the model has only {family.num_layers} layers"
+    if layout.pp_size > 1 and family.carries_across_blocks:
+        return "the model's layers share caches or inputs, so they cannot be in different stages"
     if not family.num_experts and (layout.ep_size > 1 or layout.attention_dp):
         return "the model has no experts"
     if layout.ep_size > max(family.num_experts, 1):
         return f"the model has only {family.num_experts} experts"
-    if layout.pp_size > 1 and (family.carries_across_blocks or family.has_states):
-        return "this model's layers cannot be divided into stages"
-    # Data-parallel ranks keep any kind of attention whole.
-    is_divisible = family.has_latents or (layout.attention_dp and family.has_states)
-    if size > 1 and not (family.has_plain_blocks or is_divisible):
-        return "Stoker cannot slice this model's layers"
     if layout.attention_dp:
         if layout.pp_size > 1:
             return "data-parallel attention has no pipeline"
+        if not any(block.router for block in census.blocks):
+            return "data-parallel attention cannot run experts that work beside an MLP"
         return None if size > 1 else "data-parallel attention needs several ranks"
-    num_query, num_kv, _ = family.heads
-    if num_query % size:
-        return f"the model's {num_query} attention heads do not divide among {size} ranks"
-    if num_kv % size and size % num_kv:
-        return f"{size} ranks can neither divide nor share the model's {num_kv} key-value heads"
-    width = family.heads.widths[0] // size
-    for scheme in blueprint.schemes if size > 1 and not family.has_latents else ():
-        if scheme.group_size and width % min(scheme.group_size, MIN_GROUP_SIZE):
+    groups = {min(x.group_size, MIN_GROUP_SIZE) for x in blueprint.schemes if x.group_size}
+    for block in census.blocks if size > 1 else ():
+        num_query, num_kv, _ = block.attention.heads
+        if num_query % size:
+            return f"the model's {num_query} attention heads do not divide among {size} ranks"
+        if num_kv % size and size % num_kv:
+            return f"{size} ranks can neither divide nor share the model's {num_kv} key-value heads"
+        width = census.in_matrix(block.attention_out) // family.hidden_size // size
+        if any(width % group for group in groups) and not blueprint.quantizes_only_experts:
             return f"a rank's {width} attention outputs would break up groups of quantized weights"
     return None
 

@@ -4,6 +4,7 @@ These are PyTorch's back ends without its default group, so the caller's process
 of its own, and several models.
 """
 
+import threading
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -77,7 +78,10 @@ class NcclGroup(Group):
         return out
 
     def close(self) -> None:
-        self._backend.abort()
+        # NCCL does not return while any graph still holds one of its collectives.
+        aborting = threading.Thread(target=self._backend.abort, daemon=True)
+        aborting.start()
+        aborting.join(2)
 
     def _run(self, collective: Any, *arguments: Any, options: Any) -> None:
         options.asyncOp = False

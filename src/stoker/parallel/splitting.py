@@ -5,6 +5,8 @@ channels. The second is cut by columns to match, and its results add up across t
 """
 
 import math
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,10 +16,21 @@ from stoker.core.layout import Place, even_part
 from stoker.core.schemes import MIN_GROUP_SIZE
 from stoker.layers.block import Block
 from stoker.layers.cuts import Columns, Cut
+from stoker.layers.gemma4_block import Gemma4Block
 from stoker.layers.latent_block import LatentBlock
-from stoker.ops.operands import Heads, Linear
+from stoker.models.qwen3_5 import DeltaBlock
+from stoker.ops.operands import Attention, DeltaRule, Heads, Linear, Router
 
 Cuts = dict[Linear, Cut]
+
+_UNKNOWN_LAYERS = "Stoker cannot divide this model's layers. Use --pp_size, not --tp_size."
+
+
+class _Run(NamedTuple):
+    """So many rows for each query head, or for each KV head."""
+
+    is_kv: bool
+    width: int
 
 
 def dense_part(place: Place) -> tuple[int, int]:
@@ -44,36 +57,49 @@ def cuts_of(block: Block, place: Place) -> Cuts:
     count, index = dense_part(place)
     cuts: Cuts = {}
     if count > 1:
-        is_latent = isinstance(block, LatentBlock)
-        cuts |= (_latent_cuts if is_latent else _attention_cuts)(block, count, index)  # type: ignore[arg-type]
+        cuts |= _attention_cuts(block, count, index)
         sizes = block.attention_out.num_inputs, count, index, block.attention.heads.num_query
         cuts[block.attention_out] = Cut(columns=_columns(*sizes))
-    if block.router is not None:
-        cuts |= _expert_cuts(block.mlp_in, block.mlp_out, place)
-    elif count > 1:
-        cuts |= _mlp_cuts(block.mlp_in, block.mlp_out, count, index)
-    if count > 1 and block.shared is not None:
-        cuts |= _mlp_cuts(block.shared.mlp_in, block.shared.mlp_out, count, index)
+    for mlp_in, mlp_out, *_ in _mlps(block):
+        if mlp_in.num_experts:
+            cuts |= _expert_cuts(mlp_in, mlp_out, place)
+        elif count > 1:
+            cuts |= _mlp_cuts(mlp_in, mlp_out, count, index)
     if count > 1 and not cuts.keys() >= set(block.linears):
-        raise ConfigError("Stoker cannot divide this model's layers. Use --pp_size, not --tp_size.")
+        raise ConfigError(_UNKNOWN_LAYERS)
     return dict.fromkeys(block.linears + block.gates, Cut()) | cuts
 
 
 def narrow(block: Block, place: Place) -> None:
     """Makes the rest of a block agree with layers that `cuts_of` has cut."""
-    attention = block.attention
-    queries, keys = _head_parts(attention.heads, *dense_part(place))
+    attention, part = block.attention, dense_part(place)
+    if isinstance(attention, DeltaRule):
+        channels = _rows_of(attention.heads, _runs_of(attention)[:3], *part)
+        attention.filters = attention.filters[channels.to(attention.filters.device)]
+    queries, keys = _head_parts(attention.heads, *part)
     attention.heads = Heads(len(queries), len(keys), attention.heads.dim)
     attention.first_kv_head = keys.start
-    if attention.slopes is not None:
-        attention.slopes = attention.slopes[queries.start : queries.stop].clone()
-    if attention.sinks is not None:
-        attention.sinks = attention.sinks[queries.start : queries.stop].clone()
-    if block.router is not None and place.layout.ep_size > 1:
-        held = _expert_part(block.mlp_in.num_experts, place)
-        block.router = block.router._replace(held=held)
-        block.mlp_in.num_experts = block.mlp_out.num_experts = len(held)
+    for name in ("slopes", "sinks", "log_rates", "step_bias"):  # Each has a number for each head.
+        if (values := getattr(attention, name, None)) is not None:
+            setattr(attention, name, values[queries.start : queries.stop].clone())
+    if block.router is not None:
+        block.router = _holding(block.router, block.mlp_in, block.mlp_out, place)
+    if isinstance(block, Gemma4Block) and (side := block.experts) and side.mlp.router:
+        router = _holding(side.mlp.router, side.mlp.mlp_in, side.mlp.mlp_out, place)
+        block.experts = side._replace(mlp=side.mlp._replace(router=router))
     block.fuse()
+
+
+def _mlps(block: Block) -> list[tuple[Any, ...]]:
+    """Each begins with its two layers."""
+    side = block.experts.mlp if isinstance(block, Gemma4Block) and block.experts else None
+    return [(block.mlp_in, block.mlp_out), *filter(None, (block.shared, side))]
+
+
+def _holding(router: Router, mlp_in: Linear, mlp_out: Linear, place: Place) -> Router:
+    held = _expert_part(mlp_in.num_experts, place)
+    mlp_in.num_experts = mlp_out.num_experts = len(held)
+    return router._replace(held=held) if place.layout.ep_size > 1 else router
 
 
 def _head_parts(heads: Heads, count: int, index: int) -> tuple[range, range]:
@@ -82,12 +108,34 @@ def _head_parts(heads: Heads, count: int, index: int) -> tuple[range, range]:
     return queries, range(queries.start // group, (queries.stop - 1) // group + 1)
 
 
+def _runs_of(attention: Attention) -> list[_Run]:
+    """Of the first layer's rows, which may end after any. The last are gates."""
+    dim = attention.heads.dim
+    if isinstance(attention, DeltaRule):
+        return [_Run(True, dim)] * 2 + [_Run(False, attention.value_dim)] * 2
+    return [_Run(False, dim), _Run(True, dim), _Run(True, dim), _Run(False, dim)]
+
+
+def _rows_of(heads: Heads, runs: list[_Run], count: int, index: int) -> Tensor:
+    parts, rows, first = _head_parts(heads, count, index), [], 0
+    for is_kv, width in runs:
+        rows.append(first + _spread(_indexes(parts[is_kv]), width))
+        first += heads[is_kv] * width
+    return torch.cat(rows)
+
+
 def _attention_cuts(block: Block, count: int, index: int) -> Cuts:
-    heads = block.attention.heads
-    queries, keys = _head_parts(heads, count, index)
-    firsts = heads.num_query, heads.num_query + heads.num_kv
-    kept = torch.cat([_indexes(queries), *(_indexes(keys) + first for first in firsts)])
-    return {block.qkv: Cut(_spread(kept, heads.dim))}
+    if isinstance(block, LatentBlock):
+        return _latent_cuts(block, count, index)
+    heads, runs = block.attention.heads, _runs_of(block.attention)
+    ends = list(accumulate(heads[is_kv] * width for is_kv, width in runs))
+    if len(block.qkv.weight) not in ends:
+        raise ConfigError(_UNKNOWN_LAYERS)
+    runs = runs[: ends.index(len(block.qkv.weight)) + 1]
+    cuts = {block.qkv: Cut(_rows_of(heads, runs, count, index))}
+    if isinstance(block, DeltaBlock):
+        cuts[block.controls] = Cut(_rows_of(heads, [_Run(False, 1)] * 2, count, index))
+    return cuts
 
 
 def _latent_cuts(block: LatentBlock, count: int, index: int) -> Cuts:

@@ -18,6 +18,7 @@ from stoker.ops.cpu.matmul import choose_matmul
 from stoker.ops.kv_cache import CACHE_DTYPES, cache_shape, format_name, token_bytes
 from stoker.ops.operands import Attention, DeltaRule, LatentAttention, Linear
 from stoker.ops.reference import ReferenceOps
+from stoker.parallel.fitting import check_layout
 from stoker.worker import device as devices
 from stoker.worker.blueprint import Blueprint, read_blueprint
 from stoker.worker.engine_kernels import adopt_tactics
@@ -34,6 +35,7 @@ _check = Checks(lambda message, _name: ConfigError(message))
 def describe_model(config: EngineConfig, card: str | None = None) -> str:
     blueprint, device = read_blueprint(config), devices.choose_device(config.device)
     config, family = blueprint.config, blueprint.family
+    check_layout(layout := config.layout(blueprint.stored.layout), blueprint)
     runs_on = torch.device("cuda") if card else device
     dtype = devices.choose_dtype(config.dtype, runs_on, blueprint.stored.config)
     ops = _absent_card(card, dtype) if card else devices.make_ops(device, dtype)
@@ -64,6 +66,9 @@ def describe_model(config: EngineConfig, card: str | None = None) -> str:
     facts = {
         "Model": f"{config.model} ({blueprint.stored.kind})",
         **(_engine_facts(blueprint.stored.engine) if blueprint.stored.engine else {}),
+        **(
+            {"Ranks": f"{layout}; all below is of the whole model"} if layout.world_size > 1 else {}
+        ),
         "Shape": _shape(blueprint),
         "Parameters": f"{num_weights + sum(x.numel() for x in tables):,}",
         "Format": f"{blueprint.quantization or 'unquantized'}, computed in {format_name(dtype)}",

@@ -42,8 +42,7 @@ class _Result(Struct, array_like=True):
 class _Lane(Engine):
     def __init__(self, worker: Worker, config: EngineConfig) -> None:
         super().__init__(worker, config)
-        assert isinstance(worker.runner, LaneRunner)
-        self._runner = worker.runner
+        self._own = worker
 
     def take_turn(self, turn: _Turn) -> _Result:
         Engine.submit(self, turn.requests)
@@ -51,9 +50,11 @@ class _Lane(Engine):
         self.plan = None
         deltas = Engine.step(self)
         if self.plan is None:
-            device = self._runner.ops.device
+            runner = self._own.runner
+            assert isinstance(runner, LaneRunner)
+            device = runner.ops.device
             with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-                self._runner.stand_by()
+                runner.stand_by()
         seated: list[tuple[int, Request]] = self.plan.admitted if self.plan else []
         admitted = [Request(each.id, [], fork=each.fork) for _, each in seated]
         return _Result(deltas, super().has_work, Engine.stats(self), admitted)

@@ -1,5 +1,6 @@
 """The worker that the loop sees when a model has several ranks."""
 
+import gc
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -94,8 +95,9 @@ class Leader:
 
     def close(self) -> None:
         self.crew.close()
-        self._disconnect()
         self.worker.close()
+        gc.collect()  # Graphs must go before the connections that they use.
+        self._disconnect()
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

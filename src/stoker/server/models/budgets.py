@@ -16,8 +16,8 @@ _CONTEXT_BYTES = 768 * 2**20
 
 
 def gpu_of(config: EngineConfig) -> int | None:
-    """None stands for the CPU, and for a GPU that NVML does not show."""
-    index = int(config.device.partition(":")[2] or 0)
+    """None stands for the CPU, and for a GPU that NVML does not show. Of several, the first."""
+    index = (config.gpu_device_ids or [int(config.device.partition(":")[2] or 0)])[0]
     return index if config.device != "cpu" and index < len(gpus.visible_gpus()) else None
 
 
