@@ -129,7 +129,6 @@ def test_cancelling_a_transfer_frees_both_sides(three, num_steps):
         ({"server_role": "both"}, "server_role must be one of"),
         ({"kv_cache_config": KvCacheConfig(enable_block_reuse=False)}, "needs block reuse"),
         ({"kv_cache_config": KvCacheConfig(host_cache_size=1)}, "to context servers instead"),
-        ({"tensor_parallel_size": 2, "enable_attention_dp": True}, "does not work with"),
     ],
 )
 def test_what_cannot_be_handed_over(settings, message):

@@ -7,12 +7,10 @@ leader's followers import it at the same time.
 import logging
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from stoker.core.config import EngineConfig
-from stoker.core.errors import ConfigError
 from stoker.core.extras import require_extra
-from stoker.core.layout import Layout
 from stoker.core.transfer import KEY_VARIABLE
 from stoker.engine.hand_over import ContextEngine, GenerationEngine
 from stoker.engine.loop import Engine, Worker
@@ -32,13 +30,13 @@ def start_engine(
     """`on_lost_rank` is called at once, on another thread. The engine's next step raises too."""
     layout = layout_of(config)
     if config.server_role:
-        _check_transfers(layout)
+        _check_transfers()
     if layout.world_size == 1:
         from stoker.worker.startup import load_worker
 
         retune_if_needed(config)
         worker = load_worker(config)
-        return _engine_for(worker, worker, config, None)
+        return engine_for(worker, worker, config)
 
     follow_if_launched(config)
     crew = Crew(config, layout, on_lost_rank)
@@ -48,17 +46,15 @@ def start_engine(
 
         leader = lead(config, layout, crew)
         if layout.attention_dp:
-            return Lanes(leader, config)
-        return _engine_for(leader, leader.worker, config, crew)
+            return cast(Engine, Lanes(engine_for(leader.worker, leader.worker, config), leader))
+        return engine_for(leader, leader.worker, config, crew)
     except BaseException as error:
         crew.close(str(error) or "The leader was interrupted.")
         raise
 
 
-def _check_transfers(layout: Layout) -> None:
+def _check_transfers() -> None:
     require_extra("--server_role", "nixl", "nixl")
-    if layout.attention_dp:
-        raise ConfigError("--server_role does not work with --enable_attention_dp.")
     if not os.environ.get(KEY_VARIABLE):
         log.warning(
             "Without %s, any client can forge a hand-over and read or spoil the KV cache. Set it "
@@ -67,9 +63,10 @@ def _check_transfers(layout: Layout) -> None:
         )
 
 
-def _engine_for(
-    worker: Worker, own: "OwnWorker", config: EngineConfig, crew: Crew | None
+def engine_for(
+    worker: Worker, own: "OwnWorker", config: EngineConfig, crew: Crew | None = None
 ) -> Engine:
+    """`own` is this rank's worker, and `crew` has any ranks that hold the same sequences."""
     if config.server_role is None:
         return Engine(worker, config)
     from stoker.engine.ranks.couriers import AllCouriers

@@ -77,6 +77,7 @@ def _follow(link: _Link, seat: list[int]) -> None:
     from stoker.engine.ranks import joining
     from stoker.engine.ranks.couriers import follow_with_courier
     from stoker.engine.ranks.lanes import serve_lane
+    from stoker.engine.startup import engine_for
     from stoker.parallel.share import RankShare
     from stoker.worker.startup import load_worker
 
@@ -92,7 +93,7 @@ def _follow(link: _Link, seat: list[int]) -> None:
     gc.freeze()
     work.send(b"")
     if place.layout.attention_dp:
-        serve_lane(worker, config, work)
+        serve_lane(engine_for(worker, worker, config), worker, work)
     if config.server_role:
         follow_with_courier(worker, config, work)
     while True:

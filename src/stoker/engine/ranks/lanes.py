@@ -7,13 +7,14 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 import msgspec
 import torch
 import zmq
 from msgspec import Struct
 
-from stoker.core.config import EngineConfig
+from stoker.core.plan import Plan
 from stoker.core.request import Deltas, Request
 from stoker.core.status import EngineStats
 from stoker.engine.loop import Engine
@@ -39,43 +40,41 @@ class _Result(Struct, array_like=True):
     admitted: list[Request]  # Without their tokens.
 
 
-class _Lane(Engine):
-    def __init__(self, worker: Worker, config: EngineConfig) -> None:
-        super().__init__(worker, config)
-        self._own = worker
-
-    def take_turn(self, turn: _Turn) -> _Result:
-        Engine.submit(self, turn.requests)
-        Engine.cancel(self, turn.cancelled_ids)
-        self.plan = None
-        deltas = Engine.step(self)
-        if self.plan is None:
-            runner = self._own.runner
-            assert isinstance(runner, LaneRunner)
-            device = runner.ops.device
-            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-                runner.stand_by()
-        seated: list[tuple[int, Request]] = self.plan.admitted if self.plan else []
-        admitted = [Request(each.id, [], fork=each.fork) for _, each in seated]
-        return _Result(deltas, super().has_work, Engine.stats(self), admitted)
+def _take_turn(engine: Engine, worker: Worker, turn: _Turn) -> _Result:
+    engine.submit(turn.requests)
+    engine.cancel(turn.cancelled_ids)
+    deltas, runner = engine.step(), worker.runner
+    if engine.plan is None:
+        assert isinstance(runner, LaneRunner)
+        device = runner.ops.device
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            runner.stand_by()
+    seated = engine.plan.admitted if engine.plan else []
+    admitted = [Request(each.id, [], fork=each.fork) for _, each in seated]
+    return _Result(deltas, engine.has_work, engine.stats(), admitted)
 
 
-def serve_lane(worker: Worker, config: EngineConfig, work: zmq.Socket) -> None:
+def serve_lane(engine: Engine, worker: Worker, work: zmq.Socket) -> None:
     """A follower's part. It never returns."""
-    lane, decode = _Lane(worker, config), msgspec.msgpack.Decoder(_Turn).decode
+    decode = msgspec.msgpack.Decoder(_Turn).decode
     while True:
-        work.send(msgspec.msgpack.encode(lane.take_turn(decode(work.recv()))))
+        work.send(msgspec.msgpack.encode(_take_turn(engine, worker, decode(work.recv()))))
 
 
-class Lanes(_Lane):
-    def __init__(self, leader: Leader, config: EngineConfig) -> None:
-        super().__init__(leader.worker, config)
-        self._leader, count = leader, self.info.layout.world_size
+class Lanes:
+    """It stands for an `Engine`. What it does not define is the leader's own lane's."""
+
+    def __init__(self, own: Engine, leader: Leader) -> None:
+        self._own, self._leader, count = own, leader, own.info.layout.world_size
+        self.plan: Plan | None = None
         self._turns = [_Turn() for _ in range(count)]
         self._results = [_Result(Deltas(), False, EngineStats(), [])] * count
         self._loads = [0] * count
         self._lane_of: dict[int, int] = {}  # By the id of each unfinished request.
         self._lane_of_opening: OrderedDict[int, int] = OrderedDict()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own, name)
 
     @property
     def has_work(self) -> bool:
@@ -108,9 +107,10 @@ class Lanes(_Lane):
         with self._leader.waiting():
             for rank, turn in enumerate(others, 1):
                 crew.send(msgspec.msgpack.encode(turn), rank)
-            results[0] = self.take_turn(own)
+            results[0] = _take_turn(self._own, self._leader.worker, own)
             for rank, data in (crew.receive() for _ in others):
                 results[rank] = msgspec.msgpack.decode(data, type=_Result)
+        self.plan = self._own.plan
         if admitted := [(-1, request) for result in results for request in result.admitted]:
             self.plan = replace(self.plan or empty_plan(), admitted=admitted)
         deltas = Deltas()
@@ -131,8 +131,9 @@ class Lanes(_Lane):
         return stats
 
     def close(self) -> None:
+        self._leader.crew.close()
+        self._own.close()
         self._leader.close()
-        super().close()
 
     def _choose_lane(self, request: Request) -> int:
         opening, loads = hash(tuple(request.prompt_ids[:_OPENING_TOKENS])), self._loads

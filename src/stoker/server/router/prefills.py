@@ -36,7 +36,7 @@ class PrefillingFleet(Fleet):
     def _send(self, group: list[Flight], choice: Choice) -> None:
         first = group[0].request
         own = Request(first.id, first.prompt_ids, 1, adapter=first.adapter, sender=first.sender)
-        workers, own.makes_offer = self.workers.values(), True
+        workers, own.makes_offer, own.images = self.workers.values(), True, first.images
         if self._pays(group[0], choice) and (helper := pick(workers, own, self._options)):
             helper.worker.send(wire.Submit.pack([own]))
             helper.worker.request_ids.add(own.id)
