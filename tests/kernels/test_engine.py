@@ -76,7 +76,9 @@ def test_padded_steps_give_the_references_tokens(config):
     "name",
     "gemma2 bloom nemotron deepseek-v3 gpt-oss llama4 gemma4-shared qwen3.5-moe".split(),  # noqa: SIM905
 )
-def test_other_families_give_the_references_logits(config, name, tmp_path):
+def test_other_families_give_the_references_logits(config, name, tmp_path, monkeypatch):
+    # The interpreter's time goes by programs, of which one row's own tactic has many.
+    monkeypatch.setattr(linear, "default_tactic", lambda *_: Tactic("skinny", 16, 128, 64))
     save_random_model(CONFIGS[name], tmp_path)
     config, ids = replace(config, model=str(tmp_path)), list(range(5, 20))
     got, wanted = (

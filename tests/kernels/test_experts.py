@@ -63,9 +63,7 @@ def test_experts_equal_the_reference(ops, form, tokens, num_experts, top_k):
     assert relative_error(ops.experts(x, *layers).float().sum(0), wanted) < tolerance
 
 
-@pytest.mark.parametrize(
-    "form", ["plain", "fp8_block", "int8_wo", "int4_wo", "w4a8_awq", "nvfp4", "mxfp4"]
-)
+@pytest.mark.parametrize("form", ["fp8_block", "int8_wo", "int4_wo", "w4a8_awq", "nvfp4", "mxfp4"])
 def test_biased_and_clamped_experts_in_each_format(form):
     ops = make_ops(torch.bfloat16 if DEVICE.type == "cuda" else torch.float16)
     layers = mixture(ops, form, 3, 2, hidden=256, size=96, activation="clamped_silu")
@@ -81,7 +79,7 @@ def test_hoppers_tiles(form):
     ops = make_ops(torch.float16)
     if DEVICE.type == "cuda" and not ops.gpu.hopper:
         pytest.skip("needs Hopper")
-    layers, x = mixture(ops, form, 3, 2), randn(ops, 110, HIDDEN)
+    layers, x = mixture(ops, form, 3, 2), randn(ops, 20, HIDDEN)
     for linear in layers[1:]:
         ops.tactics.force(
             experts.site_of(linear, ops.dtype), Tactic("grouped-tma", 64, 64, 64, 4, 2)

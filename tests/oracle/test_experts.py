@@ -5,14 +5,15 @@ import torch
 from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from stoker import KvCacheConfig, NGramDecodingConfig
+from stoker import KvCacheConfig, LoRARequest, NGramDecodingConfig, SamplingParams
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError, ModelError
 from stoker.worker.startup import load_worker
+from tests.support.adapters import save_adapter
 from tests.support.commands import BRIEF_CALIBRATION, error, logits_of, stoker
 from tests.support.families import CONFIGS, save_calm_model, save_random_model
-from tests.support.folders import edit_json, edit_weights
-from tests.support.oracle import oracle_logits, start_llm, stoker_logits
+from tests.support.folders import edit_json, edit_weights, edited_copy
+from tests.support.oracle import load_oracle, oracle_logits, start_llm, stoker_logits
 
 
 def typical_error(logits, expected):
@@ -94,6 +95,52 @@ def test_gpt_oss_experts_stay_in_mxfp4_and_equal_transformers_widened_ones(tmp_p
             "mxfp4",
             "mxfp4",
         ]
+
+
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [
+        ("deepseek-v3", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]),
+        ("llama4", ".*self_attn.._proj"),
+        ("qwen3.5", ".*(q_proj|in_proj_qkv|in_proj_z|out_proj)"),
+    ],
+)
+def test_adapters_equal_peft(name, targets, tmp_path):
+    save_random_model(CONFIGS[name], tmp_path / "base")
+    adapted, ids = (
+        save_adapter(tmp_path / "base", tmp_path / "a", seed=0, target_modules=targets),
+        list(range(20)),
+    )
+    params = SamplingParams(max_tokens=1, return_context_logits=True)
+    with start_llm(tmp_path / "base", enable_lora=True) as llm:
+        result = llm.generate(ids, params, False, LoRARequest("a", 1, tmp_path / "a"))
+    torch.testing.assert_close(
+        result.context_logits, oracle_logits(adapted, ids), atol=2e-3, rtol=0
+    )
+
+
+def test_deepseeks_published_block_fp8_stays_near_the_exact_model(tmp_path):
+    oracle = load_oracle(save_calm_model("deepseek-v3", tmp_path / "exact"))
+    folder, generator = (
+        edited_copy(tmp_path / "exact", tmp_path / "fp8"),
+        torch.Generator().manual_seed(0),
+    )
+
+    def quantize(tensors):
+        for name in [name for name in tensors if "_proj" in name]:
+            (rows, columns), weight = tensors[name].shape, tensors[name]
+            scales = 2.0 ** -torch.randint(
+                6, 11, (-(-rows // 32), -(-columns // 32)), generator=generator
+            )
+            spread = torch.kron(scales, torch.ones(32, 32))[:rows, :columns]
+            tensors[name] = (weight / spread).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = scales
+
+    edit_weights(folder, quantize)
+    settings = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    edit_json(folder / "config.json", quantization_config=settings)
+    ids = list(range(30))
+    assert 1e-3 < typical_error(logits_of(folder, ids), oracle_logits(oracle, ids)) < 0.12
 
 
 def test_qwens_published_layout_has_all_experts_in_one_tensor(tmp_path):

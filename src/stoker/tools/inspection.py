@@ -44,7 +44,9 @@ def describe_model(config: EngineConfig, card: str | None = None) -> str:
     source = blueprint.open_source(device, dtype)
     embedding, examples, counts = family.embedding(source), dict[Hashable, Block](), Counter[Any]()
     cache_dtype, kv_bytes = CACHE_DTYPES.get(blueprint.kv_cache_dtype, dtype), 0
+    extras = list[tuple[int, int]]()  # The size of each, in elements and in bytes.
     for block in load_blocks(blueprint, source, embedding, multiplies_fp4=ops.multiplies_fp4):
+        extras += [(x.numel(), x.nbytes) for x in block.extras.values()]
         kv_bytes += token_bytes(block.attention, cache_dtype)
         examples.setdefault(block.kind, block)
         counts[block.kind] += 1
@@ -62,7 +64,9 @@ def describe_model(config: EngineConfig, card: str | None = None) -> str:
     tables = embedding.named_tensors().values()
     counted = layers[:-1] if is_tied else layers
     num_weights = sum(len(x.weight) * x.num_inputs * n for _, x, n in counted)
+    num_weights += sum(count for count, _ in extras)
     table_bytes = sum(x.nbytes for x in tables)
+    layer_bytes = sum(x.size_bytes * n for _, x, n in counted) + sum(size for _, size in extras)
     facts = {
         "Model": f"{config.model} ({blueprint.stored.kind})",
         **(_engine_facts(blueprint.stored.engine) if blueprint.stored.engine else {}),
@@ -72,7 +76,7 @@ def describe_model(config: EngineConfig, card: str | None = None) -> str:
         "Shape": _shape(blueprint),
         "Parameters": f"{num_weights + sum(x.numel() for x in tables):,}",
         "Format": f"{blueprint.quantization or 'unquantized'}, computed in {format_name(dtype)}",
-        "Weights": describe_bytes(table_bytes + sum(x.size_bytes * n for _, x, n in counted)),
+        "Weights": describe_bytes(table_bytes + layer_bytes),
         "Embedding": describe_bytes(table_bytes) + (", shared with the head" if is_tied else ""),
         "KV cache": f"{format_name(cache_dtype)}, {kv_bytes:,} bytes a token",
     }

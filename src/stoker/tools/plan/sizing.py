@@ -105,7 +105,7 @@ def make_plan(config: dict[str, Any], wanted: Wanted) -> Plan:
         )
     if not plan.fits:
         plan.notes.append(
-            f"It needs the memory of {num_cards} GPUs, and Stoker runs a model on one."
+            f"It needs the memory of {num_cards} GPUs (--tp_size). Only one GPU's speed is known."
         )
         return plan
     _add_speeds(plan, model, wanted)
