@@ -5,7 +5,7 @@ import pytest
 
 from stoker import SamplingParams
 from tests.support.oracle import start_llm
-from tests.support.servers import Server
+from tests.support.servers import Router, Server
 from tests.support.vision import as_url, random_picture, save_vision_model
 
 URL, OTHER_URL = (as_url(random_picture(seed, 75, 50)) for seed in (0, 1))
@@ -25,7 +25,9 @@ def test_every_chat_route_reads_an_image_as_llm_does(byte_llama, tmp_path):
 
     random_picture(0, 75, 50).save(file := tmp_path / "picture.png")
     allowing = ("--allowed_local_media_path", str(tmp_path))
-    with Server(tmp_path, "--dtype", "float32", "--device", "cpu", *allowing) as server:
+    with Server(
+        tmp_path, "--dtype", "float32", "--device", "cpu", "--allow-routing", *allowing
+    ) as server:
         client, common = server.client(), {"model": str(tmp_path), "max_tokens": 12}
         chat = client.chat.completions.create(
             messages=asking(file.as_uri()), temperature=0, **common
@@ -49,6 +51,12 @@ def test_every_chat_route_reads_an_image_as_llm_does(byte_llama, tmp_path):
             == text
         )
         assert messages.count_tokens(model=str(tmp_path), messages=turns).input_tokens == length
+
+        with Router([server], *allowing) as router:
+            routed = router.client().chat.completions.create(
+                messages=asking(file.as_uri()), temperature=0, n=2, **common
+            )
+        assert [choice.message.content for choice in routed.choices] == [text, text]
 
         with pytest.raises(openai.BadRequestError, match=r"content\[1\] must be a data URL"):
             client.chat.completions.create(messages=asking(f"{server.url}/health"), **common)

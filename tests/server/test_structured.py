@@ -10,6 +10,7 @@ import pytest
 
 from stoker import LLM, RequestError, SamplingParams
 from stoker.api.memory import within_memory
+from stoker.core.images import Image
 from stoker.core.request import Request
 from stoker.core.rules import Rules
 from stoker.engine.wire import Submit
@@ -189,7 +190,9 @@ def test_an_output_with_no_limit_gets_the_one_that_its_logprobs_leave_room_for()
 def test_sequences_send_their_prompt_and_rules_once():
     prompts, rules = [[7] * 1000, [8] * 1000], Rules(grammar="x" * 1000)
     requests = [Request(i, prompts[i // 10], rules=rules if i < 19 else None) for i in range(20)]
+    for request in requests[:10]:
+        request.images = [Image(0, 1, 10, 10, bytes(300), (0, 0, 0), (1, 1, 1), b"")]
     data = msgspec.msgpack.encode(Submit.pack(requests))
     arrived = msgspec.msgpack.decode(data, type=Submit).unpack()
-    assert len(data) < 5000 and arrived == requests
+    assert len(data) < 5500 and arrived == requests
     assert arrived[0].prompt_ids is arrived[9].prompt_ids

@@ -48,6 +48,6 @@ FOREIGN_FLAGS = (
     Flags("strip_plan", "weights are always in files of their own", SWITCH),
     Flags("weight_sparsity", "sparse weights run as dense ones", SWITCH),
     Flags("lora_dir", "adapters are given to `stoker serve`, not built in", harmless=()),
-    Flags("streamingllm", "Stoker has no attention sinks", harmless=OFF),
+    Flags("streamingllm", "--sink_token_length is given to `stoker serve`", harmless=OFF),
     Flags("weight_streaming", "weights must fit the GPU's memory", harmless=OFF),
 )

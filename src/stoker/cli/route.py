@@ -6,7 +6,9 @@ import typer
 
 from stoker.cli.flag_groups import with_flags
 from stoker.cli.operator_flags import OperatorFlags
+from stoker.cli.options import NO_MODEL
 from stoker.core.checks import Checks
+from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError
 from stoker.server.settings import Address, Pool, RouterOptions, ServerOptions
 
@@ -51,6 +53,12 @@ def route(
     allow_joining: Annotated[
         bool, typer.Option("--allow-joining", help="Let admins add and drain workers.")
     ] = False,
+    allowed_media_domains: Annotated[
+        list[str] | None, typer.Option(help="A HOST or HOST:PORT that images may be fetched from.")
+    ] = None,
+    allowed_local_media_path: Annotated[
+        str | None, typer.Option(help="A folder whose images requests may name by file: URLs.")
+    ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _port("0 picks a free port.")] = 8000,
     grpc_port: Annotated[int | None, _port("For Triton's protocol over gRPC.")] = None,
@@ -100,4 +108,9 @@ def route(
         root_certificates=worker_ca_certs,
         allows_joining=allow_joining,
     )
-    serve_router(options, router)
+    defaults = EngineConfig(
+        model=NO_MODEL,
+        allowed_media_domains=allowed_media_domains or (),
+        allowed_local_media_path=allowed_local_media_path,
+    )
+    serve_router(options, router, defaults)

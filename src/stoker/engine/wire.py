@@ -28,7 +28,7 @@ class Submit(Struct, array_like=True, tag=0):
     """Neighbours that share a prompt or rules send them once, and share them again on arrival."""
 
     requests: list[Request]
-    repeats_rules: list[int] = []  # Indexes. A prompt that repeats is empty.
+    repeats_rules: list[int] = []  # Indexes. A repeated prompt has no ids and no images.
 
     @classmethod
     def pack(cls, requests: list[Request]) -> "Submit":
@@ -36,7 +36,7 @@ class Submit(Struct, array_like=True, tag=0):
         for index, (before, request) in enumerate(pairwise(requests), 1):
             packed = replace(request)
             if request.prompt_ids is before.prompt_ids:
-                packed.prompt_ids = []
+                packed.prompt_ids, packed.images = [], []
             if request.rules is not None and request.rules is before.rules:
                 packed.rules = None
                 message.repeats_rules.append(index)
@@ -46,7 +46,8 @@ class Submit(Struct, array_like=True, tag=0):
     def unpack(self) -> list[Request]:
         requests = self.requests
         for before, request in pairwise(requests):
-            request.prompt_ids = request.prompt_ids or before.prompt_ids
+            if not request.prompt_ids:
+                request.prompt_ids, request.images = before.prompt_ids, before.images
         for index in self.repeats_rules:
             requests[index].rules = requests[index - 1].rules
         return requests

@@ -1,6 +1,7 @@
 """Starts a router, with the text files of the first worker that answers."""
 
 import asyncio
+import dataclasses
 import logging
 import ssl
 import tempfile
@@ -20,8 +21,11 @@ from stoker.server.supervisor import serve_model
 logger = logging.getLogger(__name__)
 
 
-def serve_router(options: ServerOptions, router: RouterOptions) -> None:
-    """Serves until SIGTERM or Ctrl-C. Raises `StokerError` if it cannot start or go on."""
+def serve_router(options: ServerOptions, router: RouterOptions, defaults: EngineConfig) -> None:
+    """Serves until SIGTERM or Ctrl-C. Raises `StokerError` if it cannot start or go on.
+
+    Of `defaults`, only what concerns a request's images is used.
+    """
     try:
         ssl.create_default_context(cafile=router.root_certificates)
     except OSError as error:
@@ -34,7 +38,7 @@ def serve_router(options: ServerOptions, router: RouterOptions) -> None:
         if text.chat_template is not None:
             template = Path(name, "template.jinja")
             template.write_text(text.chat_template, encoding="utf-8")
-        config = EngineConfig(model=str(folder), device="cpu")
+        config = dataclasses.replace(defaults, model=str(folder), device="cpu")
         serve_model(config, options, served_model_name=text.served_name, chat_template=template)
 
 

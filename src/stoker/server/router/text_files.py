@@ -11,6 +11,12 @@ from stoker.core.errors import ModelError
 from stoker.text.model_text import TextSource
 
 _CONFIG = "config.json"
+_MODELS_OWN = (
+    _CONFIG,
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+)
 
 
 class TextFiles(Struct):
@@ -23,7 +29,7 @@ class TextFiles(Struct):
         model = Path(source.model_folder)
         folder = Path(source.tokenizer_folder or model)
         paths = {x.relative_to(folder).as_posix(): x for y in TEXT_FILES for x in folder.glob(y)}
-        paths |= {name: model / name for name in (_CONFIG, "generation_config.json")}
+        paths |= {name: model / name for name in _MODELS_OWN}
         files = {name: path.read_bytes() for name, path in sorted(paths.items()) if path.is_file()}
         return cls(served_name, files, source.chat_template)
 

@@ -6,12 +6,14 @@ from time import perf_counter
 
 from stoker.api.client import EngineClient
 from stoker.core.errors import OutputError, RequestError
+from stoker.core.images import ImagePrompt
 from stoker.protocols.job import Job, Json
 from stoker.tools.batch.requests import RowTranslator, failure, success
 from stoker.tools.batch.rows import Row
 
 WINDOW_ROWS = 4096
 _WINDOW_CHARACTERS = 2**23
+_IMAGE_BYTES_AS_A_CHARACTER = 32  # So a window's pixels come to 256 MiB.
 
 _Prepared = tuple[Row, Job | RequestError]
 
@@ -64,10 +66,17 @@ def _next_window(rows: Iterator[Row], translator: RowTranslator) -> list[_Prepar
             window.append((row, translator.prepare(row)))
         except RequestError as error:
             window.append((row, error.with_traceback(None)))
-        size += row.size
+        size += row.size + _image_bytes(window[-1][1]) // _IMAGE_BYTES_AS_A_CHARACTER
         if len(window) >= WINDOW_ROWS or size >= _WINDOW_CHARACTERS:
             break
     return sorted(window, key=_sort_key)[::-1]
+
+
+def _image_bytes(job: Job | RequestError) -> int:
+    prompts = job.prompts if isinstance(job, Job) else ()
+    return sum(
+        len(x.pixels) for each in prompts if isinstance(each, ImagePrompt) for x in each.images
+    )
 
 
 def _sort_key(prepared: _Prepared) -> list[int]:
