@@ -1,6 +1,7 @@
 """A user's window and sink tokens, against transformers with the same mask, and what pages cost."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError
 from stoker.worker.startup import load_worker
 from tests.support.families import CONFIGS, save_random_model
+from tests.support.folders import edit_json
 from tests.support.oracle import generate, load_oracle, start_llm
 
 PROMPT = random.Random(0).choices(range(128), k=90)
@@ -77,6 +79,23 @@ def test_the_memory_that_windows_give_back_holds_more_context(tmp_path):
     per_page = [info.kv_cache_bytes / info.capacity.num_pages for info in (many, few)]
     assert per_page[1] < 0.65 * per_page[0]
     assert few.weight_bytes + few.workspace_bytes + few.kv_cache_bytes <= budget
+
+
+def test_a_small_batch_fits_a_context_that_would_otherwise_shrink(tmp_path, caplog):
+    CONFIGS["mistral"].save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", max_position_embeddings=4096)
+    config = EngineConfig(
+        model=tmp_path, device="cpu", load_format="dummy", dtype="float32", max_num_tokens=64
+    )
+
+    def context_with(max_batch_size):
+        sized = replace(config, max_batch_size=max_batch_size)
+        roomy = load_worker(sized).info
+        budget = roomy.weight_bytes + roomy.workspace_bytes + 2**19
+        return load_worker(replace(sized, max_memory_bytes=budget)).info.capacity.max_seq_len
+
+    assert context_with(1) == 4096 and "low enough --max_batch_size" not in caplog.text
+    assert context_with(64) == 1024 and "low enough --max_batch_size" in caplog.text
 
 
 @pytest.mark.parametrize(

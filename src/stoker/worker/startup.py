@@ -56,7 +56,8 @@ def load_worker(
             ) from None
         raise
     dismiss_idle_threads()
-    _report(worker.info, blueprint.config)
+    has_windows = any(block.attention.window for block in worker.runner.model.blocks)
+    _report(worker.info, blueprint.config, has_windows)
     return worker
 
 
@@ -221,7 +222,7 @@ def _way_to_more_context(info: EngineInfo, cache: KvCacheConfig) -> str:
     return f"free some memory, raise --free_gpu_memory_fraction{narrower}"
 
 
-def _report(info: EngineInfo, config: EngineConfig) -> None:
+def _report(info: EngineInfo, config: EngineConfig, has_windows: bool) -> None:
     capacity, size = info.capacity, memory.describe_bytes
     formats = info.dtype + (f" with {info.quantization} layers" if info.quantization else "")
     log.info("Running on %s (%s) in %s.", info.device, info.device_name, formats)
@@ -255,6 +256,8 @@ def _report(info: EngineInfo, config: EngineConfig) -> None:
             f"{capacity.max_seq_len:,}",
             _way_to_more_context(info, config.kv_cache_config),
         )
+        if has_windows and config.kv_cache_config.max_tokens is None:
+            log.warning("With a low enough --max_batch_size, windowed layers give memory back.")
     if config.max_num_tokens and capacity.max_num_tokens > config.max_num_tokens:
         log.warning(
             "max_num_tokens rose to %d: without chunked prefill, a prompt must fit in one step.",
