@@ -4,7 +4,7 @@ import torch
 from tests.support.kernels import DEVICE, FP8_TOLERANCE, TOLERANCE, randn, random_linear, static_fp8
 
 # isort: split
-from stoker.ops.cuda.linear import CUBLAS, default_tactic, lane_rows, site_of
+from stoker.ops.cuda.linear import CUBLAS, default_tactic, site_of
 from stoker.ops.cuda.tactics import Tactic
 from stoker.ops.cuda.trials import linear_input, relative_error
 from stoker.ops.fp8 import real_values
@@ -82,25 +82,3 @@ def test_one_row_of_the_largest_fp8_values_does_not_overflow(ops):
     ops.tactics.force(site_of(linear, ops.dtype), Tactic("gemv", 1, 4, 256, 1))
     y = ops.linear(torch.full((1, 8192), 448.0, device=DEVICE, dtype=ops.dtype), linear)
     assert y[0].tolist() == pytest.approx([448 * 448 * 8192 / 2**20] * 8, rel=0.01)
-
-
-@pytest.mark.parametrize(
-    ("form", "ending", "rows"),
-    [
-        ("plain", "swiglu", 11),
-        ("plain", "to-norm", 2),
-        ("fp8", "swiglu", 3),
-        ("fp8_pc_pt", "to-norm", 9),
-    ],
-)
-def test_weights_straight_to_the_tensor_cores(ops, form, ending, rows):
-    if ops.dtype == torch.float32:
-        pytest.skip("float32 has no such tensor cores")
-    linear = random_linear(ops, 24, 640, form, **ENDINGS[ending])
-    parts = 2 if ending == "to-norm" else 1
-    ops.tactics.force(
-        site_of(linear, ops.dtype), Tactic("lanes", lane_rows(rows), 32, 0, 2, 2, parts)
-    )
-    x = linear_input(ops, linear, rows)
-    wanted = ReferenceOps(ops.device, ops.dtype).linear(x, linear)
-    assert relative_error(ops.linear(x, linear), wanted) < max(TOLERANCE[ops.dtype], 3e-3)

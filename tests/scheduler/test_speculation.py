@@ -1,5 +1,7 @@
 """Draft length follows acceptance and load, with a GPU's costs."""
 
+import random
+
 import pytest
 from msgspec import structs
 
@@ -11,9 +13,9 @@ from tests.support.fake_worker import CountingWorker, Transcript, fake_engine
 COSTS = {"cost": 0.08, "waiting_cost": 0.1, "rows_per_step_time": 160}
 
 
-def run(num_users, answer, num_tokens=600):
+def run(num_users, answer, num_tokens=600, num_pages=4096, page_size=64):
     """Each step's drafted tokens. `answer` gives the verdict on a wish, in the step it is made."""
-    drafted = []
+    drafted, tables = [], {}
 
     class Worker(CountingWorker):
         def __init__(self, capacity, device):
@@ -21,14 +23,22 @@ def run(num_users, answer, num_tokens=600):
             super().__init__(structs.replace(capacity, drafting=drafting), device)
 
         def _run(self, plan):
-            assert not (self._outputs and (plan.wishes or self._outputs[0].verdicts))
+            tables.update({slot: set() for slot, _ in plan.admitted})
+            for slot, index, _ in plan.page_updates.tolist():
+                tables[slot].add(index)
+            unheard = self._outputs[0].verdicts if self._outputs else {}
+            for row, slot in enumerate(plan.slots.tolist()):
+                end = plan.starts[row] + plan.lengths[row]
+                end += len(unheard[slot].token_ids) if slot in unheard else 0
+                end += plan.wishes[row].size if row in plan.wishes else 0
+                assert end <= num_tokens and (end - 1) // page_size in tables[slot]
             output = super()._run(plan)
             output.verdicts = {wish.slot: answer(wish) for wish in plan.wishes.values()}
             drafted.append(sum(wish.size for wish in plan.wishes.values()))
             return output
 
-    limits = {"max_batch_size": 256, "max_num_tokens": 1024, "max_seq_len": 1024}
-    engine, _ = fake_engine(num_pages=4096, page_size=64, worker_class=Worker, **limits)
+    limits = {"max_batch_size": 256, "max_num_tokens": 1024, "max_seq_len": num_tokens + 1}
+    engine, _ = fake_engine(num_pages=num_pages, page_size=page_size, worker_class=Worker, **limits)
     transcript = Transcript(engine).run([Request(i, [i], num_tokens) for i in range(num_users)])
     assert {len(tokens) for tokens in transcript.tokens.values()} == {num_tokens}
     assert engine.stats().num_used_pages == 0
@@ -41,6 +51,18 @@ def hit(wish):
 
 def miss(wish):
     return Verdict([], wish.size, True)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_step_planned_ahead_has_pages_whatever_is_accepted(seed):
+    rng = random.Random(seed)
+
+    def answer(wish):
+        num_hits = rng.choice([wish.depth, rng.randint(0, wish.depth)])
+        return Verdict([0] * num_hits, wish.size, num_hits < wish.depth)
+
+    sizes = {"num_pages": rng.choice([24, 40, 200]), "page_size": rng.choice([2, 4])}
+    assert sum(run(rng.randint(1, 5), answer, rng.randint(20, 45), **sizes)) > 10
 
 
 def test_drafts_that_hit_grow_to_their_limit():

@@ -28,7 +28,6 @@ def _multiply_tiles(registers, kind):
 
 def _run(opcode, operands, num_results):
     kind = torch.bfloat16 if "bf16" in opcode else torch.float16
-    kind = torch.float8_e4m3fn if "e4m3" in opcode else kind
     if opcode.startswith("ld.global"):
         assert not (operands[0] % (4 * num_results)).any(), "a misaligned address"
         addresses, always = operands[0].astype(np.uint64), np.ones(len(operands[0]), bool)
@@ -44,9 +43,7 @@ def _run(opcode, operands, num_results):
     if opcode.startswith("fma.rn"):
         a, b, c = (_halves(each, kind).double() for each in operands)
         return [_words(a * b + c, kind)]
-    assert opcode.startswith("mma.sync.aligned.m16n8k" + ("32" if "e4m3" in opcode else "16")), (
-        opcode
-    )
+    assert opcode.startswith("mma.sync.aligned.m16n8k16"), opcode
     return _multiply_tiles(operands, kind)
 
 

@@ -189,7 +189,8 @@ class EngineClient:
             self._started.set()
 
     def close(self) -> None:
-        self._loop.remove_reader(self._inbox.fileno())
+        if not self._inbox.closed:  # A stop during a load closes it from both sides.
+            self._loop.remove_reader(self._inbox.fileno())
         self._context.destroy(linger=0)
 
     def cancel(self, request_ids: list[int]) -> None:

@@ -22,7 +22,7 @@ class Wish(NamedTuple):
     """Asks for a draft after a decode row's token. The sequence has pages for it."""
 
     slot: int
-    tokens: "array[int]"  # All of the sequence's.
+    tokens: "array[int]"  # All of the sequence's that have been committed.
     depth: int
     size: int  # In tokens. Above `depth`, the draft may be a tree.
 
@@ -70,7 +70,7 @@ class Plan:
     adapter_loads: list[tuple[tuple[int, ...], Any]] = field(
         default_factory=list
     )  # Units, weights.
-    wishes: dict[int, Wish] = field(default_factory=dict)  # By row. No other step is in flight.
+    wishes: dict[int, Wish] = field(default_factory=dict)  # By row.
     # For drafters to learn from, each with its cache scope.
     ended_outputs: "list[tuple[bytes, array[int]]]" = field(default_factory=list)
     # By row, once the worker has added drafts: each token's parent in the row, or -1. Such a row

@@ -12,7 +12,7 @@ class Drafting(Struct, frozen=True, kw_only=True):
     max_size: int  # A draft's tokens.
     max_step_tokens: int  # Of all the drafts in a step.
     cost: float  # The time to draft one level.
-    waiting_cost: float  # The time lost when a step cannot overlap its neighbours.
+    waiting_cost: float  # The time lost because a step must wait for the one before it.
     rows_per_step_time: int  # So many more rows double a step's time.
 
 

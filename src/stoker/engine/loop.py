@@ -68,6 +68,7 @@ class Engine:
             chunk_prompts=config.enable_chunked_prefill,
             steps_are_padded=self.info.device != "cpu" and config.enable_cuda_graphs,
             num_stages=num_stages,
+            plans_over_drafts=self.info.layout.world_size == 1,  # Other ranks take a plan as it is.
             fetch_adapter=worker.adapters.fetch if worker.adapters else lambda _: None,
             is_loading_pages=lambda: worker.is_loading_pages(),
         )

@@ -1,5 +1,7 @@
 """Moves a step's small arrays to and from the device, without waiting for it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache, partial
 
 import numpy as np
@@ -44,6 +46,22 @@ def _view(ints: Tensor, start: int, end: int, shape: tuple[int, ...]) -> Tensor:
     return ints[start:end].view(shape)
 
 
+class Packet:
+    """Staged arrays that have yet to be sent."""
+
+    def __init__(self, ints: np.ndarray, device_ints: Tensor) -> None:
+        self._host = _pinned(ints) if device_ints.is_cuda else torch.from_numpy(ints.copy())
+        self._target = device_ints[: len(ints)]
+
+    def host_view(self, staged: Tensor) -> np.ndarray:
+        """What `send` will put in a view that `Staging.put` returned."""
+        start = int(staged.storage_offset())
+        return self._host.numpy()[start : start + staged.numel()].reshape(staged.shape)
+
+    def send(self) -> None:
+        self._target.copy_(self._host, non_blocking=True)
+
+
 class Staging:
     """Packs arrays into one device buffer.
 
@@ -55,6 +73,7 @@ class Staging:
         self._device_ints = torch.zeros(num_ints, dtype=torch.int32, device=device)
         self._host_ints = np.zeros(num_ints, np.int32)
         self._used = 0
+        self._held: list[Packet] | None = None
         # Steps of one size ask for the same ones, and two of PyTorch's views cost more than a copy.
         self._view = lru_cache(4096)(partial(_view, self._device_ints))
 
@@ -75,10 +94,20 @@ class Staging:
         return self._view(start, end, shape)
 
     def send(self) -> None:
-        used = self._host_ints[: self._used]
-        host = _pinned(used) if self._device_ints.is_cuda else torch.from_numpy(used)
-        self._device_ints[: self._used].copy_(host, non_blocking=True)
-        self._used = 0
+        packet, self._used = Packet(self._host_ints[: self._used], self._device_ints), 0
+        if self._held is None:
+            packet.send()
+        else:
+            self._held.append(packet)
+
+    @contextmanager
+    def holding(self) -> Iterator[list[Packet]]:
+        """Meanwhile `send` only collects packets."""
+        self._held = []
+        try:
+            yield self._held
+        finally:
+            self._held = None
 
 
 def stage_tree(positions: Ints, ancestors: NDArray[np.int64], room: int, staging: Staging) -> Tree:

@@ -41,7 +41,6 @@ Chunk = tuple[Sequence, int]  # So many of a sequence's known tokens, from its f
 class _StepInFlight:
     slots: Indexes
     sampling_slots: list[int]
-    has_drafts: bool
     slots_to_release: list[int] = field(default_factory=list)
 
 
@@ -55,6 +54,7 @@ class Scheduler:
         chunk_prompts: bool = True,
         steps_are_padded: bool = False,
         num_stages: int = 1,
+        plans_over_drafts: bool = False,
         fetch_adapter: Fetch = lambda _: None,
         is_loading_pages: Callable[[], bool] = lambda: False,
     ) -> None:
@@ -65,7 +65,9 @@ class Scheduler:
         self._table = SlotTable(
             capacity, reuse_pages, AdapterUnits(capacity.num_adapter_units, fetch_adapter)
         )
-        self._speculation = Speculation(self._table, capacity) if capacity.drafting else None
+        self._speculation = (
+            Speculation(self._table, capacity, plans_over_drafts) if capacity.drafting else None
+        )
         if self._table.tier:
             self._table.tier.is_loading = is_loading_pages
         self.loans = Loans(self._table)
@@ -137,11 +139,7 @@ class Scheduler:
         if resting_ids:
             resting = [each.slot for each in map(self._sequences.get, list(resting_ids)) if each]
             decodes = np.setdiff1d(decodes, resting, assume_unique=True)
-        if (
-            self._speculation
-            and self._in_flight
-            and (self._in_flight[-1].has_drafts or self._speculation.wants_turn(decodes))
-        ):
+        if self._speculation and self._in_flight and self._speculation.must_wait(decodes):
             return None
         share = None
         if self._num_stages > 1 and not (
@@ -302,7 +300,7 @@ class Scheduler:
             may_grow = not self._never_pause or table.total_max_pages <= self._capacity.num_pages
             self._speculation.add_wishes(plan, decodes, not self._in_flight, may_grow)
         table.add_changes(plan)
-        self._in_flight.append(_StepInFlight(slots, slots[samples].tolist(), bool(plan.wishes)))
+        self._in_flight.append(_StepInFlight(slots, slots[samples].tolist()))
         self._totals.total_steps += 1
         return plan
 

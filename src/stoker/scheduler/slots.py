@@ -142,6 +142,7 @@ class SlotTable:
     def accept(self, slot: int, num_tokens: int) -> None:
         self.num_computed[slot] += num_tokens
         self.length[slot] += num_tokens
+        self.decoding[slot] &= self.length[slot] < self.limit[slot]
 
     def advance(self, slots: Indexes, ends: Ints) -> NDArray[np.bool_]:
         """Count a planned step's rows as computed. Returns which of them sample."""

@@ -1,7 +1,8 @@
 """How far each sequence should draft: as far as its drafts pay at the present load, or not at all.
 
-A step with drafts cannot overlap its neighbours, since its rows begin with the newest tokens and
-its results decide the next rows. So a step has drafts only if they are expected to pay for that.
+A step with drafts waits for the one before it, whose tokens its rows begin with, so it has drafts
+only if they are expected to pay for that. It can still be planned ahead: counts leave out the
+drafts in flight, and pages leave room for them.
 """
 
 from array import array
@@ -19,16 +20,19 @@ _MAX_SEQUENCES = 128
 _FIRST_GUESS = 0.7  # The chance that a draft is accepted, if those before it were.
 _MEMORY = 0.85  # What each round leaves of the rounds before it.
 _RECOVERY = 0.004  # For each step without drafts, so that a sequence tries again in the end.
-_FREE_MISSES, _MAX_HALVINGS = 2, 4  # Each further round in a row without a hit halves that.
+_FREE_MISSES, _MAX_HALVINGS = 2, 2  # Each further round in a row without a hit halves that.
 # A drafter that keeps finding nothing is asked only at every so many steps, the same for all.
 _PATIENCE, _NAP_STEPS = 3, 8
 
 
 class Speculation:
-    def __init__(self, table: SlotTable, capacity: Capacity) -> None:
+    def __init__(self, table: SlotTable, capacity: Capacity, may_overlap: bool) -> None:
         assert capacity.drafting is not None
         self.total_drafted = self.total_accepted = 0
         self._table, self._drafting = table, capacity.drafting
+        # Windows and states move with a sequence's true length.
+        self._may_overlap = may_overlap and not capacity.windows and not capacity.num_snapshots
+        self._sizes: dict[int, int] = {}  # By slot: the latest plan's wishes.
         self._max_num_tokens = capacity.max_num_tokens
         self._usual_chance = _FIRST_GUESS
         self._chances = np.zeros(capacity.max_batch_size)
@@ -50,23 +54,38 @@ class Speculation:
             output = sequence.tokens[-sequence.output_length :]
             self._ended_outputs.append((sequence.request.cache_scope, output))
 
+    def must_wait(self, decodes: Indexes) -> bool:
+        """Whether the next step cannot be planned until none is in flight."""
+        if not self._may_overlap:
+            return bool(self._sizes) or self.wants_turn(decodes)
+        table = self._table
+        return any(
+            table.length[slot] + size >= table.limit[slot]
+            or table.num_computed[slot] + size >= table.num_pages[slot] * table.page_size
+            for slot, size in self._sizes.items()
+            if slot in table.sequences
+        )
+
     def wants_turn(self, decodes: Indexes) -> bool:
-        """Whether the next step should wait until none is in flight."""
         return bool(self._choose_depths(decodes, len(decodes)).any())
 
     def add_wishes(self, plan: Plan, decodes: Indexes, is_alone: bool, may_grow: bool) -> None:
         """`decodes` are the slots of the plan's first rows."""
         table, drafting, num_tokens = self._table, self._drafting, len(plan.token_ids)
         budget = min(drafting.max_step_tokens, self._max_num_tokens - num_tokens)
-        depths = self._choose_depths(decodes, num_tokens) * is_alone
+        depths = self._choose_depths(decodes, num_tokens) * (is_alone or self._may_overlap)
+        unheard = {} if is_alone else self._sizes
         for row in np.flatnonzero(depths).tolist():
             slot, depth = int(decodes[row]), int(depths[row])
             sequence = table.sequences[slot]
             size = self._tree_size(depth, len(decodes)) if sequence.may_branch else depth
-            size = min(size, budget, int(table.limit[slot] - table.length[slot]))
-            if size := table.make_room(slot, size, may_grow):
+            taken, left = unheard.get(slot, 0), int(table.limit[slot] - table.length[slot])
+            size = min(size, budget)
+            room = table.make_room(slot, min(taken + size + self._may_overlap, left), may_grow)
+            if (size := min(size, room - taken)) > 0:
                 plan.wishes[row] = Wish(slot, sequence.tokens, min(depth, size), size)
                 budget -= size
+        self._sizes = {wish.slot: wish.size for wish in plan.wishes.values()}
         plan.ended_outputs = list(self._ended_outputs)
         self._ended_outputs.clear()
         self._num_steps += 1

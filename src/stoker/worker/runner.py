@@ -77,7 +77,7 @@ class Runner:
             settings=ints(slots, NUM_SETTINGS),
             window_pages=ints(slots, table_width) if capacity.windows else None,
         )
-        self._staging = Staging.for_steps(capacity.max_num_tokens, samples, ops.device)
+        self.staging = Staging.for_steps(capacity.max_num_tokens, samples, ops.device)
         self._images = None
         if model.embedding.vision is not None and tables is None:
             self._images = ImageFeed(model.embedding.vision, model.embedding.tokens, capacity)
@@ -99,6 +99,11 @@ class Runner:
         # A GPU writes these in the host's memory, so that a step without NaNs pays nothing.
         is_pinned = ops.device.type == "cuda"
         self.nan_marks = torch.zeros(samples, dtype=torch.int32, pin_memory=is_pinned)
+
+    @property
+    def can_stage_early(self) -> bool:
+        """Whether a step's positions are all in `staging`, where they can be corrected."""
+        return self.ops.is_capturable and self._images is None and not self.capacity.num_snapshots
 
     def stage(
         self, plan: Plan, size: StepSize | None = None, scored: Sequence[Ints] = ()
@@ -201,7 +206,7 @@ class Runner:
     def _stage(
         self, plan: Plan, size: StepSize, scored: Sequence[Ints], is_adapted: bool
     ) -> StagedStep:
-        staging, max_samples = self._staging, self.capacity.max_samples
+        staging, max_samples = self.staging, self.capacity.max_samples
         slots, places, sampled = (
             np.repeat(plan.slots, plan.lengths),
             plan.positions(),

@@ -1,7 +1,7 @@
 """One step on the device: update the tables, draft, run the model, score, sample and verify."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -13,27 +13,25 @@ from stoker.ops.sampling import pack_settings
 from stoker.ops.staging import Download, upload
 from stoker.worker.drafters.base import Drafter
 from stoker.worker.prompt_scores import PromptScorer, score_run
+from stoker.worker.rounds import Moves, Rounds
 from stoker.worker.runner import Runner
 from stoker.worker.scoring import BLOCK_ROWS
 from stoker.worker.steering import Reports, Steering
-from stoker.worker.verification import Samples, with_drafts
-
-Moves = list[tuple[int, int, int]]  # A slot, a place in its pages, and where that token belongs.
+from stoker.worker.verification import Samples
 
 
 @dataclass(slots=True)
 class LaunchedStep:
     samples: Samples
     reports: Reports
-    starts: dict[int, int]  # By slot, for rows with drafts.
 
 
 class Stepper:
     def __init__(self, runner: Runner, drafter: Drafter | None) -> None:
-        self._runner, self._drafter = runner, drafter
+        self._runner = runner
+        self._rounds = Rounds(runner, drafter, self._move_on_all_ranks) if drafter else None
         # Tells other ranks what they cannot know: a plan with its drafts, and the moves after it.
         self.announce: Callable[[Plan | Moves], None] | None = None
-        self._newest: dict[int, int] = {}  # By slot, where drafts have outrun `last_sampled`.
         self._request_ids: dict[int, int] = {}  # By slot.
         self._steering = Steering(runner.ops, runner.logits.shape[1])
         self._scorer = PromptScorer(min(runner.capacity.max_samples, BLOCK_ROWS))
@@ -48,23 +46,20 @@ class Stepper:
         ]
 
     def launch(self, plan: Plan) -> LaunchedStep:
-        runner, drafter = self._runner, self._drafter
+        runner, rounds = self._runner, self._rounds
         self._update_tables(plan)
-        drafts = drafter.draft(plan) if drafter and plan.wishes else {}
-        plan = with_drafts(self._with_newest_tokens(plan), drafts)
-        chains = drafter.chains if drafter and drafts else None
-        if plan.wishes and self.announce:
-            if chains:
-                chains.read(plan)
+        plan, drafts, step = rounds.add_drafts(plan) if rounds else (plan, {}, None)
+        if rounds and plan.wishes and self.announce:
+            rounds.read_drafts(plan)
             self.announce(plan)
-        samples, reports, runs = Samples(plan, drafts), Reports(), self._scorer.runs(plan)
+        runs = [] if step else self._scorer.runs(plan)
+        step = step or runner.stage(plan, scored=[run.indexes for run in runs])
+        if rounds:
+            rounds.forward(plan, step)
+        else:
+            runner.forward(step)
+        samples, reports = Samples(plan, drafts), Reports()
         num_samples = len(samples.slots)
-        step = runner.stage(plan, scored=[run.indexes for run in runs])
-        if chains:
-            chains.place(plan, step.batch.token_ids)
-        runner.forward(step)
-        if chains:
-            chains.read(plan)
 
         # Last first, and the sampled rows after all: padding overwrites the rows that follow it.
         end = num_samples + sum(len(run.indexes) for run in runs)
@@ -79,34 +74,20 @@ class Stepper:
         else:
             runner.sample(step, num_samples)
         samples.tokens = Download(runner.sampled[:num_samples])
-        if drafter:
-            drafter.follow(plan, step, samples, runner.sampled[:num_samples])
-        starts = {int(plan.slots[row]): int(plan.starts[row]) for row in drafts}
-        return LaunchedStep(samples, reports, starts)
+        if rounds:
+            rounds.follow(plan, step, samples)
+        return LaunchedStep(samples, reports)
 
     def collect(self, step: LaunchedStep) -> StepOutput:
-        """A step with drafts is collected before the next is launched."""
         samples, reports = step.samples, step.reports
         scores = [scores for read in reports.readers for scores in read()]
         token_ids = samples.tokens.wait()[samples.roots]
         self._report_nans(samples, reports)
         output = StepOutput(token_ids, scores, reports.errors(samples))
-        if samples.drafts and self._drafter:
+        if self._rounds:
+            self._rounds.settle(samples)
             output.verdicts = samples.verdicts()
-            self._close_gaps(step)
-            for root in samples.drafts:
-                self._newest[int(samples.slots[root])] = samples.tokens_from(root)[-1]
-            self._drafter.settle(samples)
         return output
-
-    def _with_newest_tokens(self, plan: Plan) -> Plan:
-        if not self._newest:
-            return plan
-        token_ids, first = plan.token_ids.copy(), 0
-        for slot, length in zip(plan.slots.tolist(), plan.lengths.tolist(), strict=True):
-            token_ids[first] = self._newest.pop(slot, token_ids[first])
-            first += length
-        return replace(plan, token_ids=token_ids)
 
     def _report_nans(self, samples: Samples, reports: Reports) -> None:
         """A mark for another slot is the next step's."""
@@ -117,19 +98,10 @@ class Stepper:
                 reports.failures.setdefault(index, failure)
                 marks[index] = 0
 
-    def _close_gaps(self, step: LaunchedStep) -> None:
-        """Moves an accepted path's KV to where a plain step would have put it."""
-        moves = [
-            (slot, step.starts[slot] + node, step.starts[slot] + depth)
-            for root, path in step.samples.paths.items()
-            for slot in [int(step.samples.slots[root])]
-            for depth, node in enumerate(path, 1)
-            if node != depth
-        ]
-        if moves and self.announce:
+    def _move_on_all_ranks(self, moves: Moves) -> None:
+        if self.announce:
             self.announce(moves)
-        if moves:
-            self.move_tokens(moves)
+        self.move_tokens(moves)
 
     def move_tokens(self, moves: Moves) -> None:
         ops, tables = self._runner.ops, self._runner.tables
@@ -157,13 +129,12 @@ class Stepper:
             tables.settings[slots] = upload(settings, device)
             for slot, request in plan.admitted:
                 self._request_ids[slot] = request.id
-                self._newest.pop(slot, None)
                 self._steering.admit(slot, request)
                 self._scorer.admit(slot, request)
             if runner.adapters:
                 runner.adapters.take_changes(plan)
-        if self._drafter:
-            self._drafter.take_changes(plan)
+        if self._rounds:
+            self._rounds.drafter.take_changes(plan)
         if plan.page_copies:
             sources, targets = self._copy_pages(plan.page_copies, self._layers)
             tables.history[targets] = tables.history[sources]

@@ -23,15 +23,16 @@ class Draft:
 
 
 def with_drafts(plan: Plan, drafts: dict[int, Draft]) -> Plan:
-    """`drafts` are by row. Each joins its row, which had one token."""
+    """`drafts` are by row. Each joins its row, which had one token, as did all before it."""
     rows = [row for row in sorted(drafts) if drafts[row].token_ids]
     if not rows:
         return plan
-    sizes = [len(drafts[row].token_ids) for row in rows]
-    places = np.repeat(np.cumsum(plan.lengths)[rows], sizes)
-    token_ids = np.insert(plan.token_ids, places, [t for r in rows for t in drafts[r].token_ids])
-    lengths = plan.lengths.copy()
-    lengths[rows] += np.array(sizes, np.int32)
+    head, lengths = [], plan.lengths.copy()
+    for row, token in enumerate(plan.token_ids[: rows[-1] + 1].tolist()):
+        drafted = drafts[row].token_ids if row in drafts else []
+        head += [token, *drafted]
+        lengths[row] += len(drafted)
+    token_ids = np.concatenate([np.array(head, np.int32), plan.token_ids[rows[-1] + 1 :]])
     trees = {row: [-1, *drafts[row].parents] for row in rows}
     return replace(plan, lengths=lengths, token_ids=token_ids, trees=trees)
 
@@ -47,6 +48,7 @@ class Samples:
         self.slots = np.repeat(plan.slots, counts)
         self.roots = firsts[plan.samples]
         self.drafts = {int(firsts[row]): draft for row, draft in drafts.items()}  # By their roots.
+        self.drafted_rows = list(drafts)
         self.tokens: Download  # Set once they have been drawn.
 
     @cached_property

@@ -13,8 +13,9 @@ from stoker.worker.adapters import Adapters
 from stoker.worker.drafters.base import Drafter
 from stoker.worker.graphs import release_cached_memory
 from stoker.worker.host_pages import HostPages
+from stoker.worker.rounds import Moves
 from stoker.worker.runner import Runner
-from stoker.worker.stepper import LaunchedStep, Moves, Stepper
+from stoker.worker.stepper import LaunchedStep, Stepper
 
 
 def _host_pages(runner: Runner, draft_layers: list[Attention]) -> HostPages | None:

@@ -20,8 +20,8 @@ from stoker.engine.ranks.messages import Start, encode_work, plan_fields
 from stoker.parallel.fitting import check_layout
 from stoker.parallel.share import RankShare
 from stoker.worker.blueprint import read_blueprint
+from stoker.worker.rounds import Moves
 from stoker.worker.startup import load_worker
-from stoker.worker.stepper import Moves
 from stoker.worker.worker import Worker
 
 # By device: how many times longer than a rank's silence a step may take.

@@ -1,6 +1,7 @@
 """Attention on a GPU: its tactics, and how a step's work lists are launched."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,6 +100,10 @@ def prompt_candidates(
     return list(dict.fromkeys(found))
 
 
+HostView = Callable[[Tensor], np.ndarray]
+Cells = tuple[np.ndarray, np.ndarray]  # Positions in a work list, and the slot of each.
+
+
 @dataclass
 class DecodeWork:
     tactic: Tactic
@@ -107,6 +112,11 @@ class DecodeWork:
     max_parts: int
     merge_programs: int
 
+    def positions(self, host: HostView) -> list[Cells]:
+        """A sequence's last item takes whatever the sequence gains."""
+        _, slots, positions, _, ends, _ = host(self.items).T
+        return [(ends, np.where(ends == positions, slots, -1)), (positions, slots)]
+
 
 @dataclass
 class PromptWork:
@@ -114,6 +124,10 @@ class PromptWork:
     tiles: Tensor
     tile_tokens: int
     programs: int
+
+    def positions(self, host: HostView) -> list[Cells]:
+        _, _, slots, positions, _ = host(self.tiles).T
+        return [(positions, slots)]
 
 
 def plan_decodes(

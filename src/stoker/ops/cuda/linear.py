@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from stoker.ops.cuda.gpu import Gpu
-from stoker.ops.cuda.kernels import gemm, lane_gemm, rowwise
+from stoker.ops.cuda.kernels import gemm, rowwise
 from stoker.ops.cuda.tactics import Tactic
 from stoker.ops.operands import FP8, Activations, Linear, Quantized
 
@@ -58,22 +58,6 @@ def _skinny_rows(rows: int) -> int:
     return min(max(triton.next_power_of_2(rows), 16), 128)
 
 
-def lane_rows(rows: int, least: int = 8) -> int:
-    return least if rows <= least else 8 if rows <= 8 else 16
-
-
-def _lane_tactics(linear: Linear, rows: int) -> list[Tactic]:
-    num_steps, rest = divmod(linear.weight.shape[1] * linear.weight.itemsize, 128)
-    # Outputs, warps, and steps in a turn.
-    shapes = [(16, 4, 2), (16, 8, 2), (16, 8, 4), (32, 4, 1), (32, 4, 2), (32, 8, 1), (32, 8, 2)]
-    return [
-        Tactic("lanes", lane_rows(rows), block_n, 0, warps, depth, parts)
-        for block_n, warps, depth in shapes
-        for parts in ((1, 2) if linear.reader == "norm" else (1,))
-        if not rest and num_steps >= warps * depth * parts
-    ]
-
-
 def few_rows_tactic(gpu: Gpu, linear: Linear, rows: int) -> Tactic:
     outputs, inputs = linear.weight.shape
     # Too few programs to fill the card: give each a deeper pipeline, and split K if possible.
@@ -119,8 +103,6 @@ def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -
             for prefetch in prefetches
             if inputs / 32 <= depth // itemsize <= triton.next_power_of_2(inputs)
         ]
-    if 1 < rows <= 16 and itemsize < 4:
-        found += _lane_tactics(linear, rows)
     if rows <= 256 and itemsize < 4:
         block_m, narrow = _skinny_rows(rows), outputs < 128 * gpu.num_sms
         all_parts = (2, 4) if linear.reader == "norm" and narrow else (1,)
@@ -204,12 +186,6 @@ def run_linear(
         gpu.launch(gemm.tiled_gemm, (grid,), *tiles, *factors, rows, outputs, inputs, **options)
         return out
 
-    if tactic.kernel == "lanes":
-        options.update(N=outputs, K=inputs, NUMBER=None, GROUP=256, BLOCK_N=tactic.block_n)
-        tensors = (values, linear.weight, None, None, out, *factors)
-        run_lanes(gpu, tactic, (down, across, tactic.parts), tensors, options)
-        return out
-
     operands = (values, linear.weight, out, *factors)
     options.update(N=outputs, K=inputs, BLOCK_N=tactic.block_n, BLOCK_K=tactic.block_k)
     options.update(PREFETCH=tactic.prefetch)
@@ -219,18 +195,6 @@ def run_linear(
         options.update(BLOCK_M=tactic.block_m, PARTS=tactic.parts)
         gpu.launch(gemm.skinny_gemm, (down, across, tactic.parts), *operands, rows, **options)
     return out
-
-
-def run_lanes(
-    gpu: Gpu,
-    tactic: Tactic,
-    grid: tuple[int, ...],
-    tensors: tuple[Any, ...],
-    options: dict[str, Any],
-) -> None:
-    options.update(BLOCK_M=tactic.block_m, PARTS=tactic.parts)
-    options.update(WARPS=tactic.num_warps, DEPTH=tactic.num_stages, num_stages=1)
-    gpu.launch(lane_gemm.lane_gemm, grid, *tensors, len(tensors[0]), **options)
 
 
 def activate(gpu: Gpu, product: Tensor, linear: Linear) -> Tensor:

@@ -11,6 +11,7 @@ from stoker.ops.cuda import linear as plain
 from stoker.ops.cuda.gpu import Gpu
 from stoker.ops.cuda.kernels import (
     fp4_gemm,
+    lane_gemm,
     nibbles,
     packed_gemm,
     packed_gemv,
@@ -48,7 +49,7 @@ def _may_widen(linear: Linear) -> bool:
     return _matrix(linear).scheme.inputs is None and linear.reader != "sampler"
 
 
-def _suits_nibbles(matrix: PackedMatrix, dtype: torch.dtype) -> bool:
+def _suits_lanes(matrix: PackedMatrix, dtype: torch.dtype) -> bool:
     scheme, step = matrix.scheme, nibbles.STEP.value
     group = scheme.group_size or matrix.num_inputs
     is_regular = (
@@ -74,22 +75,26 @@ def _gemv_tactic(matrix: PackedMatrix, block_n: int, most_warps: int) -> Tactic:
     return Tactic("packed-gemv", 1, block_n, num_warps=warps)
 
 
-def _default_nibbles(linear: Linear, rows: int) -> Tactic:
+def _lane_rows(rows: int) -> int:
+    return 1 if rows == 1 else 8 if rows <= 8 else 16
+
+
+def _default_lanes(linear: Linear, rows: int) -> Tactic:
     num_steps = linear.num_inputs // nibbles.STEP.value
     if rows == 1:
         return Tactic("lanes", 1, 16, 0, 8 if num_steps >= 8 else 2, 1 + (8 < num_steps <= 16))
     parts = 2 if linear.reader == "norm" and num_steps >= 8 else 1
-    return Tactic("lanes", plain.lane_rows(rows, 1), 32, 0, 4, 1, parts)
+    return Tactic("lanes", _lane_rows(rows), 32, 0, 4, 1, parts)
 
 
-def _nibble_tactics(linear: Linear, rows: int) -> list[Tactic]:
+def _lane_tactics(linear: Linear, rows: int) -> list[Tactic]:
     # Outputs, warps, and steps in a turn.
     shapes = [(32, 2, 1), (32, 4, 1), (32, 8, 1), (16, 4, 1), (16, 8, 1)]
     if rows == 1:
         shapes = [(16, 4, 1), (16, 4, 2), (16, 8, 1), (16, 8, 2), (16, 16, 1)]
     all_parts = (1,) if linear.reader != "norm" else (1, 2) if rows == 1 else (1, 2, 4)
     return [
-        Tactic("lanes", plain.lane_rows(rows, 1), block_n, 0, warps, depth, parts)
+        Tactic("lanes", _lane_rows(rows), block_n, 0, warps, depth, parts)
         for block_n, warps, depth in shapes
         for parts in all_parts
         if depth * warps * parts * nibbles.STEP.value <= linear.num_inputs
@@ -102,8 +107,8 @@ def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -> T
         return EACH_GAIN
     if matrix.in_pairs:
         return Tactic("fp4", 128, 128, 256, 4, 3)
-    if rows <= 32 and _suits_nibbles(matrix, dtype):
-        return _default_nibbles(linear, rows)
+    if rows <= 32 and _suits_lanes(matrix, dtype):
+        return _default_lanes(linear, rows)
     if rows == 1:
         # Small groups bring four times the scales, and eight outputs' would fill the registers.
         return _gemv_tactic(matrix, 4 if 0 < matrix.scheme.group_size <= 32 else 8, 4)
@@ -132,8 +137,8 @@ def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -
         return found
     if rows == 1:
         found += [_gemv_tactic(matrix, n, warps) for n in (4, 8, 16) for warps in (2, 4)]
-    if rows <= 64 and _suits_nibbles(matrix, dtype):
-        found += _nibble_tactics(linear, rows)
+    if rows <= 64 and _suits_lanes(matrix, dtype):
+        found += _lane_tactics(linear, rows)
         if rows <= 16:
             return list(dict.fromkeys(found))
     if _is_plain_int8(matrix):
@@ -203,8 +208,10 @@ def run_linear(
         )
     elif tactic.kernel == "lanes":
         del options["X_SCALING"]
-        options.update(PER_TOKEN=False, PER_CHANNEL=row_scales is not None)
-        plain.run_lanes(gpu, tactic, grid, (values, codes, scales, zeros, *ending), options)
+        options.update(BLOCK_M=tactic.block_m, PARTS=tactic.parts, num_stages=1)
+        options.update(WARPS=tactic.num_warps, DEPTH=tactic.num_stages)
+        tensors = (values, codes, scales, zeros, out, *ending[2:])
+        gpu.launch(lane_gemm.lane_gemm, grid, *tensors, rows, **options)
     elif tactic.kernel == "packed":
         options.update(BLOCK_M=tactic.block_m, PARTS=tactic.parts)
         gpu.launch(

@@ -30,6 +30,9 @@ class Drafter(ABC):
     def take_changes(self, plan: Plan) -> None:
         self.requests.update(plan.admitted)
 
+    def expect(self, plan: Plan) -> None:  # noqa: B027
+        """Called while the device is busy, if chains will be asked for. Wishes lack new tokens."""
+
     def draft(self, plan: Plan) -> dict[int, Draft]:
         """By row. Tokens that a request brought itself come before the drafter's own."""
         drafts, wishes, self.chains = {}, {}, None

@@ -4,13 +4,16 @@ The host waits for none of them. It stages the target's step with blanks, which 
 and reads the tokens once that step is queued.
 """
 
+from collections.abc import Iterator
+from itertools import chain
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from stoker.core.plan import LAST_SAMPLED, Plan, Wish
 from stoker.ops.staging import Download, upload
-from stoker.worker.runner import Runner
+from stoker.worker.early import EarlySteps
 from stoker.worker.verification import Draft
 
 
@@ -26,22 +29,26 @@ def newest_rows(wishes: list[Wish], lag: int = 0) -> Plan:
     return Plan(slots, starts, lengths, lengths > 0, token_ids)
 
 
+def later_levels(first: Plan, wishes: list[Wish]) -> Iterator[Plan]:
+    ends = first.starts + first.lengths
+    for depth in range(1, wishes[0].depth):
+        ones = np.ones(sum(wish.depth > depth for wish in wishes), np.int32)
+        starts = ends[: len(ones)] + (depth - 1)
+        yield Plan(first.slots[: len(ones)], starts, ones, ones > 0, ones * LAST_SAMPLED)
+
+
 class Chains:
-    def __init__(self, runner: Runner, wishes: list[Wish], plan: Plan) -> None:
-        """`wishes` are deepest first, and each has a row in `plan` up to its newest token."""
-        self.drafts = {wish.slot: Draft.chain([0] * wish.depth) for wish in wishes}
+    def __init__(self, steps: EarlySteps, wishes: list[Wish], first: Plan) -> None:
+        """`wishes` are deepest first, and each has a row in `first` up to its newest token."""
         self._owners: list[tuple[int, int]] = []  # Each token's slot, and its place in its draft.
-        levels, ends = [], plan.starts + plan.lengths
-        for depth in range(wishes[0].depth):
-            count = sum(wish.depth > depth for wish in wishes)
-            if depth:
-                ones, starts = np.ones(count, np.int32), ends[:count] + (depth - 1)
-                plan = Plan(plan.slots[:count], starts, ones, ones > 0, ones * LAST_SAMPLED)
-            step = runner.stage(plan)
+        runner, levels = steps.runner, []
+        for depth, plan in enumerate(chain([first], later_levels(first, wishes))):
+            step, count = steps.take(plan) or runner.stage(plan), len(plan.slots)
             runner.forward(step)
             runner.sample(step, count)
             levels.append(runner.sampled[:count].clone())
             self._owners += [(wish.slot, depth) for wish in wishes[:count]]
+        self.drafts = {wish.slot: Draft.chain([0] * wish.depth) for wish in wishes}
         self._tokens = torch.cat(levels)
         self._download = Download(self._tokens)
 

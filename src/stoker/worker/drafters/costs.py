@@ -13,12 +13,12 @@ class _Device(NamedTuple):
     rows_per_step_time: int
     # What else takes time, as the bytes of weights that could have been read meanwhile.
     layer_bytes: float  # A layer's small ops.
-    waiting_bytes: float  # The host's part of a step that overlaps no other.
+    waiting_bytes: float  # The wait for the host between two rounds.
     level_bytes: float  # The host's part of one level of a draft.
 
 
 _DEVICES = {
-    "cuda": _Device(256, 160, 35e6, 2e9, 3e8),
+    "cuda": _Device(256, 160, 35e6, 1e9, 1e8),
     "cpu": _Device(64, 16, 17e6, 0, 0),
 }
 

@@ -14,8 +14,9 @@ from stoker.core.plan import Plan, Wish
 from stoker.core.speculative import SpeculativeConfig
 from stoker.models.eagle import EagleModel
 from stoker.ops.operands import SlotTables
-from stoker.worker.drafters.chains import Chains, deepest_first, newest_rows
+from stoker.worker.drafters.chains import Chains, deepest_first, later_levels, newest_rows
 from stoker.worker.drafters.trees import Growth, TreeDrafter
+from stoker.worker.early import EarlySteps
 from stoker.worker.runner import Runner, StagedStep
 from stoker.worker.verification import Draft, Samples
 
@@ -52,11 +53,13 @@ class Eagle(TreeDrafter):
             model, target.ops, target.capacity, tables=tables, logits=target.logits
         )
         self._runner.target_tables = self._tables
+        self._steps = EarlySteps(self._runner)
         if target.ops.is_capturable:
             self._runner.warm_up(capture_graphs)
 
     def follow(self, plan: Plan, step: StagedStep, samples: Samples, sampled: Tensor) -> None:
         """Only as far as its KV. A draft begins by taking the newest position again."""
+        self._steps.forget()
         count, states = len(plan.token_ids), self._model.states
         own = self._runner.stage(replace(plan, token_ids=self._following_tokens(plan)))
         states[:count] = self._model.first_states(self._features[:count], self.ops)
@@ -65,11 +68,16 @@ class Eagle(TreeDrafter):
             self.remember(samples, step, states)
         self._runner.forward(own)
 
+    def expect(self, plan: Plan) -> None:
+        if wishes := deepest_first(list(plan.wishes.values())):
+            first = newest_rows(wishes, lag=1)
+            self._steps.expect([first, *later_levels(first, wishes)])
+
     def propose(self, wishes: list[Wish]) -> list[Draft]:
         if self._width > 1 and any(wish.size > wish.depth or self._paths for wish in wishes):
             return super().propose(wishes)
         ordered = deepest_first(wishes)
-        self.chains = Chains(self._runner, ordered, self._first_level(ordered))
+        self.chains = Chains(self._steps, ordered, self._first_level(ordered))
         return [self.chains.drafts[wish.slot] for wish in wishes]
 
     def expand(self, growths: list[Growth], depth: int, logits: Tensor) -> None:

@@ -13,6 +13,7 @@ from stoker.core.plan import Plan, Wish
 from stoker.layers.decoder import Decoder
 from stoker.worker.drafters.base import Drafter
 from stoker.worker.drafters.chains import Chains, deepest_first, newest_rows
+from stoker.worker.early import EarlySteps
 from stoker.worker.runner import Runner
 from stoker.worker.verification import Draft, Samples
 
@@ -51,7 +52,7 @@ class ModelDrafter(Drafter):
 
     def propose(self, wishes: list[Wish]) -> list[Draft]:
         ordered = deepest_first(wishes)
-        self.chains = Chains(self._runner, ordered, self._catch_up(ordered))
+        self.chains = Chains(EarlySteps(self._runner), ordered, self._catch_up(ordered))
         return [self.chains.drafts[wish.slot] for wish in wishes]
 
     def settle(self, samples: Samples) -> None:

@@ -1,18 +1,17 @@
-"""`x @ weight.T` for a few rows, with weights that go from memory straight to registers.
+"""`x @ weight.T` for a few 16-bit rows, with 4-bit weights that go straight to registers.
 
 Programs are small and many, as in `gemv`, so they start while the kernel before still runs. Warps
 take turns along K, and meet only to add their sums. A *step* is a 128-byte line of each row of
-weights, and a *run* 64 bytes of inputs. A product does not care in which order it meets the inputs,
+weights, and a *run* 32 inputs. A product does not care in which order it meets the inputs,
 so a lane's share of a tile is simply the words that it loaded.
 
-`NUMBER` is None where the weights have the type of `x`. `packed_parts` describes the arguments.
+`lanes` names the tiles' parts, and `packed_parts` describes the arguments.
 """
 
 import triton
 import triton.language as tl
 
 from stoker.ops.cuda.kernels.common import Pointer, Tensor, await_inputs
-from stoker.ops.cuda.kernels.gemm import tensor_scale
 from stoker.ops.cuda.kernels.lanes import (
     Registers,
     add_columns,
@@ -20,8 +19,18 @@ from stoker.ops.cuda.kernels.lanes import (
     load_words,
     multiply_tiles,
 )
-from stoker.ops.cuda.kernels.nibbles import Row, element, fp4_pairs, gains, int4_pairs, load_groups
+from stoker.ops.cuda.kernels.nibbles import (
+    STEP,
+    Row,
+    element,
+    fp4_pairs,
+    gains,
+    int4_pairs,
+    load_groups,
+)
 from stoker.ops.cuda.kernels.packed_parts import finish, run_of
+
+RUNS = tl.constexpr(8)  # In a step.
 
 
 @triton.jit
@@ -42,15 +51,14 @@ def _fetch(
     GROUP: tl.constexpr,
     BLOCK_N: tl.constexpr,
     DEPTH: tl.constexpr,
-    STEPS: tl.constexpr,
 ) -> list[list[Row]]:
     """For each step of a turn, every eighth of the program's rows of weights."""
     steps = []
     for index in tl.static_range(DEPTH):
-        step, rows = tl.minimum(first_step + index, STEPS - 1), []
+        step, rows = tl.minimum(first_step + index, K // STEP - 1), []
         for first in tl.static_range(0, BLOCK_N, 8):
             row = _row(thread, first, N, BLOCK_N)
-            at = codes.to(tl.pointer_type(tl.int32)) + row.to(tl.int64) * (STEPS * 32)
+            at = codes.to(tl.pointer_type(tl.int32)) + row.to(tl.int64) * (K // 8)
             at += step * 32 + thread % 4 * 4
             words = load_words(at, 4, True) + load_words(at + 16, 4, True)
             own_scales = load_groups(scales, row, step, K, GROUP)
@@ -66,7 +74,6 @@ def _load_inputs(
     step: Tensor,
     M: Tensor,
     STEPS: tl.constexpr,
-    RUNS: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> list[list[Registers]]:
     """For each run, and each tile of tokens. One token's eight runs take a column each."""
@@ -100,12 +107,10 @@ def _multiply_step(
 ) -> list[Registers]:
     """Integers are multiplied as they are, and each group's sum is scaled."""
     DOWN: tl.constexpr = len(inputs[0])
-    SPAN: tl.constexpr = run_of(GROUP, 256) // 32
+    SPAN: tl.constexpr = run_of(GROUP, STEP) // 32
     nothing, products = tl.zeros(quarter.shape, tl.float32), sums
     for run in tl.static_range(len(inputs)):
-        if NUMBER is None:
-            left = [row[0][run * 4 : run * 4 + 4] for row in rows]
-        elif NUMBER == "int4":
+        if NUMBER == "int4":
             left = [int4_pairs(row, run, GROUP, OPERAND) for row in rows]
             if run % SPAN == 0:
                 products = [[nothing, nothing, nothing, nothing] for _ in sums]
@@ -142,8 +147,7 @@ def lane_gemm(
     scales: Pointer,
     zeros: Pointer,
     out: Pointer,  # [PARTS, M, outputs]
-    x_scale: Pointer,
-    row_scales: Pointer,  # Unless `PER_CHANNEL`, one serves all rows.
+    row_scales: Pointer,
     bias: Pointer,
     out_scale: Pointer,
     M: int,
@@ -151,8 +155,6 @@ def lane_gemm(
     K: tl.constexpr,
     NUMBER: tl.constexpr,
     GROUP: tl.constexpr,
-    PER_TOKEN: tl.constexpr,
-    PER_CHANNEL: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -163,38 +165,31 @@ def lane_gemm(
     HOPPER: tl.constexpr,
 ) -> None:
     OPERAND: tl.constexpr = x.dtype.element_ty
-    RUNS: tl.constexpr = 2 if NUMBER is None else 8
-    STEPS: tl.constexpr = K * OPERAND.primitive_bitwidth // (RUNS * 512)
+    STEPS: tl.constexpr = K // STEP
     TURNS: tl.constexpr = triton.cdiv(STEPS, PARTS * WARPS * DEPTH)
     DOWN: tl.constexpr = triton.cdiv(BLOCK_M, 8)
     thread, part = tl.arange(0, WARPS * 32), tl.program_id(2)
     step = (part * TURNS * WARPS + thread // 32) * DEPTH
-    ahead = _fetch(codes, scales, zeros, thread, step, N, K, GROUP, BLOCK_N, DEPTH, STEPS)
+    ahead = _fetch(codes, scales, zeros, thread, step, N, K, GROUP, BLOCK_N, DEPTH)
     nothing, sums, row_gains = tl.zeros(thread.shape, tl.float32), [], []
     for _ in tl.static_range(BLOCK_N // 16 * DOWN):
         sums += [[nothing, nothing, nothing, nothing]]
     for first in tl.static_range(0, BLOCK_N, 8):
-        own = tl.load(row_scales + _row(thread, first, N, BLOCK_N)) if PER_CHANNEL else 1.0
+        own = 1.0 if row_scales is None else tl.load(row_scales + _row(thread, first, N, BLOCK_N))
         row_gains += [own]
-    scale = tensor_scale(x_scale, row_scales, PER_TOKEN, PER_CHANNEL) * gains(NUMBER, OPERAND)[1]
     await_inputs(HOPPER)
 
     for turn in range(TURNS):
         weights, inputs = ahead, []
         for index in tl.static_range(DEPTH):
-            inputs += [_load_inputs(x, thread, step + index, M, STEPS, RUNS, BLOCK_M)]
+            inputs += [_load_inputs(x, thread, step + index, M, STEPS, BLOCK_M)]
         if turn + 1 < TURNS:
             later = step + WARPS * DEPTH
-            ahead = _fetch(codes, scales, zeros, thread, later, N, K, GROUP, BLOCK_N, DEPTH, STEPS)
+            ahead = _fetch(codes, scales, zeros, thread, later, N, K, GROUP, BLOCK_N, DEPTH)
         for index in tl.static_range(DEPTH):
             gain, runs = nothing + gains(NUMBER, OPERAND)[0], inputs[index]
             if TURNS * PARTS * WARPS * DEPTH != STEPS:  # Steps past the end repeat the last.
-                is_real = step + index < STEPS
-                gain = tl.where(is_real, gain, 0.0)
-                if NUMBER is None:
-                    runs = [
-                        [[tl.where(is_real, w, 0) for w in each] for each in run] for run in runs
-                    ]
+                gain = tl.where(step + index < STEPS, gain, 0.0)
             sums = _multiply_step(
                 weights[index], runs, gain, thread % 4, sums, scales, NUMBER, GROUP, OPERAND
             )
@@ -204,9 +199,9 @@ def lane_gemm(
         scaled = []
         for i in tl.static_range(4):
             scaled += [sums[tile][i] * row_gains[tile // DOWN * 2 + i // 2]]
-        y = (add_columns(scaled) if BLOCK_M == 1 else add_warps(scaled)) * scale
+        y = (add_columns(scaled) if BLOCK_M == 1 else add_warps(scaled)) * gains(NUMBER, OPERAND)[1]
         tokens = tl.program_id(0) * BLOCK_M + tile % DOWN * 8 + tl.arange(0, y.shape[0])
         finish(
-            y, tokens, tl.program_id(1) * (BLOCK_N // 16) + tile // DOWN, part, out, x_scale,
-            None, bias, out_scale, M, N, "token" if PER_TOKEN else None, ACTIVATION, GATED,
+            y, tokens, tl.program_id(1) * (BLOCK_N // 16) + tile // DOWN, part, out, None,
+            None, bias, out_scale, M, N, None, ACTIVATION, GATED,
         )  # fmt: skip

@@ -20,7 +20,7 @@ Row: TypeAlias = tl.tuple  # A step's codes, scales and zeros, as loaded.
 @triton.constexpr_function
 def gains(number: str, operand: tl.dtype) -> tuple[float, float]:
     """For scales and for sums. FP4's moved bits are its value over 2**126, or 2**14 in float16."""
-    if number not in ("nvfp4", "mxfp4"):
+    if number == "int4":
         return 1.0, 1.0
     return (2.0**110, 2.0**16) if operand.is_bf16() else (2.0**7, 2.0**7)
 
