@@ -11,7 +11,7 @@ import pytest
 
 from stoker.core.request import Request
 from stoker.scheduler import journal
-from stoker.scheduler.prefix import PrefixIndex
+from stoker.scheduler.prefix import PrefixIndex, page_keys
 from stoker.scheduler.sequence import Sequence
 from tests.support.adapters import save_adapter
 from tests.support.folders import edit_json
@@ -126,12 +126,12 @@ def test_events_keep_a_copy_of_the_index_true(monkeypatch):
         sequence = Sequence(request, 0, 2, 2, 0)
         sequence.load_tokens()
         index.add(sequence, [page], 0, 1)
-        (held[page],) = journal.page_keys(request, 1)
+        (held[page],) = page_keys(request, 1)
         if draw.random() < 0.8:
             index.remove(evicted := draw.choice(list(held)))
             del held[evicted]
         if draw.random() < 0.3:
-            events = journal.events_since(index, cursor)
+            events = index.events_since(cursor)
             copy = (set() if events.is_whole else copy - set(events.removed)) | set(events.added)
             cursor, kinds = events.cursor, kinds | {events.is_whole}
             assert copy == set(held.values())

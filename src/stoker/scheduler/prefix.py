@@ -11,11 +11,22 @@ page, which is keyed by the parent's id. Whatever has been evicted by then is co
 from collections.abc import Container
 from hashlib import sha256
 
+from stoker.core.request import Request
+from stoker.scheduler.journal import KEY_BYTES, Journal, PageEvents
 from stoker.scheduler.sequence import Sequence
 
 
 def _last_page_key(request_id: int | None) -> bytes:
     return f"last page of {request_id}".encode()
+
+
+def page_keys(request: Request, page_size: int) -> list[bytes]:
+    """The keys, as events have them, of the pages that an engine would look for."""
+    length = len(request.prompt_ids) + len(request.output_ids)
+    sequence, index = Sequence(request, 0, length, length, 0), PrefixIndex(page_size, True)
+    sequence.load_tokens()
+    keys = (index.wanted_key(sequence, page) for page in range(length // page_size))
+    return [key[:KEY_BYTES] for key in keys if key]
 
 
 class PrefixIndex:
@@ -25,6 +36,7 @@ class PrefixIndex:
         self._enabled = enabled
         self._pages: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
+        self._journal: Journal | None = None
 
     def __contains__(self, page: int) -> bool:
         return page in self._keys
@@ -65,7 +77,13 @@ class PrefixIndex:
 
     def remove(self, page: int) -> None:
         if page in self._keys:
-            del self._pages[self._keys.pop(page)]
+            del self._pages[key := self._keys.pop(page)]
+            if self._journal:
+                self._journal.note(key)
+
+    def events_since(self, cursor: int | None) -> PageEvents:
+        self._journal = self._journal or Journal()
+        return self._journal.since(cursor, self._pages)
 
     def is_indexed(self, sequence: Sequence) -> bool:
         return self._enabled or sequence.request.fork is not None
@@ -81,6 +99,8 @@ class PrefixIndex:
                 return
             del self._keys[old]  # It has lost its twin, and the new page will have one.
         self._pages[key], self._keys[page] = page, key
+        if self._journal:
+            self._journal.note(key)
 
     def _key(self, sequence: Sequence, index: int) -> bytes:
         keys = sequence.page_keys

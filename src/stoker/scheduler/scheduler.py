@@ -26,7 +26,7 @@ from stoker.core.request import Deltas, Finish, FinishReason, Request
 from stoker.core.status import Capacity, EngineStats
 from stoker.scheduler.adapters import AdapterUnits, Fetch
 from stoker.scheduler.admission import Admission, Budget
-from stoker.scheduler.journal import PageEvents, events_since
+from stoker.scheduler.journal import PageEvents
 from stoker.scheduler.loans import Loans
 from stoker.scheduler.pacing import Pacer
 from stoker.scheduler.safety import safe_growers
@@ -104,7 +104,7 @@ class Scheduler:
         return stats
 
     def page_events(self, cursor: int | None) -> PageEvents:
-        return events_since(self._table.index, cursor)
+        return self._table.index.events_since(cursor)
 
     def submit(self, requests: Iterable[Request]) -> None:
         for request in requests:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stoker.core.request import Request
-from stoker.scheduler.journal import page_keys
+from stoker.scheduler.prefix import page_keys
 from stoker.server.router.workers import Worker
 from stoker.server.settings import RouterOptions
 
