@@ -31,7 +31,8 @@ def start(model: Path, cache: KvCacheConfig, **settings: object) -> Engine:
 
 
 def prompt(engine: Engine, length: int) -> list[int]:
-    return random.choices(range(engine.info.vocab_size), k=length)
+    """From the slice's own vocabulary: other tokens would be zeros, which a GPU runs faster."""
+    return random.choices(range(engine.info.vocab_size // engine.info.layout.tp_size), k=length)
 
 
 def token_times(engine: Engine, prompts: list[list[int]], max_tokens: int) -> list[list[float]]:

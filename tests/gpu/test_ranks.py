@@ -45,6 +45,13 @@ def test_two_ranks_that_share_a_card_match_one(dense, name):
     assert tokens_of(dense, gpu_device_ids=[0, 0], **{name: 2}) == tokens_of(dense)
 
 
+@pytest.mark.parametrize("enable_attention_dp", [False, True])
+def test_experts_on_two_ranks_that_share_a_card(tmp_path, enable_attention_dp):
+    families.save_random_model(families.CONFIGS["mixtral"], tmp_path)
+    layout = {"moe_expert_parallel_size": 2, "enable_attention_dp": enable_attention_dp}
+    assert tokens_of(tmp_path, gpu_device_ids=[0, 0], **layout) == tokens_of(tmp_path)
+
+
 def test_the_fused_all_reduce_between_two_ranks_that_share_a_card(tmp_path, pytestconfig):
     environment = os.environ | {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
     command = [sys.executable, "-m", "tests.support.fused_rank", tmp_path / "store"]

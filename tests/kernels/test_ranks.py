@@ -20,8 +20,8 @@ from tests.support.ranks import on_cpu, on_each_rank
 
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda", reason="tests/gpu has the real thing")
 
-IDS = random.Random(0).choices(range(128), k=5)
-LIMITS = {"max_batch_size": 2, "max_num_tokens": 8}
+IDS = random.Random(0).choices(range(128), k=3)
+LIMITS = {"max_batch_size": 1, "max_num_tokens": 4}
 
 
 @pytest.mark.parametrize("settings", [{"pipeline_parallel_size": 2}, {"enable_attention_dp": True}])

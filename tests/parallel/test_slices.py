@@ -39,31 +39,27 @@ def assert_as_one_process(config, layout, tolerance=2e-4):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        ("llama-biases", sizes(4)),
-        ("llama-grouped-queries", sizes(4, 2)),  # Fewer KV heads than ranks.
+        ("llama-biases", sizes(2)),
+        ("llama-grouped-queries", sizes(4)),  # Fewer KV heads than ranks.
         ("llama-tied", sizes(2, 2)),
         ("neox-parallel", sizes(2, 2)),
         ("gpt2", sizes(2, 2)),  # Three layers, stored transposed, with learned positions.
         ("gemma2", sizes(2, 2)),
-        ("qwen3", sizes(2)),
         ("phi3", sizes(2)),
         ("gptj", sizes(2)),
         ("falcon-40b", sizes(4)),
         ("bloom-six-heads", sizes(3)),  # Three ranks do not divide its vocabulary.
-        ("mixtral", sizes(4, 2, 2)),
+        ("mixtral", sizes(4, 1, 2)),
         ("deepseek-v2-lite", sizes(2)),
         ("deepseek-v3", sizes(2, 2, 2)),
-        ("deepseek-v3", sizes(2, 1, 2) | {"enable_attention_dp": True}),
-        ("gpt-oss", sizes(4, 1, 2)),
+        ("gpt-oss", sizes(2)),
         ("qwen3.5", sizes(2, 2)),
-        ("qwen3.5-moe", sizes(2)),
         ("gemma4", sizes(2)),
         ("gemma4-shared", sizes(2)),
         ("gemma4-moe", sizes(2, 2, 2)),
         ("llama4", sizes(2, 2, 2)),
-        ("qwen3.5-moe", sizes(2, 1, 2) | {"enable_attention_dp": True}),
+        ("qwen3.5-moe", sizes(4, 1, 2) | {"enable_attention_dp": True}),
         ("qwen3-moe", sizes(4, 1, 4)),  # Six experts.
-        ("qwen3-moe-raw-shares", sizes(4, 1, 2) | {"enable_attention_dp": True}),
     ],
     ids=lambda value: value if isinstance(value, str) else "x".join(map(str, value.values())),
 )

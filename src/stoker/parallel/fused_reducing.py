@@ -73,7 +73,7 @@ def checked_reducer(
     try:
         fused = make()
     except Exception as error:
-        problem = f"it cannot be set up: {str(error).partition(chr(10))[0] or type(error).__name__}"
+        problem = f"it cannot be set up: {_first_line(error)}"
     if not any(problems := exchange(on_host, problem, str)):
         assert fused is not None
         problems = exchange(on_host, _disagreement(fused, plain, on_host, ops, width), str)
@@ -93,11 +93,18 @@ def _disagreement(fused: Reducer, plain: Reducer, on_host: Group, ops: CudaOps, 
     # Enough calls in a row to use each half of an inbox again.
     cases = [(draw(n, 99 * n + on_host.rank + 1), draw(n, n)) for n in (1, 2, 7, 3, 16, 5)]
     wanted: list[Any] = [plain.add_norm(Term(x.clone()), y.clone(), norm) for x, y in cases]
+
+    def run() -> list[Any]:
+        return [fused.add_norm(Term(x), y, norm) for x, y in cases]
+
     try:
-        ops.compile(lambda: [fused.add_norm(Term(x), y, norm) for x, y in cases])
-    finally:
-        exchange(on_host, True, bool)  # Nobody waits in a kernel while another compiles.
-    got: list[Any] = [fused.add_norm(Term(x), y, norm) for x, y in cases]
+        try:
+            ops.compile(run)
+        finally:
+            exchange(on_host, True, bool)  # Nobody waits in a kernel while another compiles.
+        got = run()
+    except Exception as error:
+        return f"it cannot run: {_first_line(error)}"
     if ops.device.type == "cuda":
         deadline = time.monotonic() + _CHECK_SECONDS
         while not torch.cuda.current_stream().query():
@@ -112,11 +119,13 @@ def _disagreement(fused: Reducer, plain: Reducer, on_host: Group, ops: CudaOps, 
     return ""
 
 
-def symmetric_buffers(on_host: GlooGroup, device: torch.device, num_words: int) -> list[Tensor]:
-    from torch.distributed import _symmetric_memory as symmetric
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__
 
+
+def symmetric_buffers(on_host: GlooGroup, device: torch.device, num_words: int) -> list[Tensor]:
     c10d: Any = torch._C._distributed_c10d
-    name: Any = f"stoker-{uuid.uuid4().hex}"
+    name, problem = f"stoker-{uuid.uuid4().hex}", ""
     try:
         # Symmetric memory finds its peers by the name of a registered group.
         store, kind = dist.PrefixStore("symmetric", on_host.store), c10d.ProcessGroup.BackendType
@@ -127,13 +136,15 @@ def symmetric_buffers(on_host: GlooGroup, device: torch.device, num_words: int) 
         group._set_group_name(name)
         c10d._register_process_group(name, group)
         c10d._SymmetricMemory.set_group_info(name, on_host.rank, on_host.size, store)
-        own, problem = symmetric.empty(num_words, dtype=torch.int32, device=device).zero_(), ""
+        # Not from PyTorch's pool, where it might lie inside an earlier allocation.
+        own = c10d._SymmetricMemory.empty_strided_p2p((num_words,), (1,), torch.int32, device)
+        own.zero_()
         torch.cuda.synchronize(device)
     except Exception as error:
         problem = str(error) or type(error).__name__
     if problems := list(filter(None, exchange(on_host, problem, str))):
         raise RuntimeError(problems[0])
-    handle = symmetric.rendezvous(own, name)
+    handle = c10d._SymmetricMemory.rendezvous(own, name)
     buffers = [handle.get_buffer(rank, (num_words,), torch.int32) for rank in range(on_host.size)]
     _in_use.append((group, handle, own))
     return buffers

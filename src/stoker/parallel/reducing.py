@@ -44,7 +44,8 @@ class Reducer:
         return values
 
     def add_norm(self, term: Term, residual: Tensor, norm: Norm) -> tuple[Activations, Tensor]:
-        return self._ops.add_norm(self.total(term), residual, norm)
+        is_alone = type(self._group) is Group  # Then, as when fused, the norm adds up the parts.
+        return self._ops.add_norm(term.values if is_alone else self.total(term), residual, norm)
 
     def close(self) -> None:
         """Any thread may call it, to free a device that waits."""

@@ -18,7 +18,15 @@ from stoker.core.layout import Layout
 from stoker.engine import wire
 from stoker.engine.children import describe_exit, stop_children
 from stoker.engine.ranks import launchers
-from stoker.engine.ranks.messages import BEAT_SECONDS, START_UP_PATIENCE, Beat, End, Start, Watch
+from stoker.engine.ranks.messages import (
+    BEAT_SECONDS,
+    JOIN_SECONDS,
+    START_UP_PATIENCE,
+    Beat,
+    End,
+    Start,
+    Watch,
+)
 
 
 class Crew:
@@ -32,6 +40,8 @@ class Crew:
         self.step_deadline = math.inf  # The loop sets it while it waits for other ranks.
         self.cleanups: list[Callable[[], None]] = []  # They free a thread that waits for a rank.
         self._names = {str(rank).encode(): rank for rank in range(1, layout.world_size)}
+        others = range(len(self.launch.ranks), layout.world_size, len(self.launch.ranks))
+        self._audience = [*self._names, *(f"host {first}".encode() for first in others)]
         self._timeout_seconds, self._on_failure = config.rank_timeout_seconds, on_failure
         self._failure: str | None = None
         self._start: Start | None = None
@@ -102,7 +112,7 @@ class Crew:
         return socket, socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def _keep_watch(self) -> None:
-        heard = dict.fromkeys(self._names.values(), monotonic() + launchers.JOIN_SECONDS)
+        heard = dict.fromkeys(self._names.values(), monotonic() + JOIN_SECONDS)
         failure, beat_due = None, 0.0
         while failure is None and not self._is_closing:
             self._watch.poll(50)
@@ -126,19 +136,19 @@ class Crew:
                 cleanup()
 
     def _tell(self, message: Watch) -> None:
-        for name in self._names:
+        for name in self._audience:
             self._watch.send_multipart([name, msgspec.msgpack.encode(message)])
 
     def _hear(self, heard: dict[int, float]) -> str | None:
         while self._watch.poll(0):
             name, *parts = self._watch.recv_multipart()
             try:
-                rank, message = self._names[name], msgspec.msgpack.decode(parts[0], type=Watch)
-            except (KeyError, msgspec.DecodeError):
-                continue  # Not a rank of this model.
-            if isinstance(message, End):
-                return f"Rank {rank} failed: {message.error}"
-            if isinstance(message, Beat):
+                message = msgspec.msgpack.decode(parts[0], type=Watch)
+            except msgspec.DecodeError:
+                continue
+            if isinstance(message, End) and name in self._audience:
+                return message.error
+            if isinstance(message, Beat) and (rank := self._names.get(name)):
                 heard[rank] = monotonic()
                 if message.is_ready:
                     self._ready.add(rank)

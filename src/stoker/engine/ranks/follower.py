@@ -8,7 +8,6 @@ import sys
 import threading
 from queue import SimpleQueue
 from time import monotonic, sleep
-from typing import NoReturn
 
 import msgspec
 import zmq
@@ -17,9 +16,9 @@ from stoker.core.errors import StokerError
 from stoker.core.layout import Place
 from stoker.core.logs import show_logs
 from stoker.engine.children import wait_for_parent
-from stoker.engine.ranks import messages
-from stoker.engine.ranks.launchers import JOIN_SECONDS, layout_of
-from stoker.engine.ranks.messages import BEAT_SECONDS, START_UP_PATIENCE, Beat, End, Start
+from stoker.engine.ranks import hearing, messages
+from stoker.engine.ranks.launchers import layout_of
+from stoker.engine.ranks.messages import BEAT_SECONDS, Beat, End, Start
 
 log = logging.getLogger("stoker.engine.ranks.follower")  # __name__ is "__main__".
 
@@ -34,43 +33,23 @@ class _Link:
         self.is_ready = False
         self.error: str | None = None
         self.starts: SimpleQueue[Start] = SimpleQueue()
-        self._is_remote = address.startswith("tcp")  # Then the leader's log is elsewhere.
-        threading.Thread(target=self._run, args=(self.connect(address),), daemon=True).start()
-
-    def connect(self, address: str) -> zmq.Socket:
-        socket: zmq.Socket = zmq.Context.instance().socket(zmq.DEALER)
-        socket.setsockopt(zmq.ROUTING_ID, str(self.rank).encode())
-        socket.setsockopt(zmq.RCVHWM, 0)
-        socket.setsockopt(zmq.SNDHWM, 0)
-        socket.connect(address)
-        return socket
+        socket = hearing.connect(address, str(rank))
+        threading.Thread(target=self._run, args=(socket,), daemon=True).start()
 
     def _run(self, socket: zmq.Socket) -> None:
-        deadline, beat_due = monotonic() + JOIN_SECONDS, 0.0
-        while True:
-            socket.poll(50)
-            now = monotonic()
-            while socket.poll(0):
-                message = msgspec.msgpack.decode(socket.recv(), type=messages.Watch)
-                if isinstance(message, End):
-                    self._exit(message.error)
-                elif isinstance(message, Start):
-                    self.starts.put(message)
-                else:
-                    patience = 1 if message.is_ready else START_UP_PATIENCE
-                    deadline = monotonic() + self._timeout_seconds * patience
-            if now > deadline:
-                self._is_remote = True
-                self._exit("The leader does not answer.")
-            if now >= beat_due:
-                news = End(self.error) if self.error else Beat(self.is_ready)
-                socket.send(msgspec.msgpack.encode(news))
-                beat_due = now + BEAT_SECONDS
-
-    def _exit(self, error: str | None) -> NoReturn:
-        if error and self._is_remote:
-            log.error("Rank %d ends. %s", self.rank, error)
-        os._exit(bool(error))
+        beat_due = 0.0
+        for message in hearing.news(socket, self._timeout_seconds):
+            if isinstance(message, End):
+                if message is hearing.SILENCE:
+                    log.error("Rank %d ends. %s", self.rank, message.error)
+                os._exit(bool(message.error))
+            elif message is not None:
+                self.starts.put(message)
+            elif monotonic() >= beat_due:
+                beat_due = monotonic() + BEAT_SECONDS
+                failure = End(f"Rank {self.rank} failed: {self.error}")
+                own = failure if self.error else Beat(self.is_ready)
+                socket.send(msgspec.msgpack.encode(own))
 
 
 def _follow(link: _Link, seat: list[int]) -> None:
@@ -83,7 +62,7 @@ def _follow(link: _Link, seat: list[int]) -> None:
 
     link.is_ready = True
     start = link.starts.get()
-    work, config = link.connect(start.work_address), start.config
+    work, config = hearing.connect(start.work_address, str(link.rank)), start.config
     device = joining.device_at(joining.Seat(*seat), config)
     store = joining.reach_store(start.store)
     work.send(b"")

@@ -4,17 +4,20 @@ Each runs the same command, and starts an equal run of ranks: one, or all of a h
 """
 
 import os
-import socket
 import time
 from dataclasses import dataclass
+from socket import gethostbyname
+
+import msgspec
 
 from stoker.checkpoint.manifest import built_layout
 from stoker.core.config import EngineConfig, split_address
 from stoker.core.errors import ConfigError, EngineError
 from stoker.core.layout import Layout
 from stoker.engine.children import Child, describe_exit, start_child, stop_children
+from stoker.engine.ranks import hearing
+from stoker.engine.ranks.messages import JOIN_SECONDS, End
 
-JOIN_SECONDS = 600  # For every host's processes to start.
 _DEFAULT_PORT = 29501
 # By launcher: this process's index, their number, its index on its host, and the number there.
 _VARIABLES = (
@@ -72,15 +75,20 @@ def follow_if_launched(config: EngineConfig) -> None:
         return
     address = "tcp://{}:{}".format(*launch.address)  # ZeroMQ looks the name up at each try.
     followers = start_followers(launch, address, config.rank_timeout_seconds)
+    socket = hearing.connect(address, f"host {launch.ranks[0]}")
     try:
-        while all(child.poll() is None for child in followers.values()):
-            time.sleep(0.05)
-        for rank, child in followers.items():
-            if child.returncode:
-                raise EngineError(f"Rank {rank} {describe_exit(child.returncode)}.")
+        # It listens for itself, since a rank that has hung cannot exit.
+        for message in hearing.news(socket, config.rank_timeout_seconds):
+            if isinstance(message, End):
+                raise EngineError(message.error) if message.error else SystemExit(0)
+            for rank, child in followers.items():
+                if status := child.poll():  # The leader answers by ending them all.
+                    socket.send(
+                        msgspec.msgpack.encode(End(f"Rank {rank} {describe_exit(status)}."))
+                    )
     finally:
+        socket.close()
         stop_children(list(followers.values()), timeout=1)
-    raise SystemExit(0)
 
 
 def resolved(address: tuple[str, int]) -> tuple[str, int]:
@@ -88,7 +96,7 @@ def resolved(address: tuple[str, int]) -> tuple[str, int]:
     deadline = time.monotonic() + JOIN_SECONDS / 10
     while True:
         try:
-            return socket.gethostbyname(address[0]), address[1]
+            return gethostbyname(address[0]), address[1]
         except OSError as error:
             if time.monotonic() > deadline:
                 raise ConfigError(f"Cannot find the leader's host {address[0]}: {error}.") from None

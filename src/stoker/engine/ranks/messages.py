@@ -16,6 +16,7 @@ from stoker.core.config import EngineConfig
 from stoker.core.plan import Plan
 
 BEAT_SECONDS = 0.25
+JOIN_SECONDS = 600  # For every host's processes to start.
 # While a process starts, imports and compilers keep its other threads waiting.
 START_UP_PATIENCE = 12
 
