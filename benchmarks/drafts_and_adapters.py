@@ -102,18 +102,21 @@ def _time_users(run: "Run", row: Row, llm: "stoker.LLM", adapters: list[Any]) ->
 
 
 def _time_rounds(run: "Run", row: Row, llm: "stoker.LLM", _: list[Any]) -> tuple[float | None, str]:
-    """The milliseconds for a step, from the best-drafted of several requests."""
+    """The milliseconds for a step, over one long output of the best-drafted of several prompts."""
     input_len, output_len = run.lengths(row)
-    params = stoker.SamplingParams(max_tokens=output_len, ignore_eos=True, frequency_penalty=-2)
-    timings = []
+
+    def generate(prompt: Any, max_tokens: int) -> Any:
+        params = stoker.SamplingParams(max_tokens=max_tokens, ignore_eos=True, frequency_penalty=-2)
+        return llm.generate(prompt, params, use_tqdm=False)
+
     # The token that repeats must be one that the drafter knows.
-    for request in random_id_requests(run.count(row), input_len, output_len, llm.info.vocab_size):
-        before = llm.stats().total_steps
-        result = llm.generate(request.prompt, params, use_tqdm=False)
-        num_steps = llm.stats().total_steps - before - 1
-        seconds = result.metrics.finish_time - result.metrics.first_token_time
-        timings.append((num_steps, 1e3 * seconds / num_steps, result.drafted_tokens / num_steps))
-    num_steps, step_ms, num_drafts = min(timings)
-    if row.group != "plain" and not num_drafts:
-        return None, "nothing was drafted, so this would time a plain step."
-    return step_ms, f"{num_steps} steps of {num_drafts:.1f} drafts"
+    requests = random_id_requests(run.count(row), input_len, output_len, llm.info.vocab_size)
+    best = max(requests, key=lambda each: generate(each.prompt, 24).accepted_tokens)
+    before = llm.stats().total_steps
+    result = generate(best.prompt, output_len)
+    num_steps = llm.stats().total_steps - before - 1
+    seconds = result.metrics.finish_time - result.metrics.first_token_time
+    num_drafts = result.drafted_tokens / num_steps
+    if row.group != "plain" and num_drafts < 1:
+        return None, "too little was drafted, so this would time plain steps."
+    return 1e3 * seconds / num_steps, f"{num_steps} steps of {num_drafts:.1f} drafts"

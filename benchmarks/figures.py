@@ -108,14 +108,14 @@ ROWS = [
     Row("mxfp4-one-user", "One user, MXFP4", "mxfp4", "user_rate", counts=FEW, concurrency=1),
     Row("start-engine", "Start to ready, a trusted engine", "engine", "start"),
 
-    Row("plain-round", "A plain step, one user", "plain", "round", counts=FEW),
+    Row("plain-round", "A plain step, one user", "plain", "round", (128, 512)),
     Row("plain-one-user", "One user, no drafts", "plain", "throughput", counts=FEW, concurrency=1),
     Row("plain-64-users", "64 users, no adapters", "plain", "throughput", counts=(1280, 512),
         concurrency=64),
     Row("plain-256-users", "256 users, no drafts", "plain", "throughput", counts=USERS,
         concurrency=256),
-    Row("ngram-round", "A step that verifies 8 drafts", "ngram", "round", counts=FEW),
-    Row("eagle3-round", "An EAGLE-3 round of depth 4", "eagle3", "round", counts=(32, 16)),
+    Row("ngram-round", "A step that verifies 8 drafts", "ngram", "round", (128, 512), FEW),
+    Row("eagle3-round", "An EAGLE-3 round of depth 4", "eagle3", "round", (128, 512), (32, 20)),
     Row("missing-one-user", "One user, drafts that miss", "eagle3", "throughput", counts=FEW,
         concurrency=1),
     Row("missing-256-users", "256 users, drafts that miss", "eagle3", "throughput", counts=USERS,
@@ -125,6 +125,8 @@ ROWS = [
 
     Row("mixtral-128-128", "Mixtral 8x7B, FP8, 128/128", "mixtral-8x7b", "throughput", counts=MANY,
         published=15_883),
+    Row("gpt-oss-1000-1000", "gpt-oss-20b, 1000/1000", "gpt-oss-20b", "throughput", (1000, 1000),
+        (3000, 1000), published=11_557),
     Row("qwen3-moe-one-user", "Qwen3-30B-A3B, FP8, one user", "qwen3-30b-a3b", "user_rate",
         counts=FEW, concurrency=1),
 

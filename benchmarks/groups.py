@@ -39,9 +39,11 @@ FORMATS = {
     "mxfp4": "mxfp4",
     "mixtral-8x7b": "fp8",
     "qwen3-30b-a3b": "fp8",
+    "gpt-oss-20b": "mxfp4",
 }
 OTHER_MODELS = {
-    name: Path(__file__).with_name("configs") / name for name in ("mixtral-8x7b", "qwen3-30b-a3b")
+    name: Path(__file__).with_name("configs") / name
+    for name in ("mixtral-8x7b", "qwen3-30b-a3b", "gpt-oss-20b")
 }
 FP8_FLAGS = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 
