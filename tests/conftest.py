@@ -1,14 +1,32 @@
 """Models that tests share. Imports are lazy, so a test pays only for what it uses."""
 
+import gc
+import os
+import shutil
+
 import pytest
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+def has_gpu():
+    import torch
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs an NVIDIA GPU")
+    return torch.cuda.is_available()
+
+
+def pytest_configure():
+    # Triton reads this as it is imported, which transformers may do before any test of a kernel.
+    if not (shutil.which("nvidia-smi") and has_gpu()):
+        os.environ["TRITON_INTERPRET"] = "1"
+    gc.set_threshold(100_000)  # A full collection walks a million objects of the libraries.
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU")
 
 
 def download(name):

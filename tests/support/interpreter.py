@@ -11,6 +11,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from tests.support.instructions import run_instruction
+from tests.support.interpreter_speed import hasten
 
 _TORCH_TYPES = {
     tl.float32: torch.float32,
@@ -60,17 +61,7 @@ def _multiply_fp4(builder, left, left_scales, _, right, right_scales, *settings)
     return interpreter.TensorHandle(settings[-1].data + product, tl.float32)
 
 
-def _call_device_function(function, *args, **kwargs):
-    """The interpreter would patch the whole language again, which takes most of a test's time."""
-    if function.fn.__module__ not in _patched_modules:
-        _patched_modules.add(function.fn.__module__)
-        return _patch_and_call(function, *args, **kwargs)
-    return function.rewrite()(*args, **kwargs)
-
-
-_patched_modules = set()
-_patch_and_call = interpreter.InterpretedFunction.__call__
-interpreter.InterpretedFunction.__call__ = _call_device_function
+hasten()
 interpreter.InterpreterBuilder.create_inline_asm = run_instruction
 interpreter.InterpreterBuilder.create_dot_scaled = _multiply_fp4
 interpreter.InterpreterBuilder.create_descriptor_reduce = _add_through_descriptor

@@ -14,11 +14,11 @@ from stoker.core.extras import require_extra
 from stoker.core.transfer import KEY_VARIABLE
 from stoker.engine.hand_over import ContextEngine, GenerationEngine
 from stoker.engine.loop import Engine, Worker
-from stoker.engine.ranks.crew import Crew
 from stoker.engine.ranks.launchers import follow_if_launched, layout_of
 from stoker.engine.retuning import retune_if_needed
 
 if TYPE_CHECKING:
+    from stoker.engine.ranks.crew import Crew
     from stoker.worker.worker import Worker as OwnWorker
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,8 @@ def start_engine(
         retune_if_needed(config)
         worker = load_worker(config)
         return engine_for(worker, worker, config)
+
+    from stoker.engine.ranks.crew import Crew
 
     follow_if_launched(config)
     crew = Crew(config, layout, on_lost_rank)
@@ -64,7 +66,7 @@ def _check_transfers() -> None:
 
 
 def engine_for(
-    worker: Worker, own: "OwnWorker", config: EngineConfig, crew: Crew | None = None
+    worker: Worker, own: "OwnWorker", config: EngineConfig, crew: "Crew | None" = None
 ) -> Engine:
     """`own` is this rank's worker, and `crew` has any ranks that hold the same sequences."""
     if config.server_role is None:
