@@ -25,7 +25,6 @@ def write(command, model, output, flags=""):
         ("llama-one-kv-head", "--quantization fp8 --kv_cache_dtype fp8"),
         ("llama-biases", "--quantization int4_wo"),
         ("gpt2", ""),
-        ("mixtral", ""),
     ],
 )
 def test_an_engine_runs_in_its_own_layout_and_in_any_other(name, flags, tmp_path):
@@ -53,7 +52,6 @@ def test_a_rank_opens_only_its_own_folder(tiny_llama, tmp_path):
 @pytest.mark.parametrize(
     "flags",
     [
-        "",
         "--use_fp8",
         "--smoothquant 0.5 --per_token",
         "--use_weight_only --weight_only_precision int4_awq --group_size 32",

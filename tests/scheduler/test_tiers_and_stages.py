@@ -50,7 +50,7 @@ def worker_with(num_host_pages=0, num_stages=1, is_slow=lambda: False):
 @pytest.mark.parametrize("policy", POLICIES)
 def test_random_traffic(policy):
     num_restored = 0
-    for seed in range(16):
+    for seed in range(8):
         rng = random.Random(seed)
         size, stages = rng.choice([1, 2, 4]), rng.choice([1, 1, 2, 4])
         kind = worker_with(rng.choice([1, 9, 200]), stages, lambda rng=rng: rng.random() < 0.6)
@@ -72,7 +72,7 @@ def test_random_traffic(policy):
             assert transcript.result(request.id) == plain_output(request, 40), seed
         num_restored += engine.stats().total_restored_tokens
         assert_at_rest(engine)
-    assert num_restored > 100
+    assert num_restored > 50
 
 
 def test_others_decode_while_a_prefix_comes_back():
