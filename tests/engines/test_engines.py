@@ -9,7 +9,13 @@ import torch
 from safetensors.torch import load_file
 
 from stoker import LLM, KvCacheConfig
-from stoker.checkpoint.manifest import FORMAT_VERSION, MANIFEST, SIGNATURE
+from stoker.checkpoint.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    SIGNATURE,
+    _hashed_ahead,
+    hash_ahead,
+)
 from stoker.core.errors import ConfigError, ModelError
 from stoker.tools.build import run
 from tests.support.commands import error, logits_of, stoker, write_keys
@@ -263,3 +269,16 @@ def test_inspect_shows_sizes_formats_fusions_and_kernels(byte_llama, tmp_path):
     pytest.importorskip("tests.support.kernels")
     text = " ".join(stoker("inspect", tmp_path, "--gpu", "h100").split())
     assert all(x in text for x in ("qkv 1 packed-gemv", "qkv 2048 widened", "RoPE, cache write"))
+
+
+def test_weights_that_change_after_an_early_hash_are_still_refused(byte_llama, tmp_path):
+    engine = build(byte_llama, tmp_path / "engine")
+    hash_ahead(str(engine))
+    logits_of(engine)
+    assert not _hashed_ahead
+    hash_ahead(str(engine))
+    ((path, (_, hashing)),) = _hashed_ahead.items()
+    hashing.result()
+    path.write_bytes(path.read_bytes()[:-4] + b"spot")
+    with pytest.raises(ModelError, match="has changed since it was built"):
+        logits_of(engine)

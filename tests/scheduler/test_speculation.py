@@ -79,5 +79,11 @@ def test_drafting_resumes_when_drafts_begin_to_hit():
     assert len(run(1, lambda wish: hit(wish) if len(wish.tokens) > 200 else miss(wish))) < 330
 
 
+def test_a_long_context_stops_drafts_that_would_slow_its_attention(monkeypatch):
+    monkeypatch.setitem(COSTS, "context_cost", 0.02)
+    drafted = run(1, hit)
+    assert all(drafted[1:20]) and not any(drafted[-200:])
+
+
 def test_a_full_batch_drafts_nothing():
     assert not any(run(256, hit, num_tokens=20))

@@ -6,7 +6,7 @@ A signature covers the manifest's bytes, and so the whole engine. Nothing here i
 import hashlib
 import os
 import re
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Literal
@@ -68,6 +68,9 @@ class Manifest(Struct, kw_only=True):
     schemes: list[Scheme]
     layers: dict[str, int]  # Each quantized layer's index in `schemes`.
     files: dict[str, FileRecord] = {}
+
+
+_hashed_ahead: dict[Path, tuple[object, Future[FileRecord]]] = {}
 
 
 @dataclass(frozen=True)
@@ -200,14 +203,39 @@ def _list_files(folder: Path) -> list[str]:
     return sorted(name for name in names if name not in (MANIFEST, SIGNATURE))
 
 
+def hash_ahead(model: str) -> None:
+    """Begins to hash a one-rank engine's weights, for a check that comes a few seconds later."""
+    folder = Path(os.path.expanduser(model))
+    if os.path.isfile(folder / MANIFEST) and not os.path.isdir(folder / weights_of(1)):
+        pool = ThreadPoolExecutor(os.cpu_count())
+        for path in folder.glob(f"{WEIGHTS}*.safetensors"):
+            _hashed_ahead[path] = _identity(path), pool.submit(_record, path)
+        pool.shutdown(wait=False)
+
+
+def _identity(path: Path) -> object:
+    """Changes whenever the file is written or replaced."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def _record(path: Path) -> FileRecord:
+    try:
+        with open(path, "rb") as file:
+            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+            return FileRecord(file.tell(), sha256)
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
+
+
 def _records(folder: Path, names: list[str]) -> dict[str, FileRecord]:
     def record(name: str) -> FileRecord:
-        try:
-            with open(folder / name, "rb") as file:
-                sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-                return FileRecord(file.tell(), sha256)
-        except OSError as error:
-            raise ModelError(f"Cannot read {folder / name}: {error.strerror}.") from None
+        path = folder / name
+        identity, ahead = _hashed_ahead.pop(path, (None, None))
+        return ahead.result() if ahead and identity == _identity(path) else _record(path)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return dict(zip(names, pool.map(record, names), strict=True))

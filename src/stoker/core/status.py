@@ -14,6 +14,7 @@ class Drafting(Struct, frozen=True, kw_only=True):
     cost: float  # The time to draft one level.
     waiting_cost: float  # The time lost because a step must wait for the one before it.
     rows_per_step_time: int  # So many more rows double a step's time.
+    context_cost: float = 0.0  # What each token of its context adds to a row with drafts.
 
 
 class Windows(Struct, frozen=True, kw_only=True):

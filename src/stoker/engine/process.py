@@ -28,6 +28,7 @@ logger = logging.getLogger("stoker.engine.process")  # __name__ is "__main__" in
 
 _STATS_INTERVAL_SECONDS = 0.05
 _BEAT_MS = 500
+_STARTING_GC_THRESHOLD = 100_000  # A start makes a million objects, and hardly any garbage.
 _LAST_WORDS_SECONDS = 0.5
 
 
@@ -140,11 +141,16 @@ def _main() -> None:
     # Not a daemon: after a failure, the process lives on until the parent has heard of it.
     threading.Thread(target=_exit_with_parent, args=(wiring.folder,)).start()
     show_logs()
+    usual_thresholds = gc.get_threshold()
     try:
+        from stoker.checkpoint.manifest import hash_ahead
         from stoker.engine.startup import start_engine
 
+        hash_ahead(str(config.model))  # While PyTorch is imported.
+        gc.set_threshold(_STARTING_GC_THRESHOLD)
         engine = start_engine(config, host.end_for_lost_rank)
         gc.freeze()  # A full collection over PyTorch's objects would stall several steps.
+        gc.set_threshold(*usual_thresholds)
         host.run(engine)
     except StokerError as error:
         host.broadcast(wire.Failed(str(error)))

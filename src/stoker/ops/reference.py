@@ -58,6 +58,7 @@ class StepSize(NamedTuple):
     num_tokens: int  # With padding.
     max_rows: int
     has_prompts: bool  # Whether a row may have several tokens.
+    has_decodes: bool = True  # Whether a row may have just one.
 
 
 def gate_with(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:

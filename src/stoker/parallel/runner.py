@@ -52,8 +52,11 @@ class FollowingRunner(RankRunner):
         return self.sampled[rows]
 
     def each_size(self, model: Any, visit: Any) -> None:
+        has_tail = self._mesh.after is None
+
         def visit_own(key: Any, work: Any) -> None:
-            if self._mesh.after is None or work.func == self.trunk:  # No graph may be empty.
+            is_empty = work.func == self.draw or (not has_tail and work.func != self.trunk)
+            if not is_empty:  # No graph may be.
                 visit(key, work)
 
         super().each_size(model, visit_own)

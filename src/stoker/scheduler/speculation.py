@@ -116,7 +116,8 @@ class Speculation:
         depths, row_time = np.arange(drafting.max_depth + 1), 1 / drafting.rows_per_step_time
         times = 1 + num_tokens * row_time + depths * (drafting.cost + len(slots) * row_time)
         yields = (self._chances[slots, None] ** depths).cumsum(1)
-        best = (yields / (times + drafting.waiting_cost * (depths > 0))).argmax(1)
+        overheads = drafting.waiting_cost + drafting.context_cost * self._table.length[slots, None]
+        best = (yields / (times + overheads * (depths > 0))).argmax(1)
         if drafting.waiting_cost and self._num_steps % _NAP_STEPS:
             best *= self._num_blanks[slots] < _PATIENCE
         return best * self._may_draft[slots]

@@ -28,8 +28,10 @@ from stoker.worker.images import ImageFeed
 
 _MIN_PROMPT_STEP = 16
 # Attention launches programs for as many rows as a step could hold. Large steps of few rows, such
-# as a lone prompt, have graphs of their own without all those idle programs.
-_FEW_ROWS, _LARGE_STEP = 16, 512
+# as a lone prompt, have graphs of their own without all those idle programs. In the largest, those
+# cost too little to be worth a longer start.
+_FEW_ROWS, _LARGE_STEPS = 16, range(512, 2049)
+_MAX_DRAFTS_ONLY = 64  # Up to so many tokens, steps without a plain decode have their own too.
 # Up to so many rows, a step is too short for the host to build masks and launch a tail's kernels.
 _QUICK_TAIL = 256
 
@@ -141,6 +143,14 @@ class Runner:
         self.ops.sample(self.logits[rows], slots, positions, self.tables, out, marks)
         return out
 
+    def draw_among(self, step: StagedStep, count: int, rows: slice) -> Tensor:
+        """As `draw`, in a step of `count` samples, and from a graph if `rows` are all of them."""
+        key = "draw", pad(count, self.sample_sizes)
+        if not (self._graphs and rows == slice(0, count) and key in self._graphs):
+            return self.draw(step, rows)
+        self._graphs.replay(key)
+        return self.sampled[rows]
+
     def kept(self, rows: slice) -> tuple[Activations, Tensor]:
         """The last attention's result and its residual, for rows that the trunk kept."""
         wanted = self.model.blocks[-1].attention.output_format
@@ -181,10 +191,11 @@ class Runner:
             self._graphs = graphs
 
     def each_size(
-        self, model: Decoder, visit: Callable[[Hashable, Callable[[], None]], None]
+        self, model: Decoder, visit: Callable[[Hashable, Callable[[], object]], object]
     ) -> None:
         """Largest first, so that later graphs fit in the memory that earlier ones took."""
         sizes = {self._mixed_size(n, rows) for n in self._token_sizes for rows in (1, n)}
+        sizes |= {self._without_decodes(size) for size in sizes}
         sizes |= {StepSize(n, n, False) for n in self._row_sizes}
         for is_adapted in (True, False) if self.adapters else (False,):
             for size in sorted(sizes, reverse=True):
@@ -194,6 +205,7 @@ class Runner:
                 visit((num_rows, is_adapted), partial(self.tail, model, step, num_rows))
         for num_rows in reversed([n for n in self.sample_sizes if n <= _QUICK_TAIL]):
             visit(("logits", num_rows), partial(self.predict, model, 0, num_rows, self.ops))
+            visit(("draw", num_rows), partial(self.draw, step, slice(0, num_rows)))
 
     def _rehearse(self) -> None:
         """Launch each kernel at each size, with one block of each kind and the last."""
@@ -251,8 +263,13 @@ class Runner:
         if num_tokens == num_rows:
             num_rows = pad(num_rows, self._row_sizes)
             return StepSize(num_rows, num_rows, False)
-        return self._mixed_size(pad(num_tokens, self._token_sizes), num_rows)
+        size = self._mixed_size(pad(num_tokens, self._token_sizes), num_rows)
+        return self._without_decodes(size) if plan.trees and plan.lengths.min() > 1 else size
+
+    def _without_decodes(self, size: StepSize) -> StepSize:
+        is_captured = self.capacity.drafting is not None and size.num_tokens <= _MAX_DRAFTS_ONLY
+        return size._replace(has_decodes=not is_captured)
 
     def _mixed_size(self, num_tokens: int, num_rows: int) -> StepSize:
-        max_rows = _FEW_ROWS if num_rows <= _FEW_ROWS and num_tokens >= _LARGE_STEP else num_tokens
+        max_rows = _FEW_ROWS if num_rows <= _FEW_ROWS and num_tokens in _LARGE_STEPS else num_tokens
         return StepSize(num_tokens, min(max_rows, self.capacity.max_batch_size), True)

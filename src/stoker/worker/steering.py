@@ -18,7 +18,7 @@ from torch import Tensor
 from stoker.core.request import Request
 from stoker.core.scores import Scores
 from stoker.guides.guide import Guide
-from stoker.guides.masks import MaskBuilder
+from stoker.guides.masks import MaskBuilder, mask_words
 from stoker.ops.reference import ReferenceOps
 from stoker.ops.staging import upload
 from stoker.worker.scoring import BLOCK_ROWS, Scoring
@@ -51,6 +51,7 @@ class Steering:
     def __init__(self, ops: ReferenceOps, vocab_size: int) -> None:
         self._ops, self._vocab_size = ops, vocab_size
         self._masks = MaskBuilder(vocab_size)
+        self._mask_buffers: dict[int, Tensor] = {}  # By a block's place in its step.
         self._requests: dict[int, Request] = {}  # By slot, as are the guides.
         self._guides: dict[int, Guide] = {}
         self._unheard: tuple[Samples, dict[int, Guide]] | None = None
@@ -100,6 +101,7 @@ class Steering:
             return {}
         if self._unheard is not None:
             earlier, listeners = self._unheard
+            earlier.tokens.wait()  # Then the device has read that step's masks too.
             for root, guide in listeners.items():
                 for token in earlier.tokens_from(root):
                     guide.push(token)
@@ -169,8 +171,21 @@ class Steering:
             if guide and request.rules and request.rules.processors and not guide.is_over:
                 _run_processors(guide, logits[at])
         if masked:
-            masks = self._masks.build(list(masked.values()))
-            self._ops.mask_logits(logits, self._upload(list(masked)), upload(masks, logits.device))
+            self._mask(logits, masked, next(iter(rows.values())).sample // BLOCK_ROWS)
+
+    def _mask(self, logits: Tensor, guides: dict[int, Guide], block: int) -> None:
+        """Rows and then masks are built where the device copies them from."""
+        count, words = len(guides), mask_words(self._vocab_size)
+        if block not in self._mask_buffers:
+            self._mask_buffers[block] = torch.empty(
+                BLOCK_ROWS * (1 + words), dtype=torch.int32, pin_memory=logits.is_cuda
+            )
+        buffer = self._mask_buffers[block][: BLOCK_ROWS + count * words]
+        host = buffer.numpy()
+        host[:count] = list(guides)
+        self._masks.build(list(guides.values()), host[BLOCK_ROWS:].reshape(count, words))
+        sent = buffer.to(logits.device, non_blocking=True)
+        self._ops.mask_logits(logits, sent[:count], sent[BLOCK_ROWS:].view(count, words))
 
     def _upload(self, rows: list[int]) -> Tensor:
         return upload(np.array(rows, np.int32), self._ops.device)

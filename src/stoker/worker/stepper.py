@@ -70,7 +70,9 @@ class Stepper:
             reports.readers.insert(0, score_run(run, logits))
         if self._steering.has_say(samples):
             logits = runner.logits_of(0, num_samples, step.tail_ops)
-            self._steering.sample(logits, samples, partial(runner.draw, step), reports)
+            self._steering.sample(
+                logits, samples, partial(runner.draw_among, step, num_samples), reports
+            )
         else:
             runner.sample(step, num_samples)
         samples.tokens = Download(runner.sampled[:num_samples])

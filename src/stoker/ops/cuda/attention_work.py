@@ -15,7 +15,7 @@ def decode_items(
     tokens: Ints, slots: Ints, positions: Ints, tile: int, min_tiles: int, max_extra: int
 ) -> tuple[Ints, Ints]:
     """Items and merges. Sequences above `min_tiles` may split, into `max_extra` more items."""
-    if not len(tokens):  # As in every step of drafts, which the device waits for.
+    if not len(tokens):  # As in a step of prompts.
         return np.zeros((0, 6), np.int32), np.zeros((0, 3), np.int32)
     tiles = np.maximum(-(-positions // tile), 1)
     counts = -(-tiles // max(-(-int(tiles.sum()) // max_extra), min_tiles))

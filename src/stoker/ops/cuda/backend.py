@@ -184,12 +184,14 @@ class CudaOps(ReferenceOps):
             decode = choose("latent-decode", size.max_rows, latent.default_decode_tactic)
             prompt = choose("latent-prompt", size.num_tokens, latent.default_prompt_tactic)
             return latent.plan_work(self.gpu, decode, prompt, plan, size, attention, staging)
-        tactic = choose("decode", size.max_rows, attention_op.default_decode_tactic)
-        decodes = attention_op.plan_decodes(self.gpu, tactic, plan, size, attention.heads, staging)
+        decodes, heads = None, attention.heads
+        if size.has_decodes:
+            tactic = choose("decode", size.max_rows, attention_op.default_decode_tactic)
+            decodes = attention_op.plan_decodes(self.gpu, tactic, plan, size, heads, staging)
         if not size.has_prompts:
             return decodes, None
         tactic = choose("prompt", size.num_tokens, attention_op.default_prompt_tactic)
-        return decodes, attention_op.plan_prompts(tactic, plan, size, attention.heads, staging)
+        return decodes, attention_op.plan_prompts(tactic, plan, size, heads, staging)
 
     def attention(self, qkv: Tensor, attention: Attention, batch: Batch) -> Activations:
         dtype = FP8 if attention.output_format else self.dtype
@@ -197,7 +199,8 @@ class CudaOps(ReferenceOps):
         decodes, prompts = batch.work_for(attention)
         if prompts is not None:
             self._attention.prompts(prompts, qkv, attention, batch, out)
-        self._attention.decode(decodes, qkv, attention, batch.tables.pages_of(attention), out)
+        if decodes is not None:
+            self._attention.decode(decodes, qkv, attention, batch.tables.pages_of(attention), out)
         return _labelled(out, attention.output_format)
 
     def latent_attention(

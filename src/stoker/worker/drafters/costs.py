@@ -15,11 +15,12 @@ class _Device(NamedTuple):
     layer_bytes: float  # A layer's small ops.
     waiting_bytes: float  # The wait for the host between two rounds.
     level_bytes: float  # The host's part of one level of a draft.
+    context_bytes: float  # For a token of context in a layer: rows with drafts are not split.
 
 
 _DEVICES = {
-    "cuda": _Device(256, 160, 35e6, 1e9, 1e8),
-    "cpu": _Device(64, 16, 17e6, 0, 0),
+    "cuda": _Device(256, 160, 35e6, 1e9, 1e8, 4e4),
+    "cpu": _Device(64, 16, 17e6, 0, 0, 0),
 }
 
 
@@ -32,6 +33,7 @@ def describe_drafting(drafter: Drafter, target_bytes: int, device: torch.device)
         max_size=drafter.max_size,
         max_step_tokens=costs.max_step_tokens,
         cost=level_bytes and (level_bytes + costs.level_bytes) / step_bytes,
+        context_cost=drafter.num_target_layers * costs.context_bytes / step_bytes,
         waiting_cost=costs.waiting_bytes / step_bytes,
         rows_per_step_time=costs.rows_per_step_time,
     )

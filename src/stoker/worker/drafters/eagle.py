@@ -92,7 +92,7 @@ class Eagle(TreeDrafter):
         self._model.logits_for(states, self.ops, logits)
 
     def _first_level(self, wishes: list[Wish]) -> Plan:
-        self._model.states[: len(wishes)] = self.root_states([wish.slot for wish in wishes])
+        self.root_states([wish.slot for wish in wishes], self._model.states[: len(wishes)])
         return newest_rows(wishes, lag=1)
 
     def _following_tokens(self, plan: Plan) -> np.ndarray:

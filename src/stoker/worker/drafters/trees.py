@@ -78,9 +78,11 @@ class TreeDrafter(Drafter):
     def upload(self, values: object) -> Tensor:
         return upload(np.array(values, np.int32), self.ops.device)
 
-    def root_states(self, slots: list[int]) -> Tensor:
+    def root_states(self, slots: list[int], out: Tensor | None = None) -> Tensor:
         """Those from which the sequences' newest tokens came."""
-        return self._states.index_select(0, self.upload(self._places[slots]))
+        if out is not None and len(slots) == 1:  # The device is waiting, so spare it an upload.
+            return out.copy_(self._states[int(self._places[slots[0]])])
+        return torch.index_select(self._states, 0, self.upload(self._places[slots]), out=out)
 
     def remember(self, samples: Samples, step: StagedStep, states: Tensor) -> None:
         """`states` has a row for each of the step's tokens."""
