@@ -6,6 +6,23 @@ import shutil
 
 import pytest
 
+# Workers take whole files in turn. These go first, so that none is left to finish alone.
+LONGEST_FIRST = [
+    "kernels/test_compiles.py",
+    "oracle/test_equivalence.py",
+    "oracle/test_real_models.py",
+    "kernels/test_engine.py",
+    "parallel/",
+    "server/",
+    "triton/",
+    "test_install.py",
+    "tools/",
+    "kernels/",
+    "speculation/",
+    "oracle/",
+    "cli/",
+]
+
 
 def has_gpu():
     import torch
@@ -13,11 +30,21 @@ def has_gpu():
     return torch.cuda.is_available()
 
 
-def pytest_configure():
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would sort files by their numbers of tests.
     # Triton reads this as it is imported, which transformers may do before any test of a kernel.
     if not (shutil.which("nvidia-smi") and has_gpu()):
         os.environ["TRITON_INTERPRET"] = "1"
     gc.set_threshold(100_000)  # A full collection walks a million objects of the libraries.
+
+
+def pytest_collection_modifyitems(config, items):
+    def place(item):
+        name = item.nodeid.removeprefix("tests/")
+        return [*map(name.startswith, LONGEST_FIRST), True].index(True)
+
+    if hasattr(config, "workerinput"):
+        items.sort(key=place)
 
 
 def pytest_collection_finish():

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from stoker.ops.reference import ReferenceOps
 from tests.support.folders import edit_json, edit_weights, edited_copy
 from tests.support.oracle import stoker_logits
 
@@ -21,7 +22,8 @@ def folder(smollm, tmp_path):
 
 
 def assert_logprob(folder, expected):
-    logprobs = stoker_logits(folder, THE_CAPITAL_OF_FRANCE_IS)[-1].log_softmax(-1)
+    # The CPU's own ops would spend most of the test packing weights.
+    logprobs = stoker_logits(folder, THE_CAPITAL_OF_FRANCE_IS, ReferenceOps)[-1].log_softmax(-1)
     assert logprobs[PARIS].item() == pytest.approx(expected, abs=0.002)
 
 

@@ -44,8 +44,8 @@ def worker_logits(worker, ids, last=None):
     return torch.cat(logits)
 
 
-def prompt_logits(config, ids):
-    worker = load_worker(config)
+def prompt_logits(config, ids, *make_ops):
+    worker = load_worker(config, *make_ops)
     try:
         return worker_logits(worker, ids)
     finally:

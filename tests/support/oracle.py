@@ -24,10 +24,10 @@ def assert_greedy(oracle, prompt, output):
     assert output == logits.argmax(-1).tolist()
 
 
-def stoker_logits(folder, ids):
+def stoker_logits(folder, ids, *make_ops):
     cache = KvCacheConfig(max_tokens=256)
     config = EngineConfig(model=folder, dtype="float32", device="cpu", kv_cache_config=cache)
-    return prompt_logits(config, ids)
+    return prompt_logits(config, ids, *make_ops)
 
 
 def start_llm(
