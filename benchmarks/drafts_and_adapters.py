@@ -112,6 +112,7 @@ def _time_rounds(run: "Run", row: Row, llm: "stoker.LLM", _: list[Any]) -> tuple
     # The token that repeats must be one that the drafter knows.
     requests = random_id_requests(run.count(row), input_len, output_len, llm.info.vocab_size)
     best = max(requests, key=lambda each: generate(each.prompt, 24).accepted_tokens)
+    generate(best.prompt, output_len)  # So that the others' misses no longer hold drafts back.
     before = llm.stats().total_steps
     result = generate(best.prompt, output_len)
     num_steps = llm.stats().total_steps - before - 1

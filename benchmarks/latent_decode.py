@@ -23,7 +23,7 @@ def main() -> None:
     for name, default in {"heads": 16, "context": 4096, "batch": 128}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--cache", choices=["auto", "fp8", "int8"], default="auto")
-    parser.add_argument("--bandwidth", type=float, default=3350, help="The card's, in GB/s.")
+    parser.add_argument("--bandwidth", type=float, default=3230, help="The card's, in GB/s.")
     args = parser.parse_args()
 
     ops, graphs = CudaOps(torch.device("cuda"), torch.bfloat16), Graphs()

@@ -13,6 +13,10 @@ ROOT = Path(__file__).parents[2]
 LLAMA = ROOT / "benchmarks" / "configs" / "llama-3.1-8b"
 MEASURED = {row["row"]: row for row in json.loads((ROOT / "docs/performance.json").read_text())}
 FP8 = ("--quantization", "fp8", "--kv-cache-dtype", "fp8")
+FORMATS = {"fp8": FP8, "untuned": FP8, "bf16": ()} | {
+    name.partition("_")[0]: ("--quantization", name)
+    for name in ("int4_awq", "int8_sq", "nvfp4", "mxfp4")
+}
 
 
 def plan(model, *flags):
@@ -28,7 +32,16 @@ def plan(model, *flags):
         ("fp8-first-token-128", "one_user", "first_token_ms"),
         ("fp8-128-128", "loaded", "output_tokens_per_s"),
         ("fp8-256-users", "loaded", "output_tokens_per_s"),
+        ("int4-one-user", "one_user", "user_tokens_per_s"),
+        ("int4-16-users", "loaded", "output_tokens_per_s"),
+        ("int8-128-128", "loaded", "output_tokens_per_s"),
         # No constant comes from these.
+        ("fp8-16-users", "loaded", "output_tokens_per_s"),
+        ("bf16-16-users", "loaded", "output_tokens_per_s"),
+        ("nvfp4-one-user", "one_user", "user_tokens_per_s"),
+        ("mxfp4-one-user", "one_user", "user_tokens_per_s"),
+        ("untuned-one-user", "one_user", "user_tokens_per_s"),
+        ("untuned-128-128", "loaded", "output_tokens_per_s"),
         ("fp8-1000-1000", "loaded", "output_tokens_per_s"),
         ("fp8-2048-128", "loaded", "output_tokens_per_s"),
         ("fp8-one-user-32k", "one_user", "user_tokens_per_s"),
@@ -40,8 +53,10 @@ def plan(model, *flags):
 def test_speeds_are_within_15_percent_of_the_measured(row, case, figure):
     input_len, output_len = MEASURED[row]["lengths"]
     flags = ["--input-len", input_len, "--output-len", output_len]
-    flags += [*FP8 * row.startswith("fp8"), *("--concurrency", 256) * ("256" in row)]
-    expected = plan(LLAMA, *flags, "--free-gpu-memory-fraction", 0.95)[case][figure]
+    group, count, *_ = row.split("-")
+    flags += [*FORMATS[group], *("--concurrency", count) * row.endswith("users")]
+    model = LLAMA.with_name(MEASURED[row]["setup"]["model"])
+    expected = plan(model, *flags, "--free-gpu-memory-fraction", 0.95)[case][figure]
     print(row, f"{expected / MEASURED[row]['value'] - 1:+.1%}")
     assert expected == pytest.approx(MEASURED[row]["value"], rel=0.15)
 

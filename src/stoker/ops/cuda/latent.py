@@ -50,7 +50,8 @@ def default_decode_tactic(gpu: Gpu, layer: Attention, dtype: torch.dtype, rows: 
 
 def decode_candidates(gpu: Gpu, layer: Attention, dtype: torch.dtype, rows: int) -> list[Tactic]:
     default = default_decode_tactic(gpu, layer, dtype, rows)
-    shapes = [(64, 4, 1), (64, 4, 3), (64, 4, 2), (32, 4, 3), (32, 4, 5), (32, 8, 5)]
+    # With one stage, tiles of 64 read out of bounds on an H100 under Triton 3.6.
+    shapes = [(64, 4, 3), (64, 4, 2), (32, 4, 3), (32, 4, 5), (32, 8, 5)]
     found = [
         Tactic(
             "latent", default.block_m, n, 0, warps, stages, parts, _tiles_ahead(gpu, layer, n, k)

@@ -111,8 +111,8 @@ def make_plan(config: dict[str, Any], wanted: Wanted) -> Plan:
     _add_speeds(plan, model, wanted)
     if plan.loaded:
         plan.command = _command(plan, wanted, is_quantized_already=stored is not None)
-    if wanted.gpu != "h100" or shape.expert_params or model.quantization not in (None, "fp8"):
-        plan.notes.append("Speeds were checked only for a dense model in bf16 and FP8 on an H100.")
+    if wanted.gpu != "h100" or shape.expert_params:
+        plan.notes.append("Speeds were checked only for dense models of 8B on an H100.")
     return plan
 
 

@@ -1,6 +1,6 @@
 """How long a step takes on a card: its ceilings, less what Stoker was measured to lose.
 
-The constants come from Llama 3.1 8B's shape in FP8 on an H100, each from the workload named by it.
+The constants come from Llama 3.1 8B's shape on an H100, each from the workload named by it.
 """
 
 import math
@@ -10,9 +10,12 @@ from stoker.core.schemes import SCHEMES
 from stoker.tools.bench.ceilings import KNOWN_CARDS, Ceilings
 from stoker.tools.plan.shape import Shape
 
-_SECONDS_PER_LAYER = 12e-6  # One user.
+_SECONDS_PER_LAYER = 12e-6  # One user, in FP8 as are the next two.
 _SHARE_OF_PEAK = 0.94  # 128/128, with a full batch.
-_FIRST_TOKEN_SECONDS = 2.4e-3  # The first token of 128.
+_FIRST_TOKEN_SECONDS = 2.0e-3  # The first token of 128.
+_INT8_SHARE_OF_PEAK = 0.8  # 128/128. Its inputs are rounded by kernels of their own.
+# To widen a 4-bit weight, and more for each of up to so many rows: INT4 for one user and for 16.
+_WIDENING_SECONDS, _WIDENING_ROW_SECONDS, _MOST_WIDENING_ROWS = 0.12e-12, 0.008e-12, 64
 
 
 @dataclass(frozen=True)
@@ -84,11 +87,18 @@ class Loaded:
         shape, ceilings = self.shape, self.card.ceilings
         experts_read = shape.expert_params * (1 - (1 - shape.expert_share) ** num_tokens)
         layer_bytes = self._shared_bytes + experts_read * self.bytes_per_weight
+        widening = 0.0
+        if self.bytes_per_weight < 1:
+            num_packed = experts_read + shape.shared_params * (not self.only_experts)
+            rows = min(num_tokens, _MOST_WIDENING_ROWS)
+            widening = num_packed * (_WIDENING_SECONDS + rows * _WIDENING_ROW_SECONDS)
         head_flops = 2 * shape.head_params * num_samples
         # Where reading and arithmetic take about as long, neither hides the other (256 users).
         return (
             math.hypot(
-                self._arithmetic_seconds(num_tokens), layer_bytes / ceilings.read_bytes_per_s
+                self._arithmetic_seconds(num_tokens),
+                layer_bytes / ceilings.read_bytes_per_s,
+                widening,
             )
             + math.hypot(
                 head_flops / ceilings.flops, 2 * shape.head_params / ceilings.read_bytes_per_s
@@ -104,7 +114,8 @@ class Loaded:
         )
         peak = ceilings.fp8_flops if scheme and scheme.inputs in ("fp8", "int8") else ceilings.flops
         num_params = shape.shared_params + shape.expert_params * shape.expert_share
-        return 2 * num_params * num_tokens / (peak * _SHARE_OF_PEAK)
+        share = _INT8_SHARE_OF_PEAK if scheme and scheme.inputs == "int8" else _SHARE_OF_PEAK
+        return 2 * num_params * num_tokens / (peak * share)
 
     def _attention_seconds(self, length: int) -> float:
         return self.shape.attention_flops(length) / self.card.ceilings.flops
