@@ -17,8 +17,8 @@ _Work = list[tuple[LLMatcher, int]]  # Each with its row.
 
 _USUAL_SECONDS = 2e-5  # That each mask adds to a batch.
 _BATCHES_BETWEEN_SEARCHES = 32  # After one that has found nothing, as on a busy host.
-# Waking other threads takes as long as dozens of masks. The first few show what the rest will cost.
-_POOL_SECONDS, _SAMPLE_SIZE = 1.2e-3, 8
+# Waking other threads takes as long as dozens of usual masks. But among many, one is often dear.
+_MOST_IN_TURN = 16
 
 
 def mask_words(vocab_size: int) -> int:
@@ -45,32 +45,27 @@ class MaskBuilder:
                 work.append((matcher, row))
             else:
                 masks[row, :-1], masks[row, -1] = -1, (1 << self._vocab_size % 32) - 1
-        if rest := self._build_in_turn(work, guides, masks):
+        if self._is_searching or len(work) <= _MOST_IN_TURN:
+            self._build_in_turn(work, guides, masks)
+        else:
             began = perf_counter()
-            fill_next_token_bitmask_par(_executor(), rest, masks)
-            is_slow = perf_counter() - began > SLOW_SECONDS + len(rest) * _USUAL_SECONDS
+            fill_next_token_bitmask_par(_executor(), work, masks)
+            is_slow = perf_counter() - began > SLOW_SECONDS + len(work) * _USUAL_SECONDS
             self._num_to_skip -= 1
             self._is_searching = is_slow and self._num_to_skip < 0
         for guide, mask in zip(guides, masks.view(np.uint32), strict=True):
             guide.finish(mask)
         return masks
 
-    def _build_in_turn(self, work: _Work, guides: list[Guide], masks: Masks) -> _Work:
-        """Returns those that are better left to other threads."""
-        builds_all, self._is_searching = self._is_searching, False
-        if builds_all:
-            self._num_to_skip = _BATCHES_BETWEEN_SEARCHES
+    def _build_in_turn(self, work: _Work, guides: list[Guide], masks: Masks) -> None:
+        if self._is_searching:
+            self._is_searching, self._num_to_skip = False, _BATCHES_BETWEEN_SEARCHES
         address, row_bytes = masks.ctypes.data, masks.strides[0]
-        began = latest = thread_time()
-        for num_done, (matcher, row) in enumerate(work, 1):
+        for matcher, row in work:
+            began = thread_time()
             matcher.unsafe_compute_mask_ptr(address + row * row_bytes, row_bytes)
-            before, latest = latest, thread_time()
-            if latest - before > SLOW_SECONDS:
+            if thread_time() - began > SLOW_SECONDS:
                 guides[row].compiled.is_slow, self._num_to_skip = True, 0
-            seconds_left = (latest - began) / max(num_done, _SAMPLE_SIZE) * (len(work) - num_done)
-            if seconds_left > _POOL_SECONDS and not builds_all:
-                return work[num_done:]
-        return []
 
 
 @cache
