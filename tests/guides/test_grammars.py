@@ -326,3 +326,19 @@ def test_a_grammar_with_slow_masks_sits_out_while_others_run(llm, monkeypatch):
     assert answer(llm, **options("quick")) == expected and not slow.finished
     may_finish.set()
     assert slow.result().outputs[0].text == expected
+
+
+def test_masks_built_in_parallel_are_those_built_in_turn(model):
+    grammar = grammar_of(json_part(SCHEMA), "schema")
+    rules = Rules(grammar=grammar.source, tokenizer_folder=model.folder)
+    model.compiler.hold([Request(0, [1], stop_ids=[EOS], rules=rules)])
+    (request,), _ = model.compiler.release(20)
+    ids, guides = model.tokenizer.encode('{"s": "abc", "on": false}'), []
+    for length in range(len(ids) + 1):
+        guides.append(Guide(request, model.size))
+        for token in ids[:length]:
+            guides[-1].push(token)
+    builder = MaskBuilder(model.size)
+    in_turn = np.concatenate([builder.build([guide]) for guide in guides])
+    assert len(guides) > masks._MOST_IN_TURN and len(np.unique(in_turn, axis=0)) > 8
+    assert np.array_equal(builder.build(guides, np.full_like(in_turn, -1)), in_turn)

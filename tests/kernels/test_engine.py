@@ -21,6 +21,7 @@ from stoker.core.rules import Rules
 from stoker.core.scores import Detail
 from stoker.engine.loop import Engine
 from stoker.ops.cuda import attention, linear
+from stoker.ops.cuda.kernel_cache import target_of
 from stoker.ops.cuda.tactics import Tactic, Tactics, read_table, user_table_path, write_table
 from stoker.ops.reference import ReferenceOps
 from stoker.text.images import read_image_reader
@@ -255,7 +256,9 @@ def test_an_engine_keeps_tuned_tactics_for_its_own_card_alone(config, tmp_path, 
     manifest = build.build_engine(
         replace(config, quantization="int4_wo", device="cpu"), tmp_path, build.BuildOptions()
     )
-    manifest.target = build._write_tactics(tmp_path, DEVICE, tunes=True)
+    manifest.target = target_of(make_ops(torch.float32).gpu)
+    seal(tmp_path, manifest, None)
+    build._write_tactics(tmp_path, DEVICE, tunes=True)
     for target, is_used in [
         (manifest.target, True),
         (structs.replace(manifest.target, gpu="X"), False),

@@ -37,8 +37,9 @@ def adopt_tactics(blueprint: Blueprint, ops: ReferenceOps) -> None:
 
     assert isinstance(ops, CudaOps)
     target = engine.manifest.target
-    if target == target_of(ops.gpu) and TACTICS in engine.manifest.files:
-        ops.tactics.sites |= read_table(engine.folder / TACTICS)
+    if target == target_of(ops.gpu):
+        if TACTICS in engine.manifest.files:  # Not while it is being built.
+            ops.tactics.sites |= read_table(engine.folder / TACTICS)
         ops.tactics.sites |= read_table(user_table_path(ops.gpu.name))  # `stoker tune` outranks it.
         return
     built = "without a GPU"

@@ -70,8 +70,9 @@ def build_engine(config: EngineConfig, output_dir: Path, options: BuildOptions) 
         write_json(folder / "config.json", export.plain_config(blueprint.stored, dtype))
         write_weights(blueprint, device, dtype, manifest, folder)
         if device.type == "cuda":
+            manifest.target = _target_on(device)
             seal(folder, manifest, None)
-            manifest.target = _write_tactics(folder, device, options.tunes)
+            _write_tactics(folder, device, options.tunes)
             seal(folder, manifest, None)
             _write_kernels(folder, device)
         else:
@@ -89,9 +90,15 @@ def check_build(config: EngineConfig, options: BuildOptions) -> tuple[Blueprint,
     return blueprint, device
 
 
-def _write_tactics(folder: Path, device: torch.device, tunes: bool) -> Target:
-    """Sites that a table already covers keep its winners."""
+def _target_on(device: torch.device) -> Target:
+    from stoker.ops.cuda.gpu import Gpu
     from stoker.ops.cuda.kernel_cache import target_of
+
+    return target_of(Gpu.of(device))
+
+
+def _write_tactics(folder: Path, device: torch.device, tunes: bool) -> None:
+    """Sites that a table already covers keep its winners."""
     from stoker.ops.cuda.tactics import write_table
     from stoker.tools.tune import start_tuner
 
@@ -102,7 +109,6 @@ def _write_tactics(folder: Path, device: torch.device, tunes: bool) -> Target:
         progress = export.with_progress(untuned, len(untuned), "Tuning", "site")
         sites |= tuner.run(untuned, lambda: next(progress))
     write_table(folder / TACTICS, sites)
-    return target_of(tuner.ops.gpu)
 
 
 def _write_kernels(folder: Path, device: torch.device) -> None:
