@@ -77,14 +77,15 @@ def test_other_families_compile_at_their_real_sizes(pytestconfig):
 
 
 def test_narrow_formats_compile_to_the_tensor_cores_that_they_are_for(pytestconfig):
-    cases = "sm_90 int4:1,16,2048 w4a8:16 w8a8:16 sm_100 nvfp4-native:16"
+    cases = "sm_90 int4:1,64,2048 int8:1 w4a8:16 w8a8:16 sm_100 nvfp4-native:16"
     lines = run_module(pytestconfig, "tests.support.compile_formats", *cases.split())
     kernels = {(x["case"], x["name"]): x for x in map(json.loads, lines)}
     assert all(kernel["fits"] and not kernel["flushes_subnormals"] for kernel in kernels.values())
     assert not any(x["moves_bytes"] for x in kernels.values())
-    assert {("int4:1", "packed_gemv"), ("int4:2048", "widen")} <= kernels.keys()
+    assert {("int8:1", "packed_gemv"), ("int4:2048", "widen")} <= kernels.keys()
     for key, operands in {
-        ("int4:16", "packed_gemm"): "bf16.bf16",
+        ("int4:1", "lane_gemm"): "bf16.bf16",
+        ("int4:64", "packed_gemm"): "bf16.bf16",
         ("w4a8:16", "packed_gemm"): "e4m3.e4m3",
         ("w8a8:16", "skinny_gemm"): "s8.s8",
         ("nvfp4-native:16", "fp4_gemm"): "mxf4nvf4.block_scale",
