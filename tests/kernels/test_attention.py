@@ -181,3 +181,15 @@ def test_int8_and_nvfp4_caches(name, heads, page_size):
     wanted, cache = trial.reference()
     assert relative_error(trial.run(), wanted) < 0.01
     assert (from_cache(attention.cache) != from_cache(cache)).float().mean() < 1e-4
+
+
+@pytest.mark.parametrize("settings", [{}, {"window": 150, "num_pinned": 5, "sinks": 1}])
+def test_a_long_context_of_drafts_is_split_and_merged(settings):
+    ops, rows = make_ops(torch.float16), [(200, 1), (333, 4), (70, 3), (0, 2)]
+    attention = replace(
+        random_attention(ops, Heads(2, 1, 16), 16, 16, False, tokens=1024), **settings
+    )
+    attention.sinks = attention.sinks and torch.tensor([-1.0, 3.0], device=DEVICE)
+    size = StepSize(12, len(rows), True, prompt_parts=3)
+    trial = AttentionTrial(ops, attention, rows, size, {1: [-1, 0, 0, 2]})
+    assert relative_error(trial.run(), trial.reference()[0]) < 4e-3

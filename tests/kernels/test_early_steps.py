@@ -35,6 +35,8 @@ def test_tokens_and_drafts_are_the_references(tmp_path, free_drafts, monkeypatch
     if DEVICE.type == "cpu":
         monkeypatch.setattr(runner, "Graphs", ReplayedCalls)
         monkeypatch.setattr(runner.Runner, "_rehearse", lambda self: None)
+    monkeypatch.setattr(runner, "_LONG_CONTEXT", 7)
+    monkeypatch.setattr(runner, "_CONTEXT_PARTS", 2)
     drafts, shifts, draft, send = [], [], Drafter.draft, early._EarlyStep.send
 
     def record_drafts(self, plan):

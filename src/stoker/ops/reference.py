@@ -59,6 +59,7 @@ class StepSize(NamedTuple):
     max_rows: int
     has_prompts: bool  # Whether a row may have several tokens.
     has_decodes: bool = True  # Whether a row may have just one.
+    prompt_parts: int = 1  # Among how many programs a longer row's context is split.
 
 
 def gate_with(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:

@@ -31,7 +31,9 @@ _MIN_PROMPT_STEP = 16
 # as a lone prompt, have graphs of their own without all those idle programs. In the largest, those
 # cost too little to be worth a longer start.
 _FEW_ROWS, _LARGE_STEPS = 16, range(512, 2049)
-_MAX_DRAFTS_ONLY = 64  # Up to so many tokens, steps without a plain decode have their own too.
+# Small steps with drafts have two more kinds: one that splits a long context among SMs, and one
+# with no plain decode.
+_MAX_SMALL_ROUND, _LONG_CONTEXT, _CONTEXT_PARTS = 64, 1024, 16
 # Up to so many rows, a step is too short for the host to build masks and launch a tail's kernels.
 _QUICK_TAIL = 256
 
@@ -195,7 +197,9 @@ class Runner:
     ) -> None:
         """Largest first, so that later graphs fit in the memory that earlier ones took."""
         sizes = {self._mixed_size(n, rows) for n in self._token_sizes for rows in (1, n)}
-        sizes |= {self._without_decodes(size) for size in sizes}
+        rounds = [size for size in sizes if size.num_tokens <= _MAX_SMALL_ROUND]
+        for size in rounds if self.capacity.drafting else ():
+            sizes |= {size._replace(has_decodes=False), size._replace(prompt_parts=_CONTEXT_PARTS)}
         sizes |= {StepSize(n, n, False) for n in self._row_sizes}
         for is_adapted in (True, False) if self.adapters else (False,):
             for size in sorted(sizes, reverse=True):
@@ -264,11 +268,11 @@ class Runner:
             num_rows = pad(num_rows, self._row_sizes)
             return StepSize(num_rows, num_rows, False)
         size = self._mixed_size(pad(num_tokens, self._token_sizes), num_rows)
-        return self._without_decodes(size) if plan.trees and plan.lengths.min() > 1 else size
-
-    def _without_decodes(self, size: StepSize) -> StepSize:
-        is_captured = self.capacity.drafting is not None and size.num_tokens <= _MAX_DRAFTS_ONLY
-        return size._replace(has_decodes=not is_captured)
+        if not (plan.trees and self.capacity.drafting and size.num_tokens <= _MAX_SMALL_ROUND):
+            return size
+        if plan.starts.max() >= _LONG_CONTEXT:
+            return size._replace(prompt_parts=_CONTEXT_PARTS)
+        return size._replace(has_decodes=bool(plan.lengths.min() == 1))
 
     def _mixed_size(self, num_tokens: int, num_rows: int) -> StepSize:
         max_rows = _FEW_ROWS if num_rows <= _FEW_ROWS and num_tokens in _LARGE_STEPS else num_tokens

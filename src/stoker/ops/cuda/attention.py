@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -124,6 +124,8 @@ class PromptWork:
     tiles: Tensor
     tile_tokens: int
     programs: int
+    parts: int = 1  # For each token.
+    merges: Tensor | None = None
 
     def positions(self, host: HostView) -> list[Cells]:
         _, _, slots, positions, _ = host(self.tiles).T
@@ -166,13 +168,22 @@ def plan_prompts(
     return PromptWork(tactic, staging.put(tiles, most + programs), tile, programs)
 
 
-def merge_parts(gpu: Gpu, work: DecodeWork, parts: Tensor, weights: Tensor, out: Tensor) -> None:
+def split_prompts(work: PromptWork, plan: Plan, size: StepSize, staging: Staging) -> PromptWork:
+    tokens, parts = np.flatnonzero(np.repeat(plan.lengths > 1, plan.lengths)), size.prompt_parts
+    merges = np.stack([tokens, tokens * parts, np.full_like(tokens, parts)], 1)
+    room = size.num_tokens + _MAX_MERGE_PROGRAMS
+    return replace(work, parts=parts, merges=staging.put(merges, room))
+
+
+def merge_parts(
+    gpu: Gpu, merges: Tensor, programs: int, parts: Tensor, weights: Tensor, out: Tensor
+) -> None:
     _, num_heads, dim = parts.shape
     # Few sequences have many parts each, so their programs take narrower and longer tiles.
-    block_dim = min(max(triton.next_power_of_2(dim), 16), 32 if work.merge_programs <= 2 else 128)
-    grid = (num_heads, work.merge_programs, triton.cdiv(dim, block_dim))
+    block_dim = min(max(triton.next_power_of_2(dim), 16), 32 if programs <= 2 else 128)
+    grid = (num_heads, programs, triton.cdiv(dim, block_dim))
     sizes = (num_heads, dim, 128 if block_dim == 32 else 32, block_dim)
-    gpu.launch(decode_attention.merge, grid, parts, weights, work.merges, out, *sizes)
+    gpu.launch(decode_attention.merge, grid, parts, weights, merges, out, *sizes)
 
 
 def operand_type(attention: Attention, dtype: torch.dtype) -> torch.dtype:
@@ -214,7 +225,7 @@ class AttentionLauncher:
             num_warps=tactic.num_warps,
             num_stages=tactic.num_stages,
         )
-        merge_parts(self._gpu, work, parts, part_weights, out)
+        merge_parts(self._gpu, work.merges, work.merge_programs, parts, part_weights, out)
 
     def prompts(
         self, work: PromptWork, qkv: Tensor, attention: Attention, batch: Batch, out: Tensor
@@ -245,10 +256,14 @@ class AttentionLauncher:
             BLOCK_TOKENS=block_tokens,
             num_warps=8 if block_tokens > 32 else 4,
         )
-        by_tma = tactic.kernel != "prompt"
+        by_tma, parts, part_weights = tactic.kernel != "prompt", out, None
+        if work.parts > 1:
+            shape = len(qkv) * work.parts, heads.num_query
+            parts = qkv.new_empty(*shape, heads.dim, dtype=torch.float32)
+            part_weights = qkv.new_empty(shape, dtype=torch.float32)
         self._gpu.launch(
             prompt_attention.prompt,
-            grid,
+            (*grid, work.parts),
             qkv,
             *attention.cache,
             TensorDescriptor.from_tensor(fresh, [tactic.block_n, fresh.shape[1]])
@@ -256,7 +271,8 @@ class AttentionLauncher:
             else fresh,
             *lists,
             ancestors,
-            out,
+            parts,
+            part_weights,
             attention.output_format.scale if attention.output_format else None,
             *sizes,
             gain,
@@ -266,10 +282,13 @@ class AttentionLauncher:
             OPERAND=TRITON_TYPES[operand],
             BLOCK_M=tactic.block_m,
             BLOCK_N=tactic.block_n,
+            PARTS=work.parts,
             TMA=by_tma,
             num_warps=tactic.num_warps,
             num_stages=tactic.num_stages,
         )
+        if work.merges is not None and part_weights is not None:
+            merge_parts(self._gpu, work.merges, _MAX_MERGE_PROGRAMS, parts, part_weights, out)
 
     def _fresh_buffer(
         self, tokens: int, heads: Heads, dtype: torch.dtype, device: torch.device

@@ -191,7 +191,10 @@ class CudaOps(ReferenceOps):
         if not size.has_prompts:
             return decodes, None
         tactic = choose("prompt", size.num_tokens, attention_op.default_prompt_tactic)
-        return decodes, attention_op.plan_prompts(tactic, plan, size, heads, staging)
+        prompts = attention_op.plan_prompts(tactic, plan, size, heads, staging)
+        if size.prompt_parts > 1:
+            prompts = attention_op.split_prompts(prompts, plan, size, staging)
+        return decodes, prompts
 
     def attention(self, qkv: Tensor, attention: Attention, batch: Batch) -> Activations:
         dtype = FP8 if attention.output_format else self.dtype

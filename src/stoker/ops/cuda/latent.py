@@ -139,5 +139,5 @@ def attend(
     launch(
         latent_attention.latent_decode, tactic, len(decodes.items), *lists, PREFETCH=tactic.prefetch
     )
-    merge_parts(gpu, decodes, parts, weights, out)
+    merge_parts(gpu, decodes.merges, decodes.merge_programs, parts, weights, out)
     return out

@@ -15,11 +15,11 @@ class _Device(NamedTuple):
     layer_bytes: float  # A layer's small ops.
     waiting_bytes: float  # The wait for the host between two rounds.
     level_bytes: float  # The host's part of one level of a draft.
-    context_bytes: float  # For a token of context in a layer: rows with drafts are not split.
+    context_bytes: float  # For a token of context in a layer, more than a plain row takes.
 
 
 _DEVICES = {
-    "cuda": _Device(256, 160, 35e6, 1e9, 1e8, 4e4),
+    "cuda": _Device(256, 160, 35e6, 1e9, 1e8, 5e3),
     "cpu": _Device(64, 16, 17e6, 0, 0, 0),
 }
 

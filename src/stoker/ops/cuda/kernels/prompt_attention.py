@@ -179,7 +179,8 @@ def prompt(
     tiles: Pointer,
     path_positions: Pointer,
     ancestors: Pointer,
-    out: Pointer,
+    out: Pointer,  # With several parts: [tokens * PARTS, heads, DIM], as `merge` reads them.
+    part_weights: Pointer,
     out_scale: Pointer,
     table_width: int,
     fresh_tokens: int,
@@ -199,6 +200,7 @@ def prompt(
     OPERAND: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    PARTS: tl.constexpr,  # Programs that share the earlier tokens. The last takes the step's own.
     TMA: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
@@ -240,6 +242,12 @@ def prompt(
                 stop -= gap
             else:
                 first_cached = earliest // BLOCK_N * BLOCK_N
+        is_last = PARTS == 1 or tl.program_id(1) == PARTS - 1
+        if PARTS > 1:
+            share = tl.cdiv(tl.maximum(stop - first_cached, 0), PARTS * BLOCK_N) * BLOCK_N
+            first_cached += tl.program_id(1) * share
+            stop = tl.minimum(stop, first_cached + share)
+            first_fresh = tl.where(is_last, first_fresh, first_token + count)
         for step in range(first_cached, stop, BLOCK_N):
             first = step
             if PINNED:
@@ -298,7 +306,12 @@ def prompt(
             top, total, mixed = _absorb(scores, v, row_gain, top, total, mixed)
 
         if sinks is not None:
-            total += sink_weight(sinks, kv_head * GROUP + tl.arange(0, BLOCK_M) % GROUP, top)
+            own = kv_head * GROUP + tl.arange(0, BLOCK_M) % GROUP
+            total += tl.where(is_last, sink_weight(sinks, own, top), 0.0)
+        if PARTS > 1:
+            token, total = token * PARTS + tl.program_id(1), tl.maximum(total, 1e-20)
+            weight = (top + tl.log2(total))[:, None]
+            tl.store(part_weights + token * GROUP * KV_HEADS + head, weight, valid)
         dims = tl.arange(0, q.shape[1])[None, :]
         at = (token.to(tl.int64) * GROUP * KV_HEADS + head) * DIM + dims
         tl.store(out + at, mixed * (out_gain / total)[:, None], valid & (dims < DIM))
