@@ -7,10 +7,13 @@ import pytest
 from typer.testing import CliRunner
 
 from stoker.cli.main import app
+from stoker.core.layout import Layout
 from stoker.tools.plan.shape import read_shape
+from stoker.tools.plan.speed import CARDS, Loaded
 
 ROOT = Path(__file__).parents[2]
 LLAMA = ROOT / "benchmarks" / "configs" / "llama-3.1-8b"
+LARGE = LLAMA.with_name("llama-3.1-70b")
 MEASURED = {row["row"]: row for row in json.loads((ROOT / "docs/performance.json").read_text())}
 FP8 = ("--quantization", "fp8", "--kv-cache-dtype", "fp8")
 FORMATS = {"fp8": FP8, "untuned": FP8, "bf16": ()} | {
@@ -71,14 +74,39 @@ def test_targets_set_the_batch_the_gpus_and_the_price():
     assert plan(LLAMA, "--max-first-token-ms", 1)["loaded"] is None
 
 
-def test_a_large_model_is_quantized_or_does_not_fit(tmp_path):
-    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
-    config = json.loads((LLAMA / "config.json").read_text()) | sizes | {"num_attention_heads": 64}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    chosen, exact = plan(tmp_path), plan(tmp_path, "--quantization", "none")
-    assert chosen["num_params"] == pytest.approx(70.55e9, rel=0.001)
-    assert (chosen["quantization"], chosen["fits"]) == ("fp8", True)
-    assert (exact["fits"], exact["gpus_per_replica"], exact["command"]) == (False, 2, None)
+def test_a_large_model_is_quantized_or_divided():
+    few, exact = plan(LARGE, "--concurrency", 4), plan(LARGE, "--quantization", "none")
+    assert few["num_params"] == pytest.approx(70.55e9, rel=0.001)
+    assert (few["quantization"], few["fits"], few["gpus_per_replica"]) == ("fp8", True, 1)
+    assert not exact["fits"] and exact["command"].endswith("70b --tp_size 4")
+    busy = plan(LARGE, "--input-len", 4096, "--requests-per-second", 10, "--gpu-price", 3.6)
+    assert busy["command"].endswith("--quantization fp8 --tp_size 2")
+    assert 0 <= busy["num_gpus"] / 2 - 10 / busy["loaded"]["requests_per_s"] < 1
+    assert busy["dollars_per_million_output_tokens"] == pytest.approx(busy["num_gpus"] / 2.56)
+    assert plan(LARGE, "--min-user-tokens-per-second", 100)["tp_size"] == 4
+    assert plan(LARGE, "--tp_size", 4)["quantization"] is None
+
+
+def test_a_layout_is_one_that_the_model_allows(tmp_path):
+    config = json.loads((LARGE / "config.json").read_text())
+    config |= {"num_attention_heads": 60, "num_key_value_heads": 4, "head_dim": 128}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 240}))
+    assert plan(tmp_path, "--quantization", "none")["command"].endswith("--tp_size 4 --pp_size 2")
+    for size, message in ((8, "60 attention heads do not divide"), (1, "do not fit with")):
+        result = CliRunner().invoke(app, ["plan", str(tmp_path), "--tp_size", str(size)])
+        assert message in str(result.exception)
+
+
+def test_a_slice_is_within_15_percent_of_the_measured():
+    """The milliseconds are those in docs/parallel.md, which have no communication."""
+    shape = read_shape(json.loads((LARGE / "config.json").read_text()))
+    model = Loaded(shape, CARDS["h100"], "fp8", 1, layout=Layout(4))
+    seconds = {rows: model.decode_seconds(rows, 280) for rows in (1, 32, 128)}
+    seconds[2048] = model.first_token_seconds(2048)
+    for rows, measured in {1: 6.77, 32: 9.07, 128: 11.4, 2048: 60.0}.items():
+        expected = 1e3 * (seconds[rows] - model.communication_seconds(rows))
+        print("slice", rows, f"{expected / measured - 1:+.1%}")
+        assert expected == pytest.approx(measured, rel=0.15)
 
 
 def test_kv_is_sized_for_groups_latents_and_windows():
@@ -87,6 +115,7 @@ def test_kv_is_sized_for_groups_latents_and_windows():
     mla = {"architectures": ["DeepseekV3ForCausalLM"], "first_k_dense_replace": 32}
     mla |= {"n_routed_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
     assert read_shape(config | mla).kv_values(1000) == 1000 * 32 * 576
+    assert (read_shape(config).kv_copies(16), read_shape(config | mla).kv_copies(8)) == (2, 8)
     hybrid = read_shape(config | {"architectures": ["Qwen3_5ForCausalLM"], "head_dim": 256})
     assert hybrid.kv_values(1000) == 1000 * 8 * 2 * 8 * 256
     assert hybrid.state_bytes == 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)

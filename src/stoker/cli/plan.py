@@ -9,6 +9,7 @@ from stoker.cli.options import RevisionFlag
 from stoker.core.checks import Checks
 from stoker.core.config import KV_CACHE_DTYPES, KvCacheConfig
 from stoker.core.errors import ConfigError
+from stoker.core.layout import Layout
 from stoker.core.schemes import SCHEMES
 
 if TYPE_CHECKING:
@@ -35,7 +36,9 @@ def plan(
     free_gpu_memory_fraction: Annotated[
         float, _flag("The KV cache's share of what is free.")
     ] = KvCacheConfig.free_gpu_memory_fraction,
-    concurrency: Annotated[int | None, _flag("Most users on a GPU.", min=1)] = None,
+    tp_size: Annotated[int | None, _flag("Ranks that share each layer.", min=1, max=64)] = None,
+    pp_size: Annotated[int | None, _flag("Stages of a pipeline.", min=1, max=16)] = None,
+    concurrency: Annotated[int | None, _flag("Most users on a replica.", min=1)] = None,
     requests_per_second: Annotated[float | None, _flag("The load to carry.")] = None,
     max_first_token_ms: Annotated[float | None, _flag("A target for the mean.")] = None,
     min_user_tokens_per_second: Annotated[float | None, _flag("A target for each user.")] = None,
@@ -64,6 +67,7 @@ def plan(
         free_gpu_memory_fraction=_check.number(
             "--free-gpu-memory-fraction", free_gpu_memory_fraction, 0.01, 1
         ),
+        layout=Layout(tp_size or 1, pp_size or 1) if tp_size or pp_size else None,
         concurrency=concurrency,
         requests_per_s=positive("--requests-per-second", requests_per_second),
         max_first_token_ms=positive("--max-first-token-ms", max_first_token_ms),
@@ -76,18 +80,20 @@ def plan(
 
 
 def _text(plan: "Plan") -> str:
-    layout = "each replica on one GPU" if plan.fits else f"{plan.gpus_per_replica} GPUs a replica"
+    size = plan.gpus_per_replica
+    layout = f"{size} GPUs a replica, with {Layout(plan.tp_size, plan.pp_size)}"
     cost = plan.dollars_per_million_output_tokens
     rows = {
         "GPU": plan.gpu,
-        "Fits": f"{'yes' if plan.fits else 'no'}: {layout}",
+        "Fits": "on one GPU" if plan.fits else "not on one GPU",
+        "Layout": layout if size > 1 else "one GPU a replica",
         "Weights": f"{plan.num_params / 1e9:,.2f}B parameters, "
         f"{plan.weight_bytes / 2**30:,.1f} GiB in {plan.quantization or '16 bits'}",
         "KV cache": f"{plan.kv_cache_bytes / 2**30:,.1f} GiB: {plan.max_sequences:,} whole "
         f"requests of {plan.kv_bytes_per_sequence / 2**20:,.1f} MiB",
         "One user": plan.one_user and _speeds(plan.one_user),
         "Under load": plan.loaded and f"{plan.loaded.concurrency:,} users; {_speeds(plan.loaded)}",
-        "Each GPU": plan.loaded
+        "A replica": plan.loaded
         and f"{plan.loaded.output_tokens_per_s:,.0f} output tokens/s, "
         f"{plan.loaded.requests_per_s:,.2f} requests/s",
         "GPUs": plan.num_gpus and f"{plan.num_gpus:,}, with no headroom",

@@ -1,29 +1,38 @@
 """Whether a model can be divided as a layout says, and if not, the nearest layout that works."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from stoker.core.errors import ConfigError
 from stoker.core.layout import Layout
-from stoker.core.schemes import MIN_GROUP_SIZE
+from stoker.core.schemes import MIN_GROUP_SIZE, Scheme
 from stoker.layers.census import Census
+from stoker.layers.decoder import Family
 from stoker.worker.blueprint import Blueprint
 
 
 def check_layout(layout: Layout, blueprint: Blueprint) -> None:
-    if layout == Layout():
+    if layout != Layout():
+        schemes = () if blueprint.quantizes_only_experts else blueprint.schemes
+        check_division(layout, blueprint.family, Census(blueprint.family), schemes)
+
+
+def check_division(
+    layout: Layout, family: Family, census: Census, schemes: Sequence[Scheme]
+) -> None:
+    """`schemes` are those of the attention's weights."""
+    if (obstacle := find_obstacle(layout, family, census, schemes)) is None:
         return
-    census = Census(blueprint.family)
-    if (obstacle := _obstacle(layout, blueprint, census)) is None:
-        return
-    fitting = (each for each in _neighbours(layout) if not _obstacle(each, blueprint, census))
+    fitting = (x for x in _neighbours(layout) if not find_obstacle(x, family, census, schemes))
     nearest = min(fitting, key=lambda each: _distance(each, layout))
     raise ConfigError(
         f"{layout} cannot work: {obstacle}. The nearest layout that can is {nearest}."
     )
 
 
-def _obstacle(layout: Layout, blueprint: Blueprint, census: Census) -> str | None:
-    family, size = blueprint.family, layout.tp_size
+def find_obstacle(
+    layout: Layout, family: Family, census: Census, schemes: Sequence[Scheme]
+) -> str | None:
+    size = layout.tp_size
     if layout.pp_size > family.num_layers:
         return f"the model has only {family.num_layers} layers"
     if layout.pp_size > 1 and family.carries_across_blocks:
@@ -38,7 +47,7 @@ def _obstacle(layout: Layout, blueprint: Blueprint, census: Census) -> str | Non
         if not any(block.router for block in census.blocks):
             return "data-parallel attention cannot run experts that work beside an MLP"
         return None if size > 1 else "data-parallel attention needs several ranks"
-    groups = {min(x.group_size, MIN_GROUP_SIZE) for x in blueprint.schemes if x.group_size}
+    groups = {min(x.group_size, MIN_GROUP_SIZE) for x in schemes if x.group_size}
     for block in census.blocks if size > 1 else ():
         num_query, num_kv, _ = block.attention.heads
         if num_query % size:
@@ -46,7 +55,7 @@ def _obstacle(layout: Layout, blueprint: Blueprint, census: Census) -> str | Non
         if num_kv % size and size % num_kv:
             return f"{size} ranks can neither divide nor share the model's {num_kv} key-value heads"
         width = census.in_matrix(block.attention_out) // family.hidden_size // size
-        if any(width % group for group in groups) and not blueprint.quantizes_only_experts:
+        if any(width % group for group in groups):
             return f"a rank's {width} attention outputs would break up groups of quantized weights"
     return None
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from stoker.layers.census import Census
+from stoker.layers.decoder import Family
 from stoker.models.registry import find_family
 from stoker.ops.kv_cache import cache_shape
 from stoker.worker.caches import state_bytes
@@ -17,10 +18,13 @@ class AttentionShape(NamedTuple):
     is_borrowed: bool  # That cache is another layer's.
     width: int  # Query heads x head size.
     window: float
+    num_kv_heads: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
+    family: Family
+    census: Census
     num_layers: int
     hidden_size: int
     context: int
@@ -41,6 +45,11 @@ class Shape:
         """What the cache holds of it, if windows give nothing back."""
         return num_tokens * sum(x.kv_width for x in self.attention if not x.is_borrowed)
 
+    def kv_copies(self, tp_size: int) -> float:
+        """Ranks that share a KV head, or latents, each keep it."""
+        kept = sum(x.kv_width * max(tp_size / x.num_kv_heads, 1) for x in self.attention)
+        return kept / sum(x.kv_width for x in self.attention) if kept else 1
+
     def attention_flops(self, num_tokens: int) -> float:
         """For a prompt: two products of two operations, over each pair of tokens that meet."""
         return sum(
@@ -54,6 +63,8 @@ def read_shape(config: dict[str, Any]) -> Shape:
     census = Census(family)
     linears = [(x, block.share_used(x)) for block in census.blocks for x in block.linears]
     return Shape(
+        family=family,
+        census=census,
         num_layers=family.num_layers,
         hidden_size=family.hidden_size,
         context=family.max_seq_len,
@@ -69,6 +80,7 @@ def read_shape(config: dict[str, Any]) -> Shape:
                 index in family.donors,
                 block.attention.heads.widths[0],
                 block.attention.window or math.inf,
+                block.attention.heads.num_kv,
             )
             for index, block in enumerate(census.blocks)
             if block.attention.num_parts

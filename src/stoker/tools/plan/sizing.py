@@ -1,22 +1,30 @@
-"""From a config, a card and a workload to a precision, a batch size and a number of GPUs."""
+"""From a config, a card and a workload to a precision, a layout, a batch and a number of GPUs."""
 
 import math
 import shlex
 from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from msgspec import Struct
 
 from stoker.core.config import KvCacheConfig
 from stoker.core.errors import ConfigError, ModelError
-from stoker.core.schemes import SEARCHED_FORMATS
-from stoker.tools.plan.shape import Shape, read_shape
+from stoker.core.layout import Layout
+from stoker.core.schemes import SCHEMES, SEARCHED_FORMATS, Scheme
+from stoker.parallel.fitting import check_division, find_obstacle
+from stoker.tools.plan.shape import read_shape
 from stoker.tools.plan.speed import CARDS, Loaded
 
 KV_BYTES_PER_VALUE = {"auto": 2, "fp8": 1, "int8": 1, "nvfp4": 9 / 16}
 
 # A GPU engine's defaults.
 _MAX_BATCH_SIZE, _MAX_NUM_TOKENS, _PAGE_SIZE, _RESERVE_BYTES = 2048, 8192, 64, 2**29
+
+_HOST_GPUS = 8
+_REPLICA_SIZES = (1, 2, 4, *range(_HOST_GPUS, 65, _HOST_GPUS))
+_LEAST_GAIN = 1.25  # In each GPU's rate, for which a replica takes more GPUs than it needs.
 
 
 class Wanted(Struct, frozen=True, kw_only=True):
@@ -27,6 +35,7 @@ class Wanted(Struct, frozen=True, kw_only=True):
     quantization: str = "auto"  # Or "none".
     kv_cache_dtype: str = "auto"
     free_gpu_memory_fraction: float = KvCacheConfig.free_gpu_memory_fraction
+    layout: Layout | None = None
     concurrency: int | None = None
     requests_per_s: float | None = None
     max_first_token_ms: float | None = None
@@ -35,7 +44,7 @@ class Wanted(Struct, frozen=True, kw_only=True):
 
 
 class Expected(Struct, frozen=True, kw_only=True):
-    """For one GPU."""
+    """For one replica."""
 
     concurrency: int
     output_tokens_per_s: float
@@ -54,8 +63,10 @@ class Plan(Struct, kw_only=True):
     kv_cache_dtype: str
     weight_bytes: int
     kv_bytes_per_sequence: int
-    fits: bool
+    fits: bool  # On one GPU.
     gpus_per_replica: int
+    tp_size: int
+    pp_size: int
     kv_cache_bytes: int = 0
     max_sequences: int = 0
     one_user: Expected | None = None
@@ -81,38 +92,100 @@ def make_plan(config: dict[str, Any], wanted: Wanted) -> Plan:
         )
         for name in _formats_to_try(stored, wanted.quantization)
     ]
-    fitting = (x for x in options if _cache_bytes(x, wanted, 1) >= x.kv_bytes(length))
-    model = next(fitting, options[0])
-    sequence_bytes = model.kv_bytes(length)
-    num_cards = next(2**n for n in range(64) if _cache_bytes(model, wanted, 2**n) >= sequence_bytes)
+    plans = (_plan_for(model, wanted) for model in _candidates(options, wanted))
+    plan = _choose(plans)
+    if plan.loaded:
+        plan.command = _command(plan, wanted, is_quantized_already=stored is not None)
+    if wanted.gpu != "h100" or shape.expert_params:
+        plan.notes.append("Speeds were checked only for dense models on an H100.")
+    if plan.gpus_per_replica > 1:
+        plan.notes.append("Speeds on several GPUs assume NVLink, and have not been measured.")
+    if plan.gpus_per_replica > _HOST_GPUS:
+        hosts = math.ceil(plan.gpus_per_replica / _HOST_GPUS)
+        plan.notes.append(f"Run it on {hosts} hosts of {_HOST_GPUS} GPUs, under torchrun or srun.")
+    return plan
+
+
+def _candidates(options: list[Loaded], wanted: Wanted) -> list[Loaded]:
+    """One format in each layout that holds a request, the smallest first.
+
+    It is the most exact format that fits one GPU, or else one host.
+    """
+    fitting = [[x for x in _layouts(model, wanted) if _fits(x, wanted)] for model in options]
+    for limit in (1, _HOST_GPUS, math.inf):
+        for models in fitting:
+            if models and models[0].layout.world_size <= limit:
+                return models
+    where = f"with {wanted.layout}" if wanted.layout else f"on up to {_REPLICA_SIZES[-1]} GPUs"
+    advice = " Leave the layout out to get one that does." if wanted.layout else ""
+    raise ConfigError(
+        f"{options[-1].weight_bytes / 2**30:,.1f} GiB of weights and one request's KV cache do "
+        f"not fit {where}.{advice}"
+    )
+
+
+def _layouts(model: Loaded, wanted: Wanted) -> Iterator[Loaded]:
+    """For each number of GPUs, the most tensor parallelism that the model allows within a host."""
+    scheme = None if model.only_experts else SCHEMES.get(model.quantization or "")
+    schemes: tuple[Scheme, ...] = (scheme,) if scheme else ()
+    facts = model.shape.family, model.shape.census, schemes
+    if wanted.layout:
+        check_division(wanted.layout, *facts)
+        yield replace(model, layout=wanted.layout)
+        return
+    for size in _REPLICA_SIZES:
+        layouts = (Layout(n, size // n) for n in (_HOST_GPUS, 4, 2, 1) if size % n == 0)
+        if layout := next((x for x in layouts if not find_obstacle(x, *facts)), None):
+            yield replace(model, layout=layout)
+
+
+def _fits(model: Loaded, wanted: Wanted) -> bool:
+    return _cache_bytes(model, wanted) >= model.kv_bytes(wanted.input_len + wanted.output_len)
+
+
+def _choose(plans: Iterator[Plan]) -> Plan:
+    """The smallest that meets the targets, or a larger one where weights crowd out the cache."""
+    best = next(plans)
+    for plan in plans:
+        if not best.loaded:
+            best = plan if plan.loaded else best
+            continue
+        is_crowded = best.kv_cache_bytes < best.weight_bytes
+        takes_more = (plan.num_gpus or 0) > (best.num_gpus or 0)
+        if not is_crowded or takes_more or _gpu_rate(plan) < _LEAST_GAIN * _gpu_rate(best):
+            break
+        best = plan
+    return best
+
+
+def _gpu_rate(plan: Plan) -> float:
+    return plan.loaded.output_tokens_per_s / plan.gpus_per_replica if plan.loaded else 0
+
+
+def _plan_for(model: Loaded, wanted: Wanted) -> Plan:
+    length = wanted.input_len + wanted.output_len
+    sequence_bytes, cache_bytes = model.kv_bytes(length), _cache_bytes(model, wanted)
     plan = Plan(
         model=wanted.model,
         gpu=model.card.name,
-        num_params=shape.num_params,
+        num_params=model.shape.num_params,
         quantization=model.quantization,
         kv_cache_dtype=wanted.kv_cache_dtype,
         weight_bytes=model.weight_bytes,
         kv_bytes_per_sequence=round(sequence_bytes),
-        fits=num_cards == 1,
-        gpus_per_replica=num_cards,
-        kv_cache_bytes=round(_cache_bytes(model, wanted, num_cards)),
-        max_sequences=int(_cache_bytes(model, wanted, num_cards) // sequence_bytes),
+        fits=_fits(replace(model, layout=Layout()), wanted),
+        gpus_per_replica=model.layout.world_size,
+        tp_size=model.layout.tp_size,
+        pp_size=model.layout.pp_size,
+        kv_cache_bytes=round(cache_bytes),
+        max_sequences=int(cache_bytes // sequence_bytes),
     )
     if (share := model.kv_read_bytes(length) / sequence_bytes) < 1:
         plan.notes.append(
             f"Windows need only {share:.0%} of that KV cache. They give the rest back if "
             "--max_batch_size windows take less room than the cache has."
         )
-    if not plan.fits:
-        plan.notes.append(
-            f"It needs the memory of {num_cards} GPUs (--tp_size). Only one GPU's speed is known."
-        )
-        return plan
     _add_speeds(plan, model, wanted)
-    if plan.loaded:
-        plan.command = _command(plan, wanted, is_quantized_already=stored is not None)
-    if wanted.gpu != "h100" or shape.expert_params:
-        plan.notes.append("Speeds were checked only for dense models of 8B on an H100.")
     return plan
 
 
@@ -142,14 +215,16 @@ def _formats_to_try(stored: str | None, asked: str) -> list[str | None]:
     return [None if asked == "none" else asked]
 
 
-def _workspace_bytes(shape: Shape) -> int:
-    activations = 2 * _MAX_NUM_TOKENS * (shape.step_width * 3 // 2 + shape.hidden_size)
+def _workspace_bytes(model: Loaded) -> int:
+    shape = model.shape
+    width = shape.step_width // model.layout.tp_size
+    activations = 2 * _MAX_NUM_TOKENS * (width * 3 // 2 + shape.hidden_size)
     logits = 4 * _MAX_BATCH_SIZE * shape.head_params // shape.hidden_size
     return activations + logits + _RESERVE_BYTES
 
 
-def _cache_bytes(model: Loaded, wanted: Wanted, num_cards: int) -> float:
-    room = max(model.card.usable_bytes - _workspace_bytes(model.shape), 1) * num_cards
+def _cache_bytes(model: Loaded, wanted: Wanted) -> float:
+    room = (model.card.usable_bytes - _workspace_bytes(model)) * model.layout.world_size
     return (room - model.weight_bytes) * wanted.free_gpu_memory_fraction
 
 
@@ -158,7 +233,7 @@ def _add_speeds(plan: Plan, model: Loaded, wanted: Wanted) -> None:
     mean_bytes = model.kv_bytes(wanted.input_len + (wanted.output_len + _PAGE_SIZE) / 2)
     most = min(max(int(plan.kv_cache_bytes // mean_bytes), 1), _MAX_BATCH_SIZE)
     if wanted.concurrency and wanted.concurrency > most:
-        plan.notes.append(f"One GPU runs {most:,} such requests at once. Others would queue.")
+        plan.notes.append(f"One replica runs {most:,} such requests at once. Others would queue.")
 
     def misses_target(batch_size: int) -> bool:
         expected = _expect(model, wanted, batch_size)
@@ -171,9 +246,10 @@ def _add_speeds(plan: Plan, model: Loaded, wanted: Wanted) -> None:
         plan.notes.append("Even one user alone would miss the latency target.")
         return
     plan.loaded = loaded = _expect(model, wanted, batch_size)
-    tokens_per_gpu = loaded.output_tokens_per_s
+    tokens_per_gpu = loaded.output_tokens_per_s / plan.gpus_per_replica
     if wanted.requests_per_s:
-        plan.num_gpus = math.ceil(wanted.requests_per_s / loaded.requests_per_s)
+        num_replicas = math.ceil(wanted.requests_per_s / loaded.requests_per_s)
+        plan.num_gpus = num_replicas * plan.gpus_per_replica
         tokens_per_gpu = wanted.requests_per_s * wanted.output_len / plan.num_gpus
     if wanted.gpu_price:
         plan.dollars_per_million_output_tokens = wanted.gpu_price / 3600 / tokens_per_gpu * 1e6
@@ -203,6 +279,8 @@ def _command(plan: Plan, wanted: Wanted, *, is_quantized_already: bool) -> str:
         before, words[-1] = shlex.join([*making, "--output_dir", "quantized"]) + " && ", "quantized"
     elif plan.quantization and not is_quantized_already:
         words += ["--quantization", plan.quantization]
+    if plan.gpus_per_replica > 1:
+        words += str(Layout(plan.tp_size, plan.pp_size)).split()
     if wanted.kv_cache_dtype != "auto":
         words += ["--kv_cache_dtype", wanted.kv_cache_dtype]
     if wanted.free_gpu_memory_fraction != KvCacheConfig.free_gpu_memory_fraction:

@@ -4,8 +4,9 @@ The constants come from Llama 3.1 8B's shape on an H100, each from the workload 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from stoker.core.layout import Layout
 from stoker.core.schemes import SCHEMES
 from stoker.tools.bench.ceilings import KNOWN_CARDS, Ceilings
 from stoker.tools.plan.shape import Shape
@@ -16,6 +17,9 @@ _FIRST_TOKEN_SECONDS = 2.0e-3  # The first token of 128.
 _INT8_SHARE_OF_PEAK = 0.8  # 128/128. Its inputs are rounded by kernels of their own.
 # To widen a 4-bit weight, and more for each of up to so many rows: INT4 for one user and for 16.
 _WIDENING_SECONDS, _WIDENING_ROW_SECONDS, _MOST_WIDENING_ROWS = 0.12e-12, 0.008e-12, 64
+_SLICE_SECONDS_PER_LAYER = 33e-6  # More, for several rows: a quarter of Llama 3.1 70B for 32 users.
+# Assumed and never measured: an all-reduce's least time, and a link's rate in one direction.
+_ALL_REDUCE_SECONDS, _NVLINK_BYTES_PER_S = 8e-6, 350e9
 
 
 @dataclass(frozen=True)
@@ -33,13 +37,14 @@ CARDS = {"h100": Card("NVIDIA H100 80GB HBM3", 83.3e9), "h200": Card("NVIDIA H20
 
 @dataclass(frozen=True)
 class Loaded:
-    """A model in one format on one card."""
+    """A model in one format, on the cards of one replica. Sizes are those of all its ranks."""
 
     shape: Shape
     card: Card
     quantization: str | None
     kv_bytes_per_value: float
     only_experts: bool = False  # The format is not the other layers'.
+    layout: Layout = field(default_factory=Layout)
 
     @property
     def bytes_per_weight(self) -> float:
@@ -60,19 +65,20 @@ class Loaded:
 
     def kv_bytes(self, num_tokens: float) -> float:
         """At most: windows give pages back only where the batch is small enough."""
-        return (
-            self.shape.stored_values(num_tokens) * self.kv_bytes_per_value + self.shape.state_bytes
-        )
+        return self.shape.stored_values(num_tokens) * self._value_bytes + self.shape.state_bytes
 
     def kv_read_bytes(self, num_tokens: float) -> float:
         """A state is also written back."""
-        return (
-            self.shape.kv_values(num_tokens) * self.kv_bytes_per_value + 2 * self.shape.state_bytes
-        )
+        return self.shape.kv_values(num_tokens) * self._value_bytes + 2 * self.shape.state_bytes
+
+    @property
+    def _value_bytes(self) -> float:
+        return self.kv_bytes_per_value * self.shape.kv_copies(self.layout.tp_size)
 
     def decode_seconds(self, batch_size: int, context: float) -> float:
-        reading = batch_size * self.kv_read_bytes(context) / self.card.ceilings.kv_read_bytes_per_s
-        return self._pass_seconds(batch_size, batch_size) + reading
+        rows = math.ceil(batch_size / self.layout.pp_size)  # Each stage has a step of its own.
+        reading = rows * self.kv_read_bytes(context) / self.card.ceilings.kv_read_bytes_per_s
+        return self._pass_seconds(rows, rows) + reading / self.layout.tp_size
 
     def first_token_seconds(self, length: int) -> float:
         return (
@@ -81,7 +87,16 @@ class Loaded:
 
     def prefill_seconds(self, length: int) -> float:
         """What a prompt adds to steps that run anyway."""
-        return self._arithmetic_seconds(length) + self._attention_seconds(length)
+        computing = self._arithmetic_seconds(length) / self.layout.tp_size
+        sending = self.communication_seconds(length) - self.communication_seconds(0)
+        return (computing + self._attention_seconds(length) + sending) / self.layout.pp_size
+
+    def communication_seconds(self, num_tokens: int) -> float:
+        """Two all-reduces a layer. What passes between stages is left out."""
+        if (size := self.layout.tp_size) == 1:
+            return 0
+        sent_bytes = 2 * (size - 1) / size * num_tokens * 2 * self.shape.hidden_size
+        return 2 * self.shape.num_layers * (_ALL_REDUCE_SECONDS + sent_bytes / _NVLINK_BYTES_PER_S)
 
     def _pass_seconds(self, num_tokens: int, num_samples: int) -> float:
         shape, ceilings = self.shape, self.card.ceilings
@@ -94,17 +109,16 @@ class Loaded:
             widening = num_packed * (_WIDENING_SECONDS + rows * _WIDENING_ROW_SECONDS)
         head_flops = 2 * shape.head_params * num_samples
         # Where reading and arithmetic take about as long, neither hides the other (256 users).
-        return (
-            math.hypot(
-                self._arithmetic_seconds(num_tokens),
-                layer_bytes / ceilings.read_bytes_per_s,
-                widening,
-            )
-            + math.hypot(
-                head_flops / ceilings.flops, 2 * shape.head_params / ceilings.read_bytes_per_s
-            )
-            + shape.num_layers * _SECONDS_PER_LAYER
+        layers = math.hypot(
+            self._arithmetic_seconds(num_tokens), layer_bytes / ceilings.read_bytes_per_s, widening
         )
+        head = math.hypot(
+            head_flops / ceilings.flops, 2 * shape.head_params / ceilings.read_bytes_per_s
+        )
+        size = self.layout.tp_size
+        fixed = _SECONDS_PER_LAYER + _SLICE_SECONDS_PER_LAYER * (size > 1 and num_tokens > 1)
+        sending = self.communication_seconds(num_tokens)
+        return (layers + head) / size + shape.num_layers * fixed + sending
 
     def _arithmetic_seconds(self, num_tokens: int) -> float:
         shape, ceilings, scheme = (
@@ -118,4 +132,4 @@ class Loaded:
         return 2 * num_params * num_tokens / (peak * share)
 
     def _attention_seconds(self, length: int) -> float:
-        return self.shape.attention_flops(length) / self.card.ceilings.flops
+        return self.shape.attention_flops(length) / self.card.ceilings.flops / self.layout.tp_size
