@@ -9,7 +9,7 @@ from tests.test_deploy import DEPLOY, run
 
 def render(example):
     flags = ("-f", DEPLOY / "helm" / "examples" / f"{example}.yaml")
-    flags += ("--set", "model=a/b,secrets.tenants=k")
+    flags += ("--set", "model=a/b,secrets.tenants=k,settings.max-queue-size=9")
     run("helm", "lint", "--strict", DEPLOY / "helm", *flags)
     documents = yaml.safe_load_all(run("helm", "template", "x", DEPLOY / "helm", *flags))
     specs = {(x["kind"], x["metadata"]["name"]): x.get("spec") or x["data"] for x in documents}
@@ -40,6 +40,8 @@ def test_pools_behind_a_router():
     workers = {word.removeprefix("--worker=") for word in router["args"] if "--worker" in word}
     assert workers == {f"x-{x}.x-pods:8000" for x in ("context-0", "context-1", "generation-0")}
     assert any(word.startswith("--tenants=") for word in router["args"])
-    assert "tenants" not in yaml.safe_load(specs["ConfigMap", "x"]["settings.yaml"])
+    files = {name: yaml.safe_load(text) for name, text in specs["ConfigMap", "x"].items()}
+    assert not {"tenants", "max-queue-size"} & files["settings.yaml"].keys()
+    assert files["router.yaml"] == {"log_format": "json", "max-queue-size": 9}
     assert "limits" not in router["resources"]
     assert containers["x-generation"]["resources"]["limits"] == {"nvidia.com/gpu": 2}

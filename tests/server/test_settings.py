@@ -11,6 +11,7 @@ from stoker.server import supervisor
 from stoker.server.access.keys import digest_of
 from stoker.server.access.origins import Origins
 from stoker.server.access.tenants_file import read_keys
+from stoker.server.router import start
 from stoker.server.settings import AccessOptions
 
 
@@ -97,6 +98,23 @@ def test_a_mistake_among_the_tenants_is_named_without_a_key(tmp_path, text, mess
     with pytest.raises(StokerError, match=message) as caught:
         read_keys(tmp_path / "t.yaml", [], [])
     assert "s3cret" not in str(caught.value)
+
+
+def test_a_router_reads_settings_and_names_mistakes_too(monkeypatch, tmp_path):
+    started = []
+    monkeypatch.setattr(start, "serve_router", lambda *given: started.append(given))
+    (tmp_path / "r.yaml").write_text("worker: [a:1, b:2]\napi_key: k\nmax-queue-size: 9")
+    arguments = ["route", "--config", str(tmp_path / "r.yaml")]
+    assert CliRunner().invoke(app, arguments).exit_code == 0
+    ((options, router, _),) = started
+    assert list(router.workers) == ["http://a:1", "http://b:2"]
+    assert options.access.tenants and options.limits.max_queue_size == 9
+    for variables, message in [
+        ({"STOKER_API_KEYS": "k"}, "Did you mean STOKER_API_KEY?"),
+        ({"STOKER_API_KEY": ""}, "would leave the server open"),
+    ]:
+        result = CliRunner().invoke(app, ["route", "--worker", "a:1"], env=variables)
+        assert message in str(result.exception)
 
 
 def test_a_body_may_have_128_levels():

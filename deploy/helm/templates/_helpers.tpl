@@ -23,7 +23,7 @@ labels:
 {{- end }}
 
 {{- define "stoker.route" -}}
-{{- $args := list "route" "--host=0.0.0.0" "--metrics-port=8002" (printf "--exit-timeout-secs=%v" .Values.drainSeconds) }}
+{{- $args := list "route" "--config=/etc/stoker/settings/router.yaml" "--host=0.0.0.0" "--metrics-port=8002" (printf "--exit-timeout-secs=%v" .Values.drainSeconds) }}
 {{- if .Values.grpc }}{{ $args = append $args "--grpc-port=8001" }}{{ end }}
 {{- range $name, $value := include "stoker.guards" . | fromJson }}
   {{- $args = append $args (printf "--%s=%s" $name $value) }}
@@ -58,5 +58,25 @@ labels:
 {{- range $key, $_ := $own }}
   {{- if hasKey $.Values.settings $key }}{{ fail (printf "The chart sets settings.%s itself." $key) }}{{ end }}
 {{- end }}
-{{- toYaml (merge $own .Values.settings) }}
+{{- $given := deepCopy .Values.settings }}
+{{- if .Values.disaggregated.enabled }}
+  {{- range $key, $_ := .Values.settings }}
+    {{- if has (replace "-" "_" $key) (include "stoker.frontKeys" $ | splitList " ") }}{{ $_ := unset $given $key }}{{ end }}
+  {{- end }}
+{{- end }}
+{{- toYaml (merge $own $given) }}
+{{- end }}
+
+{{/* The settings that concern clients. Behind a router, they are its alone. */}}
+{{- define "stoker.frontKeys" -}}
+api_key admin_key allowed_origins allowed_hosts allowed_media_domains max_queue_size max_queue_seconds max_stall_seconds log_requests otlp_traces_endpoint
+{{- end }}
+
+{{- define "stoker.routerSettings" -}}
+{{- $own := dict }}
+{{- $keys := append (include "stoker.frontKeys" . | splitList " ") "log_format" }}
+{{- range $key, $value := .Values.settings }}
+  {{- if has (replace "-" "_" $key) $keys }}{{ $_ := set $own $key $value }}{{ end }}
+{{- end }}
+{{- toYaml $own }}
 {{- end }}

@@ -4,7 +4,7 @@ metadata:
   labels:
     {{- include "stoker.labels" . | nindent 4 }}
   annotations:
-    checksum/settings: {{ include "stoker.settings" . | sha256sum | quote }}
+    checksum/settings: {{ cat (include "stoker.settings" .) (include "stoker.routerSettings" .) | sha256sum | quote }}
 spec:
   # A Service called stoker would otherwise set STOKER_PORT.
   enableServiceLinks: false

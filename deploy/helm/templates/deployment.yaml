@@ -5,6 +5,10 @@ metadata:
 data:
   settings.yaml: |
     {{- include "stoker.settings" . | nindent 4 }}
+  {{- if .Values.disaggregated.enabled }}
+  router.yaml: |
+    {{- include "stoker.routerSettings" . | nindent 4 }}
+  {{- end }}
 {{- if eq (int .Values.nodes) 1 }}
 {{- $root := dict "Values" .Values "Release" .Release "Chart" .Chart }}
 {{- $pod := dict "args" (include "stoker.serve" . | fromJsonArray) "resources" .Values.resources }}

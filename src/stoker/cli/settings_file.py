@@ -46,6 +46,7 @@ _NO_EFFECT = (
     *("scheduler_config.context_chunking_policy", "lora_config.max_cpu_loras"),
 )
 _NOT_FLAGS = ("CONFIG", "KEY_PASSWORD", "KV_TRANSFER_KEY")
+_WORKERS_OWN = ("LOAD_FORMAT",)  # A router may share its variables with them. This is no typo.
 _GUARDS = ("api_key", "admin_key", "tenants")
 _IDLE, _UNKNOWN = "stoker.idle_keys", "stoker.unknown_variables"
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -91,7 +92,7 @@ def _check_variables(context: typer.Context) -> None:
             continue
         if rest.lower() in _GUARDS and not value.strip():
             raise ConfigError(f"{name} is empty, which would leave the server open. Unset it.")
-        if variables.get(rest) != rest:
+        if variables.get(rest) != rest and rest not in _WORKERS_OWN:
             for guess in difflib.get_close_matches(rest.upper(), variables, 1, 0.85):
                 advice = f"Did you mean STOKER_{variables[guess]}?"
                 raise ConfigError(f"There is no setting {quoted(name)}. {advice}")
