@@ -15,7 +15,6 @@ from stoker.core.config import EngineConfig, split_address
 from stoker.core.errors import ConfigError, EngineError
 from stoker.core.layout import Layout
 from stoker.engine.children import Child, describe_exit, start_child, stop_children
-from stoker.engine.ranks import hearing
 from stoker.engine.ranks.messages import JOIN_SECONDS, End
 
 _DEFAULT_PORT = 29501
@@ -73,6 +72,8 @@ def follow_if_launched(config: EngineConfig) -> None:
     launch = find_launch(config, layout_of(config))
     if launch.address is None or 0 in launch.ranks:
         return
+    from stoker.engine.ranks import hearing  # One process alone has no use for ZeroMQ.
+
     address = "tcp://{}:{}".format(*launch.address)  # ZeroMQ looks the name up at each try.
     followers = start_followers(launch, address, config.rank_timeout_seconds)
     socket = hearing.connect(address, f"host {launch.ranks[0]}")
