@@ -42,6 +42,7 @@ ROWS = {
     "int8_sq": Row(recipe("int8_sq"), 0.025, "int8_unsmoothed"),
     "int8_unsmoothed": Row(recipe("int8_sq", method="nearest")),
     "fp8": Row(recipe("fp8"), 0.035),
+    "fp8_with_cache": Row(recipe("fp8", kv_cache_dtype="fp8"), 0.035),
     "fp8_pc_pt": Row(recipe("fp8_pc_pt"), 0.035),
     "fp8_block": Row(recipe("fp8_block"), 0.035),
     "int4_gptq": Row(recipe("int4_gptq"), 0.14, "int4_wo"),
