@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from stoker.checkpoint.files import read_json
 from stoker.core.errors import ConfigError, ModelError
 from stoker.core.layout import Layout, Place
+from stoker.core.speculative import SpeculativeConfig
 from stoker.parallel.fitting import check_layout
 from stoker.parallel.mesh import Mesh
 from stoker.parallel.share import RankShare
@@ -125,9 +127,25 @@ def test_ranks_still_notice_weights_of_another_model(tiny_llama, tmp_path):
         ranks_logits(on_cpu(folder, **sizes(2)), IDS)
 
 
-def test_act_order_is_refused_by_name():
-    with pytest.raises(ConfigError, match=r"act-order.*--pp_size"):
-        ranks_logits(on_cpu(PUBLISHED / "gptq-act-order", **sizes(2)), IDS)
+def test_act_order_is_refused_from_the_config_or_else_as_it_loads(tmp_path):
+    folder = edited_copy(PUBLISHED / "gptq-act-order", tmp_path)
+    with pytest.raises(ConfigError, match=r"act-order.*The nearest layout"):
+        check_layout(Layout(2), read_blueprint(on_cpu(folder)))
+    settings = read_json(folder / "config.json")["quantization_config"]
+    edit_json(folder / "config.json", quantization_config=settings | {"static_groups": True})
+    with pytest.raises(ConfigError, match=r"act-order.*Use --pp_size"):
+        ranks_logits(on_cpu(folder, **sizes(2)), IDS)
+
+
+def test_eagle3_across_stages_is_refused_from_the_configs(tmp_path):
+    target, draft = tmp_path / "target", tmp_path / "draft"
+    families.llama(num_hidden_layers=8).save_pretrained(target)
+    families.llama(draft_vocab_size=32).save_pretrained(draft)
+    config = on_cpu(target, speculative_config=SpeculativeConfig(draft_model=draft))
+    with pytest.raises(ConfigError, match=r"layers \[2, 4, 5\].* is --tp_size 2.$"):
+        check_layout(Layout(1, 2), read_blueprint(config))
+    edit_json(draft / "config.json", eagle_config={"eagle_aux_hidden_state_layer_ids": [3, 4, 5]})
+    check_layout(Layout(1, 2), read_blueprint(config))
 
 
 @pytest.mark.parametrize(

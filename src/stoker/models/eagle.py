@@ -103,7 +103,8 @@ def load_eagle(
         embedding = Embedding(source.tensor("embed_tokens.weight", vocab_size, hidden))
 
     if is_third:
-        sources = _source_blocks(config, target.blocks)
+        indexes = source_layers(config, len(target.blocks))
+        sources: list[Block | Norm] = [target.blocks[index] for index in indexes]
         num_logits = settings.count("draft_vocab_size", vocab_size)
         model = EagleModel(
             embedding,
@@ -134,17 +135,18 @@ def load_eagle(
     return model
 
 
-def _source_blocks(config: dict[str, Any], blocks: list[Block]) -> list[Block | Norm]:
-    indexes = [2, len(blocks) // 2, len(blocks) - 3]
+def source_layers(config: dict[str, Any], num_layers: int) -> list[int]:
+    """The target's, whose inputs EAGLE-3 reads."""
+    indexes = [2, num_layers // 2, num_layers - 3]
     section = config.get("eagle_config")
     if isinstance(section, dict) and (ids := section.get("eagle_aux_hidden_state_layer_ids")):
         # These count layers' outputs.
         indexes = [i + 1 if type(i) is int else -1 for i in ids] if isinstance(ids, list) else [-1]
-    if not all(0 <= index < len(blocks) for index in indexes):
+    if not all(0 <= index < num_layers for index in indexes):
         raise ModelError(
-            f"It reads the inputs of layers {indexes}, and the target has {len(blocks)}."
+            f"It reads the inputs of layers {indexes}, and the target has {num_layers}."
         )
-    return [blocks[index] for index in indexes]
+    return indexes
 
 
 def _target_ids(weights: Weights | None, num_logits: int, vocab_size: int) -> Tensor:
