@@ -85,5 +85,13 @@ def test_a_long_context_stops_drafts_that_would_slow_its_attention(monkeypatch):
     assert all(drafted[1:20]) and not any(drafted[-200:])
 
 
+def test_a_dear_drafter_is_tried_and_kept_only_if_it_pays(monkeypatch):
+    monkeypatch.setitem(COSTS, "cost", 0.7)
+    assert len(run(1, hit)) < 600 / 5
+    assert 0 < sum(run(1, miss)) < 600 / 20
+    monkeypatch.setitem(COSTS, "cost", 1.0)
+    assert not any(run(1, hit))
+
+
 def test_a_full_batch_drafts_nothing():
     assert not any(run(256, hit, num_tokens=20))

@@ -12,17 +12,25 @@ from collections.abc import Iterator
 import numpy as np
 
 from stoker.core.plan import Plan, Verdict, Wish
-from stoker.core.status import Capacity
+from stoker.core.status import Capacity, Drafting
 from stoker.scheduler.sequence import Sequence
 from stoker.scheduler.slots import Indexes, SlotTable
 
 _MAX_SEQUENCES = 128
 _FIRST_GUESS = 0.7  # The chance that a draft is accepted, if those before it were.
+_MARGIN, _BOLDEST_GUESS = 0.05, 0.95
 _MEMORY = 0.85  # What each round leaves of the rounds before it.
 _RECOVERY = 0.004  # For each step without drafts, so that a sequence tries again in the end.
 _FREE_MISSES, _MAX_HALVINGS = 2, 2  # Each further round in a row without a hit halves that.
 # A drafter that keeps finding nothing is asked only at every so many steps, the same for all.
 _PATIENCE, _NAP_STEPS = 3, 8
+
+
+def _first_guess_for(drafting: Drafting) -> float:
+    """Higher for a dear drafter, which would otherwise never be tried, however good it is."""
+    row_time = 1 / drafting.rows_per_step_time
+    enough = (drafting.cost + drafting.waiting_cost + row_time) / (1 + row_time) + _MARGIN
+    return enough if _FIRST_GUESS < enough <= _BOLDEST_GUESS else _FIRST_GUESS
 
 
 class Speculation:
@@ -34,7 +42,7 @@ class Speculation:
         self._may_overlap = may_overlap and not capacity.windows and not capacity.num_snapshots
         self._sizes: dict[int, int] = {}  # By slot: the latest plan's wishes.
         self._max_num_tokens = capacity.max_num_tokens
-        self._usual_chance = _FIRST_GUESS
+        self._usual_chance = self._first_guess = _first_guess_for(self._drafting)
         self._chances = np.zeros(capacity.max_batch_size)
         self._weights = np.zeros_like(self._chances)  # How many trials each chance rests on.
         self._num_blanks = np.zeros(capacity.max_batch_size, np.int32)
@@ -90,7 +98,7 @@ class Speculation:
         self._ended_outputs.clear()
         self._num_steps += 1
         if len(plan.wishes) < len(decodes):
-            resting = decodes[(depths == 0) & (self._chances[decodes] < _FIRST_GUESS)]
+            resting = decodes[(depths == 0) & (self._chances[decodes] < self._first_guess)]
             halvings = (self._num_misses[resting] - _FREE_MISSES).clip(0, _MAX_HALVINGS)
             self._chances[resting] += _RECOVERY * 0.5**halvings
 
