@@ -5,7 +5,7 @@ import pytest
 
 from stoker import SamplingParams
 from tests.support.oracle import start_llm
-from tests.support.servers import Router, Server
+from tests.support.servers import Router, Server, wait_for
 from tests.support.vision import as_url, random_picture, save_vision_model
 
 URL, OTHER_URL = (as_url(random_picture(seed, 75, 50)) for seed in (0, 1))
@@ -25,9 +25,8 @@ def test_every_chat_route_reads_an_image_as_llm_does(byte_llama, tmp_path):
 
     random_picture(0, 75, 50).save(file := tmp_path / "picture.png")
     allowing = ("--allowed_local_media_path", str(tmp_path))
-    with Server(
-        tmp_path, "--dtype", "float32", "--device", "cpu", "--allow-routing", *allowing
-    ) as server:
+    flags = ("--dtype", "float32", "--device", "cpu", "--allow-routing", "--max-batch-size", "2")
+    with Server(tmp_path, *flags, *allowing, "--max-image-bytes", "1000") as server:
         client, common = server.client(), {"model": str(tmp_path), "max_tokens": 12}
         chat = client.chat.completions.create(
             messages=asking(file.as_uri()), temperature=0, **common
@@ -60,3 +59,11 @@ def test_every_chat_route_reads_an_image_as_llm_does(byte_llama, tmp_path):
 
         with pytest.raises(openai.BadRequestError, match=r"content\[1\] must be a data URL"):
             client.chat.completions.create(messages=asking(f"{server.url}/health"), **common)
+
+        endless = {**common, "max_tokens": 200, "n": 100, "extra_body": {"ignore_eos": True}}
+        body = {"messages": asking(OTHER_URL), **common}
+        with client.chat.completions.create(messages=asking(URL), stream=True, **endless):
+            with pytest.raises(openai.RateLimitError, match="more than 1,000 bytes") as refusal:
+                client.chat.completions.create(**body)
+            assert refusal.value.response.headers["Retry-After"] == "1"
+        wait_for(lambda: server.fetch("/v1/chat/completions", body)[0] == 200)

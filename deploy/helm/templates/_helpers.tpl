@@ -69,7 +69,7 @@ labels:
 
 {{/* The settings that concern clients. Behind a router, they are its alone. */}}
 {{- define "stoker.frontKeys" -}}
-api_key admin_key allowed_origins allowed_hosts allowed_media_domains max_queue_size max_queue_seconds max_stall_seconds log_requests otlp_traces_endpoint
+api_key admin_key allowed_origins allowed_hosts allowed_media_domains max_queue_size max_queue_seconds max_image_bytes max_stall_seconds log_requests otlp_traces_endpoint
 {{- end }}
 
 {{- define "stoker.routerSettings" -}}

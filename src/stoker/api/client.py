@@ -111,6 +111,10 @@ class EngineClient:
     def num_open(self) -> int:
         return self._dispatcher.num_open
 
+    @property
+    def open_requests(self) -> list[Request]:
+        return self._dispatcher.open_requests
+
     async def wait_until_ready(self) -> EngineInfo:
         await self._started.wait()
         self._dispatcher.raise_if_failed()

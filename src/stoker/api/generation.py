@@ -171,6 +171,10 @@ class Dispatcher:
     def num_open(self) -> int:
         return len(self._live)
 
+    @property
+    def open_requests(self) -> list[Request]:
+        return [generation.request for generation in self._live.values()]
+
     def add(self, generations: Iterable[Generation]) -> None:
         self._live.update({generation.request.id: generation for generation in generations})
         # Checked afterwards, so that a concurrent `fail` either ends them or is seen here.

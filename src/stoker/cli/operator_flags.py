@@ -43,6 +43,9 @@ class OperatorFlags:
         _LIMITS.max_queue_size
     )
     max_queue_seconds: Annotated[float, _flag("How long one may wait; 0 is any.", min=0)] = 0
+    max_image_bytes: Annotated[
+        int, _flag("Of pixels, in a tenant's open requests; 0 is any.", min=0)
+    ] = _LIMITS.max_image_bytes
     max_stall_seconds: Annotated[
         float, _flag("Drop a client that has not read for so long.", min=0.1)
     ] = _LIMITS.max_stall_seconds

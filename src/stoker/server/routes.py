@@ -27,6 +27,7 @@ from stoker.server.gate import caller_of
 from stoker.server.metrics.counters import OUTCOMES
 from stoker.server.models.directory import Directory
 from stoker.server.models.loaded import Route
+from stoker.server.models.queues import check_images
 from stoker.server.settings import ServerSettings
 from stoker.server.streaming import send_events
 
@@ -102,6 +103,8 @@ class Routes:
                     info = ticket.client.info
                     handing.apply(job, info.server_role if info else None, is_streamed=body.stream)
                 sender = sender_for(caller.tenant, terms.priority, terms.cache_salt)
+                image_bytes = self._settings.options.limits.max_image_bytes
+                check_images(ticket.client, job.prompts, sender.tenant, image_bytes)
                 streams = job.start(
                     ticket.client, arrival_time, streaming=body.stream, sender=sender
                 )

@@ -53,6 +53,7 @@ class AccessOptions(Struct, frozen=True, kw_only=True):
 class LimitOptions(Struct, frozen=True, kw_only=True):
     max_queue_size: int = 4096  # Where a model's config sets none. 0 is no limit, as in the next.
     max_queue_seconds: float = 0.0
+    max_image_bytes: int = 2**31
     max_stall_seconds: float = 60.0
     max_step_seconds: float = 300.0
     max_restarts: int = 3

@@ -1,8 +1,11 @@
 """How many requests may wait for a model, and for how long."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from stoker.api.client import EngineClient
 from stoker.core.errors import EngineError
+from stoker.core.images import ImagePrompt
 from stoker.protocols.refusals import DeadlineError, QueueError
 from stoker.server.metrics import counters as columns
 from stoker.server.models.loaded import LoadedModel
@@ -32,6 +35,26 @@ def check_queue(model: LoadedModel, limit: int) -> None:
     )
     if num_queued >= limit:
         raise QueueError(f"Exceeds maximum queue size ({limit}). Try again later.")
+
+
+def check_images(
+    client: EngineClient, prompts: Sequence[Sequence[int]], tenant: str, limit_bytes: int
+) -> None:
+    """A small file can hold many pixels. A tenant with no images open is never refused."""
+    new = [image for each in prompts if isinstance(each, ImagePrompt) for image in each.images]
+    if not (new and limit_bytes):
+        return
+    held = {
+        id(image): image  # A prompt's sequences share its images.
+        for request in client.open_requests
+        if request.sender and request.sender.tenant == tenant
+        for image in request.images
+    }
+    if held and sum(len(image.pixels) for image in (*new, *held.values())) > limit_bytes:
+        raise QueueError(
+            f"The images of open requests would take more than {limit_bytes:,} bytes. "
+            "Try again later."
+        )
 
 
 def queue_deadline(
