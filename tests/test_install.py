@@ -12,6 +12,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).resolve().parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -97,3 +98,10 @@ def test_every_dependency_is_pinned():
     pinned = {name_of(line) for line in pins if "==" in line}
     required = RUNTIME + PROJECT["optional-dependencies"]["dev"]
     assert set(map(name_of, required)) - pinned == {"triton"}
+
+
+def test_a_plain_install_takes_no_untried_major_release():
+    routine_majors = {"nvidia-ml-py", "psutil", "pyzmq", "rich"}  # They keep their APIs.
+    ranges = {name_of(x): Requirement(x).specifier for x in PROJECT["dependencies"]}
+    assert {name for name, versions in ranges.items() if "9999" in versions} == routine_majors
+    assert "1.0.0" not in ranges["tokenizers"]
