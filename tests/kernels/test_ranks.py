@@ -9,6 +9,7 @@ from tests.support.kernels import DEVICE, Interpreter, ReplayedCalls, make_ops
 
 # isort: split
 from stoker.engine.ranks.launchers import layout_of
+from stoker.parallel import data_parallel
 from stoker.parallel.groups import GlooGroup
 from stoker.parallel.share import RankShare
 from stoker.worker import runner
@@ -21,7 +22,7 @@ from tests.support.ranks import on_cpu, on_each_rank
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda", reason="tests/gpu has the real thing")
 
 IDS = random.Random(0).choices(range(128), k=3)
-LIMITS = {"max_batch_size": 1, "max_num_tokens": 4}
+LIMITS = {"max_batch_size": 2, "max_num_tokens": 4}
 
 
 @pytest.mark.parametrize("settings", [{"pipeline_parallel_size": 2}, {"enable_attention_dp": True}])
@@ -35,7 +36,8 @@ def test_padded_steps_give_the_references_logits(settings, tmp_path, monkeypatch
     monkeypatch.setattr(Interpreter, "launch", launch_in_turn)
     monkeypatch.setattr(runner, "Graphs", ReplayedCalls)
     monkeypatch.setattr(GlooGroup, "is_capturable", True)
-    save_random_model(kin("mixtral", num_local_experts=2, intermediate_size=32), tmp_path)
+    monkeypatch.setattr(data_parallel, "_LARGEST_GRAPH", 2)  # The prompt's step is above it.
+    save_random_model(kin("mixtral", num_local_experts=4, intermediate_size=32), tmp_path)
     config = on_cpu(tmp_path, moe_expert_parallel_size=2, **LIMITS, **settings)
 
     def work(mesh):

@@ -178,7 +178,23 @@ class ReferenceOps:
 
         The router reads `routed`, or without that, `x`.
         """
-        shares, chosen = route(self.linear(x if routed is None else routed, router.gate), router)
+        choices = self.choose_experts(x if routed is None else routed, router)
+        return self.apply_experts(x, *choices, router, mlp_in, mlp_out)
+
+    def choose_experts(self, x: Any, router: Router) -> tuple[Tensor, Tensor]:
+        """The first half of `experts`. Its results are as those of `route`."""
+        return route(self.linear(x, router.gate), router)
+
+    def apply_experts(
+        self,
+        x: Any,
+        shares: Tensor,
+        chosen: Tensor,
+        router: Router,
+        mlp_in: Linear,
+        mlp_out: Linear,
+    ) -> Tensor:
+        """The second half. A choice outside `router.held` adds nothing."""
         total = torch.zeros_like(x, dtype=torch.float32)
         chosen = chosen - (router.held.start if router.held else 0)
         for index in filter(range(mlp_in.num_experts).__contains__, chosen.unique().tolist()):

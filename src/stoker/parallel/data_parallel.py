@@ -1,16 +1,14 @@
 """Data-parallel attention: each rank runs its own sequences, and only experts are divided.
 
-At each layer of experts, every rank's tokens go to all ranks, which apply the experts that they
-hold, and an all-to-all takes the results home. Sizes do not depend on the routing, so a graph can
-hold both. All ranks must take each step together, even one that has no sequence.
+At each layer of experts, tokens go to the ranks that hold theirs and come back. So all ranks of a
+stage must take each step together, even one that has no sequence.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.core.plan import Ints, Plan
@@ -18,18 +16,22 @@ from stoker.layers.decoder import Decoder
 from stoker.ops.operands import Activations, Batch, Linear, Router
 from stoker.ops.reference import ReferenceOps, StepSize
 from stoker.parallel.decoder import RankDecoder, RankOps
+from stoker.parallel.dispatch import Dispatcher
 from stoker.parallel.runner import RankRunner
 from stoker.worker.runner import StagedStep, empty_plan
+
+# A rank's tokens. Above this, a graph's blank rows should cost more time than the graph saves.
+_LARGEST_GRAPH = 1024
 
 
 @dataclass(eq=False, kw_only=True)
 class LaneDecoder(RankDecoder):
     """Its last block ends in the trunk, so that sampling involves no other rank."""
 
-    num_rows: int = 0  # The most tokens that any rank has in this step, if steps are not padded.
+    dispatcher: Dispatcher
 
     def attend(self, batch: Batch) -> tuple[Activations, Tensor]:
-        ops = cast(ReferenceOps, LaneOps(batch.ops, self))
+        ops = cast(ReferenceOps, LaneOps(batch.ops, self, batch.slots >= 0))
         taps = {source: x for source, x in self.taps.items() if source is not self.norm}
         mixed, residual = Decoder.attend(replace(self, taps=taps), replace(batch, ops=ops))
         x, residual = ops.add_norm(*self.blocks[-1].finish(mixed, residual, ops), self.norm)
@@ -43,14 +45,12 @@ class LaneDecoder(RankDecoder):
 
 
 class LaneOps(RankOps):
-    _model: LaneDecoder
+    def __init__(self, ops: ReferenceOps, model: LaneDecoder, is_real: Tensor) -> None:
+        super().__init__(ops, model)
+        self._dispatch, self._is_real = model.dispatcher, is_real
 
     def experts(self, x: Tensor, router: Router, mlp_in: Linear, mlp_out: Linear) -> Tensor:
-        count, rows = len(x), max(len(x), self._model.num_rows)
-        padded = x if rows == count else F.pad(x, (0, 0, 0, rows - count))
-        y = self._ops.experts(self._group.all_gather(padded).flatten(0, 1), router, mlp_in, mlp_out)
-        terms = (y.sum(0) if y.ndim == 3 else y).unflatten(0, (self._group.size, rows))
-        return self._group.all_to_all(terms)[:, :count].sum(0)
+        return self._dispatch(x, self._is_real, router, mlp_in, mlp_out)
 
 
 class LaneRunner(RankRunner):
@@ -59,27 +59,46 @@ class LaneRunner(RankRunner):
     def stage(
         self, plan: Plan, size: StepSize | None = None, scored: Sequence[Ints] = ()
     ) -> StagedStep:
-        return super().stage(plan, self._agree(len(plan.token_ids), len(plan.slots)), scored)
+        common = self._agree(len(plan.token_ids), len(plan.slots))
+        return super().stage(plan, None if self.model.dispatcher.is_compact else common, scored)
 
     @torch.inference_mode()
     def stand_by(self) -> None:
         """In place of a step: serves the other ranks' tokens, if they have any."""
-        model, size = self.model, self._agree(0, 0)
-        if size is not None:
-            return self.forward(super().stage(empty_plan(), size))
-        ops = LaneOps(self.ops, model)
+        model, common = self.model, self._agree(0, 0)
+        if common is None:
+            return
+        if not model.dispatcher.is_compact:
+            return self.forward(super().stage(empty_plan(), common))
         nothing = model.embedding.tokens.new_zeros(0, model.embedding.tokens.shape[1])
-        for block in model.blocks if model.num_rows else ():
+        is_real = nothing.new_zeros(0, dtype=torch.bool)
+        for block in model.blocks:
             if block.router is not None:
-                ops.experts(nothing, block.router, block.mlp_in, block.mlp_out)
+                model.dispatcher(nothing, is_real, block.router, block.mlp_in, block.mlp_out)
+
+    def run_trunk(self, step: StagedStep) -> None:
+        if self.model.dispatcher.is_compact:
+            self.trunk(self.model, step)
+        else:
+            super().run_trunk(step)
+
+    def each_size(self, model: Any, visit: Any) -> None:
+        is_rehearsal = model is not self.model
+
+        def visit_small(key: Any, work: Any) -> None:
+            if is_rehearsal or work.func != self.trunk or key[0].num_tokens <= _LARGEST_GRAPH:
+                visit(key, work)
+
+        super().each_size(model, visit_small)
 
     def _agree(self, num_tokens: int, num_rows: int) -> StepSize | None:
-        """With graphs, the size that all ranks pad this step to."""
+        """Settles how tokens travel. Returns a size that holds any rank's step, if one has any."""
         own = torch.tensor([num_tokens, num_rows, num_tokens - num_rows])
         num_tokens, num_rows, spare = self._mesh.everyone.all_gather(own).amax(0).tolist()
-        if self._graphs is None or not num_tokens:
-            self.model.num_rows = num_tokens
+        if not num_tokens:
             return None
         # A plan of this size, with a longer row if any rank has one.
         tokens = torch.zeros(max(num_tokens, num_rows + bool(spare)), dtype=torch.int32).numpy()
-        return self._size_of(replace(empty_plan(), slots=tokens[:num_rows], token_ids=tokens))
+        size = self._size_of(replace(empty_plan(), slots=tokens[:num_rows], token_ids=tokens))
+        self.model.dispatcher.is_compact = self._graphs is None or size.num_tokens > _LARGEST_GRAPH
+        return size

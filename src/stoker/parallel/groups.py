@@ -5,7 +5,7 @@ of its own, and several models.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -19,6 +19,7 @@ CONNECTING_TIMEOUT = timedelta(seconds=120)
 _PATIENCE = timedelta(seconds=0.5)
 
 Check = Callable[[], None]  # Raises once any rank has failed.
+Counts = Sequence[int]  # One for each rank.
 
 
 class Group:
@@ -43,8 +44,8 @@ class Group:
         """[ranks, ...]"""
         return x.expand(self.size, *x.shape)
 
-    def all_to_all(self, x: Tensor) -> Tensor:
-        """Rank `i` gets `x[i]`. The result has each rank's part for this one."""
+    def all_to_all(self, x: Tensor, sent: Counts = (), received: Counts = ()) -> Tensor:
+        """Rank `i` gets `x[i]`, or the next `sent[i]` rows. The result has each rank's in turn."""
         return x
 
     def close(self) -> None:
@@ -72,9 +73,9 @@ class NcclGroup(Group):
         self._run(self._backend._allgather_base, out, x, options=options)
         return out
 
-    def all_to_all(self, x: Tensor) -> Tensor:
-        out = torch.empty_like(x)
-        self._run(self._backend.alltoall_base, out, x, [], [], options=dist.AllToAllOptions())
+    def all_to_all(self, x: Tensor, sent: Counts = (), received: Counts = ()) -> Tensor:
+        out, options = x.new_empty(_arriving(x, received)), dist.AllToAllOptions()
+        self._run(self._backend.alltoall_base, out, x, received, sent, options=options)
         return out
 
     def close(self) -> None:
@@ -121,9 +122,9 @@ class GlooGroup(Group):
         self._wait(self.backend.allgather([list(out)], [x.cpu()]))
         return out.to(x.device)
 
-    def all_to_all(self, x: Tensor) -> Tensor:
-        out = torch.empty_like(x, device="cpu")
-        self._wait(self.backend.alltoall_base(out, x.cpu(), [], [], dist.AllToAllOptions()))
+    def all_to_all(self, x: Tensor, sent: Counts = (), received: Counts = ()) -> Tensor:
+        out, options = torch.empty(_arriving(x, received), dtype=x.dtype), dist.AllToAllOptions()
+        self._wait(self.backend.alltoall_base(out, x.cpu(), received, sent, options))
         return out.to(x.device)
 
     def _in_place(self, collective: Any, x: Tensor) -> None:
@@ -143,6 +144,10 @@ class GlooGroup(Group):
                     work.wait()
                     return
                 _abandon_if_failed(self._check, self.backend)
+
+
+def _arriving(x: Tensor, received: Counts) -> tuple[int, ...]:
+    return sum(received) if received else len(x), *x.shape[1:]
 
 
 _abandoned: list[Any] = []

@@ -29,9 +29,12 @@ class RankRunner(Runner):
         mesh, count = self._mesh, step.size.num_tokens
         if mesh.before is not None:
             mesh.before.broadcast(self.model.inbox[:count])
-        super().forward(step)
+        self.run_trunk(step)
         if mesh.after is not None:
             mesh.after.post(self.model.outbox[:count])
+
+    def run_trunk(self, step: StagedStep) -> None:
+        super().forward(step)
 
     def warm_up(self, capture_graphs: bool) -> None:
         super().warm_up(capture_graphs and self._mesh.stage.is_capturable)

@@ -3,7 +3,7 @@
 Only the leader drafts. A drafter is small, so dividing it would cost more time than it saved.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -23,6 +23,7 @@ from stoker.ops.reference import ReferenceOps
 from stoker.parallel.banks import RankBanks
 from stoker.parallel.data_parallel import LaneDecoder, LaneRunner
 from stoker.parallel.decoder import RankDecoder
+from stoker.parallel.dispatch import Dispatcher
 from stoker.parallel.fitting import check_layout
 from stoker.parallel.loading import load_slices
 from stoker.parallel.mesh import Mesh, exchange
@@ -69,7 +70,11 @@ class RankShare(Share):
             pairs = zip(whole.linears, block.linears, strict=True)
             summed |= {own for linear, own in pairs if cuts[linear].columns}
         self._reducer = self._choose_reducer(ops, blueprint.family.hidden_size)
-        return (LaneDecoder if self.layout.attention_dp else RankDecoder)(
+        make: Callable[..., RankDecoder] = RankDecoder
+        if self.layout.attention_dp:
+            dispatcher = Dispatcher(self.mesh, ops, blueprint.family.num_experts)
+            make = partial(LaneDecoder, dispatcher=dispatcher)
+        return make(
             slices.embedding,
             list(slices.blocks.values()),
             outline.norm,

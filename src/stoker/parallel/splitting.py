@@ -97,7 +97,7 @@ def _mlps(block: Block) -> list[tuple[Any, ...]]:
 
 
 def _holding(router: Router, mlp_in: Linear, mlp_out: Linear, place: Place) -> Router:
-    held = _expert_part(mlp_in.num_experts, place)
+    held = expert_part(mlp_in.num_experts, place)
     mlp_in.num_experts = mlp_out.num_experts = len(held)
     return router._replace(held=held) if place.layout.ep_size > 1 else router
 
@@ -159,13 +159,13 @@ def _mlp_cuts(mlp_in: Linear, mlp_out: Linear, count: int, index: int) -> Cuts:
     return {mlp_in: Cut(rows), mlp_out: Cut(columns=columns)}
 
 
-def _expert_part(num_experts: int, place: Place) -> range:
+def expert_part(num_experts: int, place: Place) -> range:
     layout = place.layout
     return even_part(num_experts, layout.ep_size, place.tp_rank // layout.moe_tp_size)
 
 
 def _expert_cuts(mlp_in: Linear, mlp_out: Linear, place: Place) -> Cuts:
-    count, experts = place.layout.moe_tp_size, _indexes(_expert_part(mlp_in.num_experts, place))
+    count, experts = place.layout.moe_tp_size, _indexes(expert_part(mlp_in.num_experts, place))
     cuts = {mlp_in: Cut(), mlp_out: Cut()}
     if count > 1:
         cuts = _mlp_cuts(mlp_in, mlp_out, count, place.tp_rank % count)

@@ -136,12 +136,34 @@ class CudaOps(ReferenceOps):
     ) -> Tensor:
         logits = self.linear(x if routed is None else routed, router.gate)
         routes = experts_op.route(self.gpu, logits, router)
-        num_pairs = routes.shares.numel()
+        return self._run_experts(x, routes, router, mlp_in, mlp_out)
+
+    def choose_experts(self, x: Any, router: Router) -> tuple[Tensor, Tensor]:
+        shares, chosen = experts_op.choose(self.gpu, self.linear(x, router.gate), router)
+        return shares.T, chosen.T
+
+    def apply_experts(
+        self,
+        x: Any,
+        shares: Tensor,
+        chosen: Tensor,
+        router: Router,
+        mlp_in: Linear,
+        mlp_out: Linear,
+    ) -> Tensor:
+        choices = shares.T.contiguous(), chosen.T.contiguous()
+        routes = experts_op.group(self.gpu, *choices, router.held, mlp_in.num_experts)
+        return self._run_experts(x, routes, router, mlp_in, mlp_out)
+
+    def _run_experts(
+        self, x: Any, routes: experts_op.Routes, router: Router, mlp_in: Linear, mlp_out: Linear
+    ) -> Tensor:
+        num_pairs, num_tokens = routes.shares.numel(), routes.shares.shape[1]
         if router.weighs_inputs:
             x = (x * routes.shares[:, :, None]).to(x.dtype).flatten(0, 1)
         for linear in (mlp_in, mlp_out):
             site = experts_op.site_of(linear, self.dtype)
-            tactic = self.tactics.find(site, len(logits)) or experts_op.default_tactic(
+            tactic = self.tactics.find(site, num_tokens) or experts_op.default_tactic(
                 self.gpu, linear, self.dtype, num_pairs
             )
             x, weighs = self._as_input(x, linear), linear is mlp_out and not router.weighs_inputs

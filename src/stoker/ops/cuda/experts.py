@@ -24,12 +24,15 @@ class Routes(NamedTuple):
 
 
 def route(gpu: Gpu, logits: Tensor, router: Router) -> Routes:
+    num_experts = len(router.held) if router.held else logits.shape[1]
+    return group(gpu, *choose(gpu, logits, router), router.held, num_experts)
+
+
+def choose(gpu: Gpu, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    """The weights of each token's experts, and which they are. Both are [top k, tokens]."""
     tokens, num_experts = logits.shape
     shares = logits.new_empty(router.top_k, tokens)
-    chosen, members, counts = (
-        logits.new_empty(shape, dtype=torch.int32)
-        for shape in (shares.shape, (num_experts, tokens), (num_experts,))
-    )
+    chosen = torch.empty_like(shares, dtype=torch.int32)
     gpu.launch(
         experts.route,
         (tokens,),
@@ -37,11 +40,16 @@ def route(gpu: Gpu, logits: Tensor, router: Router) -> Routes:
         *(router.top_k, router.normalizes, router.is_sigmoid, router.num_groups, router.top_groups),
         num_warps=1,
     )
+    return shares, chosen
+
+
+def group(gpu: Gpu, shares: Tensor, chosen: Tensor, held: range | None, num_held: int) -> Routes:
+    top_k, tokens = shares.shape
+    members, counts = chosen.new_empty(num_held, tokens), chosen.new_empty(num_held)
     block = 128 if shares.numel() <= 256 else 2048
-    if held := router.held:
-        chosen -= held.start
-        members, counts = members[: len(held)], counts[: len(held)]
-    gpu.launch(experts.group, (len(counts),), chosen, members, counts, tokens, router.top_k, block)
+    if held:
+        chosen = chosen - held.start
+    gpu.launch(experts.group, (num_held,), chosen, members, counts, tokens, top_k, block)
     return Routes(shares, members, counts, bool(held))
 
 
@@ -105,12 +113,12 @@ def run_experts(
     """A row for each pair, from a row for each token or for each pair."""
     values, x_scale = x if isinstance(x, Quantized) else (x, None)
     weights: tuple[Any, ...] = (linear.weight, None, None, linear.weight_scale)
-    number, group, scaling = None, 0, None
+    number, group_size, scaling = None, 0, None
     if (matrix := linear.packed) is not None:
         values, found = packed_linear.round_inputs(gpu, values, matrix)
         x_scale = matrix.input_scale if found is None else found
         weights, settings = packed_linear.operands_of(matrix, matrix.scheme.inputs is None)
-        number, group = settings["NUMBER"], settings["GROUP"]
+        number, group_size = settings["NUMBER"], settings["GROUP"]
         scaling = matrix.scheme.input_scaling if matrix.scheme.inputs else None
     elif linear.input_format is not None:
         scaling = "token" if linear.input_format.scale is None else "static"
@@ -132,7 +140,7 @@ def run_experts(
         *(values, *weights, out, x_scale, linear.bias, out_scale),
         *(routes.shares if weighs else None, routes.members, routes.counts),
         *(tokens, len(values), num_pairs, num_experts, outputs, linear.num_inputs),
-        *(number, group, scaling),
+        *(number, group_size, scaling),
         PER_CHANNEL=weights[3] is not None and len(weights[3]) > 1,
         ACTIVATION=linear.activation,
         GATED=linear.gated,
