@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from stoker.ops.cuda.kernels.common import Pointer, Tensor, activate, await_inputs, inverse_scale
-from stoker.ops.cuda.kernels.gemm import scale_and_shift, store_tile, tensor_scale
+from stoker.ops.cuda.kernels.gemm import row_products, scale_and_shift, store_tile, tensor_scale
 from stoker.ops.cuda.kernels.packed_gemm import first_tiles, multiply
 
 
@@ -49,7 +49,6 @@ def route(
 ) -> None:
     token = tl.program_id(0)
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
-    ranks = tl.arange(0, triton.next_power_of_2(TOP_K))
     await_inputs(HOPPER)
     x = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, float("-inf"))
     if SIGMOID:
@@ -65,18 +64,19 @@ def route(
     if TOP_GROUPS < GROUPS:
         is_open = _in_best_groups(left, EXPERTS // GROUPS, GROUPS, TOP_GROUPS, bias is not None)
         left = tl.where(is_open, left, float("-inf"))
-    best, picked = tl.zeros(ranks.shape, tl.int32), tl.zeros(ranks.shape, tl.float32)
+    # A warp reduces integers in one instruction, and floats in five shuffles.
+    bits = left.to(tl.int32, bitcast=True)
+    keys, ranks = bits ^ (bits >> 31 & 0x7FFFFFFF), tl.full(experts.shape, TOP_K, tl.int32)
     for rank in tl.static_range(TOP_K):
-        expert = tl.argmax(left, 0)
-        best = tl.where(ranks == rank, expert, best)
-        picked += tl.where(ranks == rank, tl.sum(tl.where(experts == expert, weights, 0.0)), 0.0)
-        left = tl.where(experts == expert, float("-inf"), left)
+        is_best = experts == tl.min(tl.where(keys == tl.max(keys), experts, EXPERTS))
+        keys, ranks = tl.where(is_best, -(2**31), keys), tl.where(is_best, rank, ranks)
+    is_chosen = ranks < TOP_K
     if NORMALIZES:
-        picked /= tl.sum(picked) + 1e-20
+        weights /= tl.sum(tl.where(is_chosen, weights, 0.0)) + 1e-20
     if gains is not None:
-        picked *= tl.load(gains + best)
-    tl.store(chosen + ranks * tokens + token, best, ranks < TOP_K)
-    tl.store(shares + ranks * tokens + token, picked, ranks < TOP_K)
+        weights *= tl.load(gains + experts, is_chosen)
+    tl.store(chosen + ranks * tokens + token, experts, is_chosen)
+    tl.store(shares + ranks * tokens + token, weights, is_chosen)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -216,3 +216,50 @@ def grouped_gemm(
     if shares is not None:
         y *= tl.load(shares + pairs, is_used, 0.0)[:, None]
     store_tile(out, y, pairs, across, num_pairs, N // (1 + GATED))
+
+
+@triton.jit(do_not_specialize=["x_rows"])
+def pair_gemv(
+    x: Pointer,
+    weight: Pointer,
+    weight_scale: Pointer,
+    out: Pointer,
+    x_scale: Pointer,
+    bias: Pointer,
+    out_scale: Pointer,
+    shares: Pointer,
+    chosen: Pointer,
+    x_rows: int,
+    EXPERTS: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
+    PER_CHANNEL: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """For so few tokens that they seldom share an expert. Each pair reads its own weights."""
+    across, pair, depth = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK_K)[None, :]
+    scale = tensor_scale(x_scale, weight_scale, PER_TOKEN, PER_CHANNEL)
+    out_gain = inverse_scale(out_scale)
+    await_inputs(HOPPER)
+    expert = tl.load(chosen + pair)
+    if expert < 0 or expert >= EXPERTS:  # Another rank's.
+        return
+    own = expert * N + tl.minimum(across * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
+    weights = weight + own.to(tl.int64)[:, None] * K + depth
+    first = tl.load(weights, depth < K, 0.0, eviction_policy="evict_first")
+    y = row_products(x + pair % x_rows * K, weights, first, K) * scale
+
+    pairs = tl.full((1,), pair, tl.int32)
+    y = scale_and_shift(
+        y, pairs % x_rows, own, x_scale, weight_scale, bias, True, x_rows, EXPERTS * N,
+        PER_TOKEN, PER_CHANNEL,
+    )  # fmt: skip
+    y = activate(y, ACTIVATION, GATED, False) * out_gain
+    if shares is not None:
+        y *= tl.load(shares + pair)
+    store_tile(out, y, pairs, across, pair + 1, N // (1 + GATED))

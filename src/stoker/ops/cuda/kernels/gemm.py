@@ -62,6 +62,27 @@ def store_tile(
 
 
 @triton.jit
+def row_products(x: Pointer, weights: Pointer, ahead: Tensor, K: tl.constexpr) -> Tensor:
+    """[1, outputs]. `ahead` is the tile that `weights` points at, already being loaded."""
+    BLOCK_K: tl.constexpr = ahead.shape[1]
+    depth = tl.arange(0, BLOCK_K)[None, :]
+    # A product of two FP8 values is exact in float16, which takes half the instructions. Dividing
+    # by 256 keeps a lane's sum of up to 32 of them in range.
+    in_halves: tl.constexpr = ahead.dtype.primitive_bitwidth == 8 and K <= 32 * BLOCK_K
+    wide: tl.constexpr = tl.float16 if in_halves else tl.float32
+    shrink: tl.constexpr = 256.0 if in_halves else 1.0
+    sums = tl.zeros(ahead.shape, wide)
+    for k in tl.static_range(0, K, BLOCK_K):
+        tile = ahead
+        if k + BLOCK_K < K:
+            inside = k + BLOCK_K + depth < K
+            ahead = tl.load(weights + k + BLOCK_K, inside, 0.0, eviction_policy="evict_first")
+        inputs = tl.load(x + k + depth, k + depth < K, 0.0).to(wide) * (1 / shrink)
+        sums += tile.to(wide) * inputs
+    return tl.sum(sums.to(tl.float32), 1)[None, :] * shrink
+
+
+@triton.jit
 def gemv(
     x: Pointer,
     weight: Pointer,
@@ -95,21 +116,7 @@ def gemv(
     out_gain = inverse_scale(out_scale)
     await_inputs(HOPPER)
 
-    # A product of two FP8 values is exact in float16, which takes half the instructions. Dividing
-    # by 256 keeps a lane's sum of up to 32 of them in range.
-    in_halves: tl.constexpr = itemsize == 1 and K <= 32 * BLOCK_K
-    wide: tl.constexpr = tl.float16 if in_halves else tl.float32
-    shrink: tl.constexpr = 256.0 if in_halves else 1.0
-    sums = tl.zeros((BLOCK_N, BLOCK_K), wide)
-    for k in tl.static_range(0, K, BLOCK_K):
-        tile = ahead
-        if k + BLOCK_K < K:
-            inside = k + BLOCK_K + depth < K
-            ahead = tl.load(weights + k + BLOCK_K, inside, 0.0, eviction_policy="evict_first")
-        inputs = tl.load(x + k + depth, k + depth < K, 0.0).to(wide) * (1 / shrink)
-        sums += tile.to(wide) * inputs
-    y = tl.sum(sums.to(tl.float32), 1)[None, :] * (scale * shrink)
-
+    y = row_products(x, weights, ahead, K) * scale
     row = tl.zeros((1,), tl.int32)
     y = scale_and_shift(
         y, row, columns, x_scale, weight_scale, bias, True, 1, N, PER_TOKEN, PER_CHANNEL
