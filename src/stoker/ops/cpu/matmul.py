@@ -5,8 +5,8 @@ at the speed of arithmetic, which in 16 bits is very slow unless the CPU has it 
 """
 
 from collections.abc import Callable
-from functools import cache
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +26,14 @@ class Matmul(NamedTuple):
     multiply: Callable[[Tensor], Tensor]
     packed_dtype: torch.dtype | None  # Set if it reads a copy of its own, and not the weight.
     name: str
+
+
+def direct_call(op: Any) -> Callable[..., Tensor]:
+    """`op`, without the search for `__torch_function__`, which on packed weights takes 15 us."""
+    try:
+        return partial(torch._C._dispatch_call_boxed, op._handle)
+    except AttributeError:  # Both are private.
+        return op
 
 
 @cache
@@ -76,7 +84,7 @@ def _half_weights(weight: Tensor, bias: Tensor | None) -> Matmul:
     """Float32 inputs and arithmetic, at half the memory traffic."""
     ops = torch.ops.quantized
     packed = ops.linear_prepack_fp16(weight.float(), None if bias is None else bias.float())
-    product = ops.linear_dynamic_fp16
+    product = direct_call(ops.linear_dynamic_fp16.default)
     return Matmul(lambda x: product(x.float(), packed), torch.float16, "FBGEMM, float16 weights")
 
 
