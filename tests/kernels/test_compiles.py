@@ -71,6 +71,7 @@ def test_other_families_compile_at_their_real_sizes(pytestconfig):
         "latent_decode",
         "latent_prompt",
         "delta_chunks",
+        "pair_gemv",
         "route",
     }
     assert all(fits for _, fits in kernels)

@@ -50,6 +50,9 @@ def mixture(ops, form, num_experts, top_k, hidden=HIDDEN, size=SIZE, activation=
     ("form", "tokens", "num_experts", "top_k"),
     [
         ("plain", 1, 6, 3),
+        ("plain", 1, 8, 2),
+        ("fp8", 1, 12, 3),
+        ("fp8_pc_pt", 2, 16, 2),
         ("plain", 140, 2, 2),
         ("plain", 30, 9, 2),
         ("fp8", 20, 5, 2),
@@ -72,6 +75,16 @@ def test_biased_and_clamped_experts_in_each_format(form):
         wanted = ReferenceOps(ops.device, ops.dtype).experts(x, *layers)
         tolerance = 0.05 if form in ("fp8_block", "w4a8_awq") else 2 * TOLERANCE[ops.dtype]
         assert relative_error(ops.experts(x, *layers).float().sum(0), wanted) < tolerance
+
+
+def test_one_token_leaves_zeros_for_the_experts_of_other_ranks():
+    ops, reference = make_ops(torch.float32), ReferenceOps(DEVICE, torch.float32)
+    router, *layers = mixture(ops, "plain", 12, 3, activation="clamped_silu")
+    chosen = torch.tensor([[24, 23, 11]], dtype=torch.int32, device=DEVICE)
+    operands = randn(ops, 1, HIDDEN), randn(ops, 1, 3), chosen, router._replace(held=range(12, 24))
+    assert experts.default_tactic(ops.gpu, layers[0], ops.dtype, 3).kernel == "pairs"
+    got, wanted = (each.apply_experts(*operands, *layers) for each in (ops, reference))
+    assert relative_error(got, wanted) < 1e-4
 
 
 @pytest.mark.parametrize("form", ["plain", "fp8_pc_pt"])
@@ -103,11 +116,13 @@ def test_routing_equals_the_reference(settings):
     router = Router(None, 3, **{"normalizes": False} | settings | vectors)
     logits = torch.randn(16, 12, device=DEVICE)
     shares, chosen = route(logits, router)
-    routes = experts.route(make_ops(torch.float32).gpu, logits, router)
+    gpu = make_ops(torch.float32).gpu
+    routes = experts.Routes(gpu, *experts.choose(gpu, logits, router), 12, False)
+    members, counts = routes.groups
     torch.testing.assert_close(routes.shares.T, shares)
-    for expert, count in enumerate(routes.counts):
+    for expert, count in enumerate(counts):
         pairs = (chosen.T.flatten() == expert).nonzero()[:, 0]
-        assert routes.members[expert, :count].tolist() == pairs.tolist()
+        assert members[expert, :count].tolist() == pairs.tolist()
 
 
 @pytest.mark.gpu

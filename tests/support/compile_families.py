@@ -93,7 +93,8 @@ def launch_all(ops):
         for linear in mixtral.linears:
             quantize_per_tensor(linear, torch.ones((), device=META))
         mixtral.fuse()
-        ops.experts(empty(4096, 4096), mixtral.router, mixtral.mlp_in, mixtral.mlp_out)
+        for tokens in (1, 4096):
+            ops.experts(empty(tokens, 4096), mixtral.router, mixtral.mlp_in, mixtral.mlp_out)
         run_experts(ops, deepseek, "fp8_block", 512)
 
 

@@ -21,7 +21,7 @@ from stoker.ops.cuda import experts as experts_op
 from stoker.ops.cuda.backend import CudaOps, linear_op_for
 from stoker.ops.cuda.tactics import Sites, Tactic
 from stoker.ops.cuda.trials import AttentionTrial, fill_cache, linear_input, relative_error
-from stoker.ops.operands import Activations, Attention, Linear
+from stoker.ops.operands import Activations, Attention, Linear, Router
 from stoker.ops.reference import ReferenceOps, StepSize
 from stoker.parallel.share import lone_share
 from stoker.worker.graphs import Graphs
@@ -172,7 +172,7 @@ class Tuner:
         return Contest(site, rows, tactics, runs[0], prepare_check, tolerance, [workload])
 
     def _expert_contests(self) -> Iterator[Contest]:
-        """Both of the experts' layers run each time. The table's tactic is taken to be right."""
+        """Both of the experts' layers run each time."""
         ops, blocks = self.ops, self._model.blocks
         mixtures = [(b.router, b.mlp_in, b.mlp_out) for b in blocks if b.router]
         for rows in _up_to(self._capacity.max_num_tokens, _EXPERT_ROWS) if mixtures else ():
@@ -180,16 +180,22 @@ class Tuner:
             x = linear_input(ops, router.gate, rows)
             runs = [partial(ops.experts, x, *each) for each in mixtures]
 
-            def prepare_check(run: Callable[[], Activations] = runs[0]) -> Callable[[], float]:
-                wanted = run()
-                return lambda: relative_error(run(), wanted)
-
+            prepare_check = partial(self._check_experts, x, *mixtures[0])
             for linear in linears:
                 tactics = experts_op.candidate_tactics(
                     ops.gpu, linear, ops.dtype, rows * router.top_k
                 )
                 site, workload = experts_op.site_of(linear, ops.dtype), partial(_all_of, runs)
                 yield Contest(site, rows, tactics, runs[0], prepare_check, 0.05, [workload])
+
+    def _check_experts(
+        self, x: Activations, router: Router, mlp_in: Linear, mlp_out: Linear
+    ) -> Callable[[], float]:
+        """On one routing, since a near tie could otherwise send a token to other experts."""
+        ops = self.ops
+        operands = (x, *ops.choose_experts(x, router), router, mlp_in, mlp_out)
+        wanted = ReferenceOps(ops.device, ops.dtype).apply_experts(*operands)
+        return lambda: relative_error(ops.apply_experts(*operands), wanted)
 
     def _attention_contests(self) -> Iterator[Contest]:
         if not self._layers:

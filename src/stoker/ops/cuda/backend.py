@@ -131,13 +131,6 @@ class CudaOps(ReferenceOps):
         self.linear(x, linear, residual)
         return None
 
-    def experts(
-        self, x: Any, router: Router, mlp_in: Linear, mlp_out: Linear, routed: Any = None
-    ) -> Tensor:
-        logits = self.linear(x if routed is None else routed, router.gate)
-        routes = experts_op.route(self.gpu, logits, router)
-        return self._run_experts(x, routes, router, mlp_in, mlp_out)
-
     def choose_experts(self, x: Any, router: Router) -> tuple[Tensor, Tensor]:
         shares, chosen = experts_op.choose(self.gpu, self.linear(x, router.gate), router)
         return shares.T, chosen.T
@@ -151,13 +144,10 @@ class CudaOps(ReferenceOps):
         mlp_in: Linear,
         mlp_out: Linear,
     ) -> Tensor:
-        choices = shares.T.contiguous(), chosen.T.contiguous()
-        routes = experts_op.group(self.gpu, *choices, router.held, mlp_in.num_experts)
-        return self._run_experts(x, routes, router, mlp_in, mlp_out)
-
-    def _run_experts(
-        self, x: Any, routes: experts_op.Routes, router: Router, mlp_in: Linear, mlp_out: Linear
-    ) -> Tensor:
+        shares, chosen = shares.T.contiguous(), chosen.T.contiguous()
+        if router.held:
+            chosen = chosen - router.held.start
+        routes = experts_op.Routes(self.gpu, shares, chosen, mlp_in.num_experts, bool(router.held))
         num_pairs, num_tokens = routes.shares.numel(), routes.shares.shape[1]
         if router.weighs_inputs:
             x = (x * routes.shares[:, :, None]).to(x.dtype).flatten(0, 1)

@@ -1,6 +1,8 @@
 """Launching a mixture of experts. Routing stays on the device, so a graph can hold all of it."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 import triton
@@ -16,16 +18,22 @@ from stoker.ops.operands import FP8, Activations, Linear, Quantized, Router
 from stoker.ops.packed import CHUNK
 
 
-class Routes(NamedTuple):
+@dataclass
+class Routes:
+    gpu: Gpu
     shares: Tensor  # [top k, tokens]
-    members: Tensor  # [experts, tokens]
-    counts: Tensor  # [experts]
-    is_partial: bool = False  # Some pairs belong to other ranks' experts, and get zeros here.
+    chosen: Tensor  # [top k, tokens], counted from the first expert that is held
+    num_held: int
+    is_partial: bool  # Some pairs belong to other ranks' experts, and get zeros here.
 
-
-def route(gpu: Gpu, logits: Tensor, router: Router) -> Routes:
-    num_experts = len(router.held) if router.held else logits.shape[1]
-    return group(gpu, *choose(gpu, logits, router), router.held, num_experts)
+    @cached_property
+    def groups(self) -> tuple[Tensor, Tensor]:
+        """Each expert's pairs, [experts, tokens], and their number. Not every tactic needs them."""
+        (top_k, tokens), chosen = self.chosen.shape, self.chosen
+        members, counts = chosen.new_empty(self.num_held, tokens), chosen.new_empty(self.num_held)
+        sizes = (tokens, top_k, 128 if chosen.numel() <= 256 else 2048)
+        self.gpu.launch(experts.group, (self.num_held,), chosen, members, counts, *sizes)
+        return members, counts
 
 
 def choose(gpu: Gpu, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
@@ -41,16 +49,6 @@ def choose(gpu: Gpu, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         num_warps=1,
     )
     return shares, chosen
-
-
-def group(gpu: Gpu, shares: Tensor, chosen: Tensor, held: range | None, num_held: int) -> Routes:
-    top_k, tokens = shares.shape
-    members, counts = chosen.new_empty(num_held, tokens), chosen.new_empty(num_held)
-    block = 128 if shares.numel() <= 256 else 2048
-    if held:
-        chosen = chosen - held.start
-    gpu.launch(experts.group, (num_held,), chosen, members, counts, tokens, top_k, block)
-    return Routes(shares, members, counts, bool(held))
 
 
 def site_of(linear: Linear, dtype: torch.dtype) -> str:
@@ -74,6 +72,8 @@ def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, num_pairs: int)
         stages = 2 if dtype.itemsize == 4 else 5 if block_m <= 32 and is_roomy else 3
         block_n = 128 if block_m >= 64 else 64
         return Tactic("grouped", block_m, block_n, CHUNK, block_n // 16, stages)
+    if mean <= 1 / 4 and num_pairs <= 8:
+        return plain.one_row_tactic(linear, "pairs")
     if mean <= 32 or itemsize == 4:
         depth_bytes = 256 if gpu.hopper else 128
         return Tactic("grouped", 16 if mean <= 8 else 64, 64, depth_bytes // itemsize, 4, 4)
@@ -92,6 +92,8 @@ def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, num_pairs: i
         shapes = [(64, 256, 4, 4), (64, 512, 4, 3), (128, 128, 4, 3), (128, 128, 8, 4)]
         shapes = [(n, depth_bytes // itemsize, *rest) for n, depth_bytes, *rest in shapes]  # type: ignore[misc]
     found += [Tactic("grouped", m, *shape) for m in heights for shape in shapes]
+    if linear.packed is None and mean <= 1 / 2:
+        found += plain.one_row_candidates(linear, "pairs")
     if _suits_tiles(gpu, linear, dtype) and mean > 16:
         tiles = [(128, 256, 8, 4), (128, 128, 4, 3), (64, 256, 4, 5), (64, 128, 4, 4)]
         found += [
@@ -126,19 +128,31 @@ def run_experts(
         tiles = TensorDescriptor.from_tensor(linear.weight, [tactic.block_n, tactic.block_k])
         weights = (tiles, *weights[1:])
 
-    num_experts, tokens = routes.members.shape
+    num_experts, tokens = routes.num_held, routes.shares.shape[1]
     num_pairs, outputs = routes.shares.numel(), len(linear.weight) // num_experts
     out_scale = linear.output_format.scale if linear.output_format else None
     out_dtype = dtype if out_scale is None else FP8
     out = values.new_empty(num_pairs, linear.output_width // num_experts, dtype=out_dtype)
     if routes.is_partial and not linear.gated:  # Nothing reads those rows of the first layer's.
         out.zero_()
+    shares, across = routes.shares if weighs else None, triton.cdiv(outputs, tactic.block_n)
+    if tactic.kernel == "pairs":
+        gpu.launch(
+            experts.pair_gemv,
+            (across, num_pairs),
+            *(values, linear.weight, linear.weight_scale, out, x_scale, linear.bias, out_scale),
+            *(shares, routes.chosen, len(values), num_experts, outputs, linear.num_inputs),
+            BLOCK_N=tactic.block_n,
+            BLOCK_K=tactic.block_k,
+            **plain.product_options(linear, tactic),
+        )
+        return out
     most_tiles = min(num_pairs, num_pairs // tactic.block_m + num_experts)
     gpu.launch(
         experts.grouped_gemm,
-        (most_tiles * triton.cdiv(outputs, tactic.block_n),),
+        (most_tiles * across,),
         *(values, *weights, out, x_scale, linear.bias, out_scale),
-        *(routes.shares if weighs else None, routes.members, routes.counts),
+        *(shares, *routes.groups),
         *(tokens, len(values), num_pairs, num_experts, outputs, linear.num_inputs),
         *(number, group_size, scaling),
         PER_CHANNEL=weights[3] is not None and len(weights[3]) > 1,

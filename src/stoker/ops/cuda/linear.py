@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import triton
+from msgspec import structs
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -58,6 +59,23 @@ def _skinny_rows(rows: int) -> int:
     return min(max(triton.next_power_of_2(rows), 16), 128)
 
 
+def one_row_tactic(linear: Linear, kernel: str = "gemv") -> Tactic:
+    inputs, itemsize = linear.weight.shape[1], linear.weight.itemsize
+    depth = min(2048 // itemsize, triton.next_power_of_2(inputs))
+    return Tactic(kernel, 1, 2, depth, num_warps=max(depth * itemsize // 512, 1))
+
+
+def one_row_candidates(linear: Linear, kernel: str = "gemv") -> list[Tactic]:
+    inputs, itemsize = linear.weight.shape[1], linear.weight.itemsize
+    # Rows, bytes of each at a time, and warps.
+    shapes = [(n, 512 * warps, warps) for n in (2, 4, 8) for warps in (1, 2, 4)]
+    return [
+        Tactic(kernel, 1, block_n, depth // itemsize, warps)
+        for block_n, depth, warps in [*shapes, (2, 4096, 4), (4, 4096, 8)]
+        if inputs / 32 <= depth // itemsize <= triton.next_power_of_2(inputs)
+    ]
+
+
 def few_rows_tactic(gpu: Gpu, linear: Linear, rows: int) -> Tactic:
     outputs, inputs = linear.weight.shape
     # Too few programs to fill the card: give each a deeper pipeline, and split K if possible.
@@ -75,12 +93,10 @@ def tiled_tactic(linear: Linear, rows: int) -> Tactic:
 
 def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -> Tactic:
     """Rules that follow what wins on Hopper, with smaller tiles for other cards."""
-    inputs, itemsize = linear.weight.shape[1], linear.weight.itemsize
     if rows == 1:
-        depth = min(2048 // itemsize, triton.next_power_of_2(inputs))
-        return Tactic("gemv", 1, 2, depth, num_warps=max(depth * itemsize // 512, 1))
+        return one_row_tactic(linear)
     few_rows = 64 if gpu.hopper else 32
-    if (rows <= few_rows and itemsize < 4) or not _suits_cublas(linear, dtype):
+    if (rows <= few_rows and linear.weight.itemsize < 4) or not _suits_cublas(linear, dtype):
         return few_rows_tactic(gpu, linear, rows)
     if linear.activation and suits_tiles(gpu, linear, dtype):
         return tiled_tactic(linear, rows)
@@ -88,20 +104,16 @@ def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -> T
 
 
 def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -> list[Tactic]:
-    outputs, inputs = linear.weight.shape
-    itemsize = linear.weight.itemsize
+    outputs, itemsize = len(linear.weight), linear.weight.itemsize
     found = [default_tactic(gpu, linear, dtype, rows)]
     if _suits_cublas(linear, dtype):
         found.append(CUBLAS)
     prefetches = (0, 1) if _may_prefetch(gpu, linear) else (0,)
     if rows == 1:
-        # Rows, bytes of each at a time, and warps.
-        shapes = [(n, 512 * warps, warps) for n in (2, 4, 8) for warps in (1, 2, 4)]
         found += [
-            Tactic("gemv", 1, block_n, depth // itemsize, warps, prefetch=prefetch * 4096)
-            for block_n, depth, warps in [*shapes, (2, 4096, 4), (4, 4096, 8)]
+            structs.replace(tactic, prefetch=prefetch * 4096)
+            for tactic in one_row_candidates(linear)
             for prefetch in prefetches
-            if inputs / 32 <= depth // itemsize <= triton.next_power_of_2(inputs)
         ]
     if rows <= 256 and itemsize < 4:
         block_m, narrow = _skinny_rows(rows), outputs < 128 * gpu.num_sms
