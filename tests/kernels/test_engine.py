@@ -16,6 +16,7 @@ from stoker import LoraConfig, LoRARequest, SpeculativeConfig
 from stoker.api.adapters import resolve_adapter
 from stoker.checkpoint.manifest import seal
 from stoker.core.config import EngineConfig, KvCacheConfig
+from stoker.core.errors import ConfigError
 from stoker.core.request import Beams, Request, Sampler
 from stoker.core.rules import Rules
 from stoker.core.scores import Detail
@@ -197,7 +198,9 @@ def test_the_tuner_checks_the_experts_tactics(config, tmp_path, monkeypatch):
     save_random_model(CONFIGS["mixtral"], tmp_path)
     worker = load_worker(replace(config, model=str(tmp_path)), kernel_ops)
     tuner = tune.Tuner(worker.runner, worker.runner.ops)
-    contest = next(c for c in tuner.contests() if "experts" in c.site and c.rows == 1)
+    with pytest.raises(ConfigError, match=r"No site has 'moe' .* experts linear"):
+        tuner.contests("moe")
+    contest = tuner.contests("experts")[0]
     contest.tactics = contest.tactics[0], contest.tactics[-1]
     assert tuner.run([contest], lambda: None) == {contest.site: [(1, contest.tactics[1])]}
 

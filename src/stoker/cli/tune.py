@@ -17,6 +17,9 @@ def tune(
         Path | None,
         typer.Option(metavar="FILE", help="The table to update, instead of the one in your cache."),
     ] = None,
+    only: Annotated[
+        str, typer.Option(metavar="TEXT", help="Only sites with this in their names, as 'experts'.")
+    ] = "",
 ) -> None:
     """Find the fastest kernels for a model on this GPU. Later runs use them."""
     from rich.progress import Progress
@@ -30,7 +33,7 @@ def tune(
     from stoker.tools.tune import start_tuner
 
     tuner = start_tuner(config)
-    contests = tuner.contests()
+    contests = tuner.contests(only)
     with Progress() as progress:
         task = progress.add_task("Tuning", total=len(contests))
         sites = tuner.run(contests, lambda: progress.advance(task))

@@ -13,6 +13,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from stoker.core.checks import quoted
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError
 from stoker.core.plan import Plan
@@ -74,8 +75,12 @@ class Tuner:
         self._graphs = Graphs()
         self._winners: dict[str, dict[int, Tactic]] = {}
 
-    def contests(self) -> list[Contest]:
-        found = [*self._linear_contests(), *self._expert_contests(), *self._attention_contests()]
+    def contests(self, only: str = "") -> list[Contest]:
+        """For the sites whose names have `only` in them."""
+        every = [*self._linear_contests(), *self._expert_contests(), *self._attention_contests()]
+        if not (found := [contest for contest in every if only in contest.site]):
+            sites = "; ".join(sorted({contest.site for contest in every}))
+            raise ConfigError(f"No site has {quoted(only)} in its name. This model has: {sites}.")
         # One user's kernels depend most on one another, so they get a second round.
         return sorted(found + [c for c in found if c.rows == 1], key=lambda c: c.rows)
 
