@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import LlamaConfig
 
 from stoker.checkpoint.files import read_json
 from stoker.core.errors import ConfigError, ModelError
 from stoker.core.layout import Layout, Place
+from stoker.core.lora import LoraConfig
 from stoker.core.speculative import SpeculativeConfig
 from stoker.parallel.fitting import check_layout
 from stoker.parallel.mesh import Mesh
@@ -17,8 +19,10 @@ from stoker.parallel.share import RankShare
 from stoker.worker.blueprint import read_blueprint
 from stoker.worker.startup import load_worker
 from tests.support import families
+from tests.support.adapters import save_adapter
+from tests.support.commands import error, stoker
 from tests.support.folders import edit_json, edit_weights, edited_copy
-from tests.support.logits import prompt_logits
+from tests.support.logits import prompt_logits, worker_logits
 from tests.support.ranks import on_cpu, ranks_logits
 
 PUBLISHED = Path(__file__).parents[1] / "checkpoint" / "published"
@@ -74,7 +78,7 @@ def test_families(name, layout, tmp_path):
     "name",
     [
         *("autoawq", "compressed-tensors-w8a16", "compressed-tensors-mxfp4", "modelopt-awq"),
-        *("modelopt-nvfp4", "modelopt-smoothquant", "tensorrt-llm-fp8"),
+        *("modelopt-nvfp4", "modelopt-smoothquant", "tensorrt-llm-fp8", "gptq-act-order"),
     ],
 )
 def test_quantized_checkpoints(name):
@@ -127,14 +131,20 @@ def test_ranks_still_notice_weights_of_another_model(tiny_llama, tmp_path):
         ranks_logits(on_cpu(folder, **sizes(2)), IDS)
 
 
-def test_act_order_is_refused_from_the_config_or_else_as_it_loads(tmp_path):
-    folder = edited_copy(PUBLISHED / "gptq-act-order", tmp_path)
-    with pytest.raises(ConfigError, match=r"act-order.*The nearest layout"):
-        check_layout(Layout(2), read_blueprint(on_cpu(folder)))
-    settings = read_json(folder / "config.json")["quantization_config"]
-    edit_json(folder / "config.json", quantization_config=settings | {"static_groups": True})
-    with pytest.raises(ConfigError, match=r"act-order.*Use --pp_size"):
-        ranks_logits(on_cpu(folder, **sizes(2)), IDS)
+def test_act_order_with_an_adapter_and_in_an_engine(tmp_path):
+    folder, engine = PUBLISHED / "gptq-act-order", tmp_path / "engine"
+    config = read_json(folder / "config.json")
+    del config["quantization_config"]
+    families.save_random_model(LlamaConfig(**config), tmp_path / "base")
+    save_adapter(tmp_path / "base", tmp_path / "adapter", seed=1, target_modules="all-linear")
+    stoker("build", "--model_dir", folder, "--output_dir", engine, "--tp_size=2", "--device=cpu")
+    plain = prompt_logits(on_cpu(folder), IDS)
+    assert error(prompt_logits(on_cpu(engine, tensor_parallel_size=1), IDS), plain) < 1e-5
+
+    room, adapter = {"lora_config": LoraConfig(max_lora_rank=4)}, tmp_path / "adapter"
+    adapted = worker_logits(load_worker(on_cpu(folder, **room)), IDS, adapter=adapter)
+    assert error(adapted, plain) > 0.1
+    assert error(ranks_logits(on_cpu(engine, **room), IDS, adapter=adapter), adapted) < 2e-4
 
 
 def test_eagle3_across_stages_is_refused_from_the_configs(tmp_path):

@@ -48,9 +48,9 @@ def on_each_rank(layout, work):
     return results
 
 
-def ranks_logits(config, ids):
+def ranks_logits(config, ids, **options):
     def work(mesh):
-        return worker_logits(load_worker(config, share=RankShare(mesh)), ids)
+        return worker_logits(load_worker(config, share=RankShare(mesh)), ids, **options)
 
     check_layout(layout := layout_of(config), read_blueprint(config))
     return on_each_rank(layout, work)[0]

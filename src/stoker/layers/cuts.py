@@ -14,6 +14,9 @@ from stoker.layers.formats import matrix_of, select_outputs, set_matrix
 from stoker.ops.operands import Linear
 from stoker.ops.packed import PackedMatrix
 
+# With act-order, a run of columns keeps whole groups, whose inputs may be any of the layer's.
+_BY_COLUMN = ("codes", "input_gain", "input_order")
+
 
 class Columns(NamedTuple):
     start: int
@@ -61,7 +64,7 @@ def join_columns(pieces: list[Linear]) -> Linear:
     by_group = ("scales", "zeros") if matrices[0].scheme.group_size else ()
     joined: dict[str, Any] = {
         name: torch.cat([each.tensors()[name] for each in matrices], -1)
-        for name in ("codes", "input_gain", *by_group)
+        for name in (*_BY_COLUMN, *by_group)
         if name in matrices[0].tensors()
     }
     return set_matrix(Linear(joined["codes"], first.bias), replace(matrices[0], **joined))
@@ -85,15 +88,11 @@ def _unpacked(matrix: QuantizedMatrix) -> QuantizedMatrix:
 
 def _cut_columns(matrix: QuantizedMatrix, columns: Columns) -> QuantizedMatrix:
     """A group that a cut would cross becomes smaller ones with its scale: no weight changes."""
-    if matrix.input_order is not None:
-        raise ConfigError(
-            "The weights were quantized with act-order, which scatters each group's inputs over "
-            "all ranks. Use --pp_size in place of --tp_size, or quantize without act-order."
-        )
     matrix, (start, stop, alignment) = _unpacked(matrix), columns
-    changes: dict[str, Any] = {"codes": matrix.codes[:, start:stop]}
-    if matrix.input_gain is not None:
-        changes["input_gain"] = matrix.input_gain[..., start:stop]
+    changes: dict[str, Any] = {}
+    for name in _BY_COLUMN:
+        if (x := matrix.tensors().get(name)) is not None:
+            changes[name] = x[..., start:stop]
     if stored_size := matrix.scheme.group_size:
         size = math.gcd(stored_size, alignment)
         scheme = changes["scheme"] = structs.replace(matrix.scheme, group_size=size)

@@ -9,6 +9,7 @@ from stoker.checkpoint.matrix import QuantizedMatrix
 from stoker.checkpoint.producers.common import FLOATS, StoredLayer
 from stoker.core.errors import ModelError
 from stoker.layers.formats import needs_input_range
+from stoker.layers.pieces import KEPT_COLUMNS
 from stoker.ops.operands import FP8
 from stoker.ops.packed import CHUNK, PackedMatrix
 
@@ -40,6 +41,7 @@ def read_layer(manifest: Manifest, layer: StoredLayer) -> QuantizedMatrix | None
         tensors["input_gain"] = layer.read("input_gain", (torch.float32,), inputs)
     if layer.has("input_order"):
         order = tensors["input_order"] = layer.read("input_order", (torch.int32,), inputs)
-        if not 0 <= order.min() <= order.max() < inputs:
+        # A rank's piece names inputs of the whole layer, and is checked against the other pieces.
+        if order.min() < 0 or (order.max() >= inputs and not layer.has(KEPT_COLUMNS)):
             raise ModelError(f"The tensor {layer.name}.input_order is damaged. Rebuild the engine.")
     return PackedMatrix(scheme, codes, **tensors, num_inputs=inputs)

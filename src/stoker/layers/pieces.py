@@ -118,9 +118,14 @@ class PiecesSource(Source):
         held = torch.cat([run[0][0] for run in runs]) if runs else places
         if 0 <= held.min() <= held.max() < part.outputs:
             places[held] = torch.arange(len(held))
-        if places.min() < 0 or any(each.num_inputs != part.inputs for each in wide):
+        if places.min() < 0 or not all(_has_inputs(each, part.inputs) for each in wide):
             raise ModelError(f"The engine's pieces of {part.name} do not fit together. Rebuild it.")
         return in_order(merge_linears(wide, [part.name]), places)
+
+
+def _has_inputs(linear: Linear, count: int) -> bool:
+    order = linear.packed.input_order if linear.packed else None
+    return linear.num_inputs == count and (order is None or bool(order.max() < count))
 
 
 def _same(first: Tensor | None, second: Tensor | None) -> bool:

@@ -13,7 +13,8 @@ from stoker.core.lora import UNIT_RANK
 from stoker.layers.adapters import Banks, Layer
 from stoker.layers.cuts import Columns, Cut
 from stoker.layers.decoder import Embedding
-from stoker.ops.operands import Bank
+from stoker.ops.operands import Bank, Linear
+from stoker.parallel.act_order import Regrouping
 from stoker.parallel.loading import Slices
 from stoker.parallel.splitting import cuts_of, vocabulary_cut, vocabulary_part
 
@@ -21,8 +22,15 @@ from stoker.parallel.splitting import cuts_of, vocabulary_cut, vocabulary_part
 class RankBanks(Banks):
     """Weights are keyed by their layer's place in the whole model, which all ranks agree on."""
 
-    def __init__(self, slices: Slices, place: Place, targets: Sequence[str]) -> None:
+    def __init__(
+        self,
+        slices: Slices,
+        place: Place,
+        targets: Sequence[str],
+        regroupings: dict[Linear, Regrouping],
+    ) -> None:
         super().__init__(slices.outline, targets)
+        self._inputs: dict[Layer, Tensor] = {x: each.wanted for x, each in regroupings.items()}
         outline, vocab_size = slices.outline, len(slices.outline.embedding.tokens)
         own: dict[Layer, tuple[Layer, Cut]] = {}
         for index, block in slices.blocks.items():
@@ -54,7 +62,7 @@ class RankBanks(Banks):
 
     def install(self, units: Sequence[int], weights: Any) -> None:
         cut_weights = {
-            layer: [self._cut(down, up, cut) for down, up in weights[self._keys[whole]]]
+            layer: [self._cut(down, up, layer, cut) for down, up in weights[self._keys[whole]]]
             for whole, (layer, cut) in self._own.items()
             if self._keys.get(whole) in weights
         }
@@ -68,8 +76,10 @@ class RankBanks(Banks):
             part.start, part.stop
         )
 
-    def _cut(self, down: Tensor, up: Tensor, cut: Cut) -> tuple[Tensor, Tensor]:
-        if cut.columns is not None:
+    def _cut(self, down: Tensor, up: Tensor, layer: Layer, cut: Cut) -> tuple[Tensor, Tensor]:
+        if layer in self._inputs:
+            down = down.index_select(1, self._inputs[layer])
+        elif cut.columns is not None:
             down = down[:, cut.columns.start : cut.columns.stop].contiguous()
         up = up if cut.rows is None else up[:, cut.rows]
         return (down.pin_memory(), up.pin_memory()) if self._like.is_cuda else (down, up)

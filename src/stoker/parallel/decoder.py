@@ -14,6 +14,7 @@ from torch import Tensor
 from stoker.layers.decoder import Decoder, Embedding
 from stoker.ops.operands import Activations, Batch, Linear, Norm
 from stoker.ops.reference import ReferenceOps
+from stoker.parallel.act_order import Regrouping
 from stoker.parallel.mesh import Mesh
 from stoker.parallel.reducing import Reducer, Term
 from stoker.parallel.splitting import dense_part, vocabulary_part
@@ -27,6 +28,7 @@ class RankDecoder(Decoder):
     reducer: Reducer
     table: Embedding | None  # The rank's rows, in the first stage.
     summed: set[Linear]  # The layers whose results are terms.
+    regroupings: dict[Linear, Regrouping]
     # [tokens, hidden]: what the stage before has sent, and what goes to the next.
     inbox: Tensor = field(default_factory=lambda: torch.empty(0))
     outbox: Tensor = field(default_factory=lambda: torch.empty(0))
@@ -81,6 +83,8 @@ class RankOps:
         return embedding.finish(model.reducer.total(Term(x)), batch)
 
     def linear(self, x: Activations, linear: Linear) -> Any:
+        if regroup := self._model.regroupings.get(linear):
+            x = regroup(x)
         y = self._ops.linear(x, linear)
         return Term(y) if linear in self._model.summed else y
 

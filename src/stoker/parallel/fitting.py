@@ -18,14 +18,11 @@ from stoker.worker.blueprint import Blueprint
 def check_layout(layout: Layout, blueprint: Blueprint) -> None:
     if layout == Layout():
         return
-    family, stored = blueprint.family, blueprint.stored.quantization
+    family = blueprint.family
     schemes = () if blueprint.quantizes_only_experts else blueprint.schemes
-    is_scattered = bool(schemes and stored and stored.has_act_order)
     census, tapped = Census(family), _layers_read_by_drafter(blueprint)
 
     def find(layout: Layout) -> str | None:
-        if is_scattered and (layout.moe_tp_size if layout.attention_dp else layout.tp_size) > 1:
-            return "act-order scatters each group of quantized weights over all ranks"
         last_stage = even_part(family.num_layers, layout.pp_size, layout.pp_size - 1)
         if not all(index in last_stage for index in tapped):
             return f"the drafter reads layers {tapped}, which are not all in the last stage"

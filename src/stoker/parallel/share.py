@@ -20,6 +20,7 @@ from stoker.layers.adapters import Banks
 from stoker.layers.decoder import Decoder
 from stoker.layers.source import Source
 from stoker.ops.reference import ReferenceOps
+from stoker.parallel.act_order import take_regroupings
 from stoker.parallel.banks import RankBanks
 from stoker.parallel.data_parallel import LaneDecoder, LaneRunner
 from stoker.parallel.decoder import RankDecoder
@@ -64,11 +65,11 @@ class RankShare(Share):
 
     def load_model(self, blueprint: Blueprint, source: Source, ops: ReferenceOps) -> Decoder:
         slices = self._slices = load_slices(blueprint, source, ops, self._place)
-        outline, summed = slices.outline, set()
+        outline, summed = slices.outline, []
         for index, block in slices.blocks.items():
             cuts = cuts_of(whole := outline.blocks[index], self._place)
             pairs = zip(whole.linears, block.linears, strict=True)
-            summed |= {own for linear, own in pairs if cuts[linear].columns}
+            summed += [own for linear, own in pairs if cuts[linear].columns]
         self._reducer = self._choose_reducer(ops, blueprint.family.hidden_size)
         make: Callable[..., RankDecoder] = RankDecoder
         if self.layout.attention_dp:
@@ -83,7 +84,8 @@ class RankShare(Share):
             mesh=self.mesh,
             reducer=self._reducer,
             table=slices.table,
-            summed=summed,
+            summed=set(summed),
+            regroupings=take_regroupings(self.mesh.stage, summed),
         )
 
     def load_drafter(
@@ -102,7 +104,8 @@ class RankShare(Share):
         return super().load_drafter(config, blueprint, model, ops)
 
     def make_banks(self, model: Decoder, targets: Sequence[str]) -> Banks:
-        return RankBanks(self._slices, self._place, targets)
+        assert isinstance(model, RankDecoder)
+        return RankBanks(self._slices, self._place, targets, model.regroupings)
 
     def await_weights(self) -> None:
         if self.mesh.device.type == "cuda":

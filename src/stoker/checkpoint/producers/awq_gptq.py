@@ -41,10 +41,7 @@ def read_gptq_settings(settings: Settings) -> StoredQuantization:
     scheme = Scheme("int4" if bits == 4 else "int8", symmetric=False)
     scheme = with_group_size(scheme, settings.get("group_size", 128), "GPTQ")
     read = partial(_read_gptq, scheme, layout == "gptq")
-    meta = settings.get("meta")
-    is_static = any(isinstance(x, dict) and x.get("static_groups") for x in (settings, meta))
-    scatters = bool(settings.get("desc_act") and scheme.group_size and not is_static)
-    return StoredQuantization(f"int{bits}_gptq", "auto", (scheme,), read, has_act_order=scatters)
+    return StoredQuantization(f"int{bits}_gptq", "auto", (scheme,), read)
 
 
 def _read_awq(scheme: Scheme, layer: StoredLayer) -> QuantizedMatrix | None:

@@ -128,7 +128,6 @@ class StoredQuantization:
     # The weights are still in 16 bits, and are to be rounded as they load.
     is_deferred: bool = field(default=False, compare=False)
     only_experts: bool = field(default=False, compare=False)
-    has_act_order: bool = field(default=False, compare=False)  # Which scatters groups' inputs.
     has_kv_scales: bool = field(default=True, compare=False)  # Or any that it holds are unusable.
 
 

@@ -53,13 +53,11 @@ def read_settings(settings: Settings) -> StoredQuantization:
     groups = [_read_group(section(named, key), settings.get("format")) for key in named]
     schemes = tuple(group.scheme for group in groups)
     kv_cache = kv_cache_dtype(settings.get("kv_cache_scheme"))
-    orders = [section(section(named, key), "weights").get("actorder") for key in named]
     return StoredQuantization(
         "+".join(dict.fromkeys(scheme.name for scheme in schemes)) or None,
         kv_cache,
         schemes,
         partial(_read_layer, groups),
-        has_act_order=any(order in ("group", "dynamic", True) for order in orders),
         has_kv_scales=kv_cache != "nvfp4",
     )
 
