@@ -110,8 +110,8 @@ def test_a_quantized_copy_keeps_its_encoder(model, tmp_path):
     assert torch.dist(logits, right) < torch.dist(logits, wrong) / 2
 
 
-def test_two_ranks_each_encode_the_image(model):
-    config = on_cpu(model.folder, tensor_parallel_size=2)
+def test_an_image_passes_through_two_stages_of_two_ranks(model):
+    config = on_cpu(model.folder, tensor_parallel_size=2, pipeline_parallel_size=2)
     prompt = read_image_reader(model.folder).attach([5, IMAGE_ID, 6], [(TALL, "image")], 64)
     ids, lengths = np.array(prompt, np.int32), np.array([len(prompt)], np.int32)
     plan = Plan(0 * lengths, 0 * lengths, lengths, lengths > 0, ids, np.zeros((1, 3), np.int32))
@@ -122,7 +122,7 @@ def test_two_ranks_each_encode_the_image(model):
         worker.launch(plan)
         return worker.runner.logits[0]
 
-    logits = on_each_rank(Layout(2), work)[0]
+    logits = on_each_rank(Layout(2, 2), work)[0]
     torch.testing.assert_close(logits, model.logits(prompt, [TALL])[-1], atol=2e-3, rtol=0)
 
 

@@ -18,12 +18,12 @@ from stoker.parallel.mesh import Mesh
 from stoker.parallel.share import RankShare
 from stoker.worker.blueprint import read_blueprint
 from stoker.worker.startup import load_worker
-from tests.support import families
+from tests.support import drafts, families
 from tests.support.adapters import save_adapter
 from tests.support.commands import error, stoker
 from tests.support.folders import edit_json, edit_weights, edited_copy
-from tests.support.logits import prompt_logits, worker_logits
-from tests.support.ranks import on_cpu, ranks_logits
+from tests.support.logits import prompt_logits, prompt_plan, worker_logits
+from tests.support.ranks import on_cpu, on_each_rank, ranks_logits
 
 PUBLISHED = Path(__file__).parents[1] / "checkpoint" / "published"
 IDS = random.Random(0).choices(range(32), k=20)
@@ -147,15 +147,25 @@ def test_act_order_with_an_adapter_and_in_an_engine(tmp_path):
     assert error(ranks_logits(on_cpu(engine, **room), IDS, adapter=adapter), adapted) < 2e-4
 
 
-def test_eagle3_across_stages_is_refused_from_the_configs(tmp_path):
-    target, draft = tmp_path / "target", tmp_path / "draft"
-    families.llama(num_hidden_layers=8).save_pretrained(target)
-    families.llama(draft_vocab_size=32).save_pretrained(draft)
-    config = on_cpu(target, speculative_config=SpeculativeConfig(draft_model=draft))
-    with pytest.raises(ConfigError, match=r"layers \[2, 4, 5\].* is --tp_size 2.$"):
-        check_layout(Layout(1, 2), read_blueprint(config))
-    edit_json(draft / "config.json", eagle_config={"eagle_aux_hidden_state_layer_ids": [3, 4, 5]})
-    check_layout(Layout(1, 2), read_blueprint(config))
+@pytest.mark.parametrize("layout", [sizes(1, 4), sizes(2, 2)], ids=["1x4", "2x2"])
+def test_eagle3_drafts_from_the_layers_of_earlier_stages(layout, tmp_path):
+    """It reads layers 2, 3 and 4 of seven."""
+    target = drafts.make_target()
+    target.save_pretrained(tmp_path / "target")
+    draft = SpeculativeConfig(draft_model=drafts.Eagle3(target).save(tmp_path / "draft"))
+    config = on_cpu(tmp_path / "target", speculative_config=draft)
+
+    @torch.inference_mode()
+    def drafters_cache(config, share=None):
+        worker = load_worker(config, share=share)
+        for layer in worker.draft_layers:
+            layer.cache.zero_()
+        worker.launch(prompt_plan(IDS))
+        return [layer.cache for layer in worker.draft_layers]
+
+    divided = replace(config, **layout)
+    (got,), *_ = on_each_rank(divided.layout(), lambda x: drafters_cache(divided, RankShare(x)))
+    assert error(got, *drafters_cache(config)) < 2e-4
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,11 @@ def _plan(rows, ids, samples, page_size, adapter_loads):
     )
 
 
+def prompt_plan(ids):
+    """A whole prompt that fits one page."""
+    return _plan([(0, len(ids))], ids, True, len(ids), [])
+
+
 def worker_logits(worker, ids, last=None, adapter=None):
     """Of the `last` positions, or all: the prompt is cached, then each is redone as a decode.
 

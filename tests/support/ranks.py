@@ -18,6 +18,8 @@ from stoker.worker.blueprint import read_blueprint
 from stoker.worker.startup import load_worker
 from tests.support.logits import worker_logits
 
+_abandoned = []
+
 
 def on_cpu(model, kv_cache_dtype="auto", **settings):
     cache = KvCacheConfig(max_tokens=256, dtype=kv_cache_dtype)
@@ -28,7 +30,7 @@ def on_cpu(model, kv_cache_dtype="auto", **settings):
 
 def on_each_rank(layout, work):
     """`work(mesh)` for each. The first error is raised."""
-    store, errors = dist.HashStore(), []
+    store, errors, meshes = dist.HashStore(), [], []
 
     def check():
         if errors:
@@ -36,14 +38,18 @@ def on_each_rank(layout, work):
 
     def run(rank):
         try:
-            return work(
-                Mesh.connect(Place(layout, rank), torch.device("cpu"), store, "127.0.0.1", check)
+            place = Place(layout, rank)
+            meshes.append(
+                mesh := Mesh.connect(place, torch.device("cpu"), store, "127.0.0.1", check)
             )
+            return work(mesh)
         except BaseException as error:
             errors.append(error)
 
     with ThreadPoolExecutor(layout.world_size) as pool:
         results = list(pool.map(run, range(layout.world_size)))
+    if errors:
+        _abandoned.extend(meshes)  # A group's destructor waits for whatever it was sending.
     check()
     return results
 

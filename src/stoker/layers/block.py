@@ -143,6 +143,9 @@ class Block:
             return delta, residual
         return ops.linear_onto(ops.linear(x, self.mlp_in), self.mlp_out, residual), residual
 
+    def put_first(self) -> None:
+        """Called if no block will run before this one, for those that prepare for the rest."""
+
     def fuse(self) -> None:
         """Have each op write what the next one reads, once the layers' formats are final."""
         self.attention_norm.output_format = self.qkv.input_format

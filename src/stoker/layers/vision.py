@@ -37,9 +37,13 @@ class Vision(ABC):
     def overlay(self, embedded: Tensor, batch: Batch) -> Tensor:
         if self.features is None or self.marks is None:
             return embedded
-        marks = self.marks[: len(embedded)]
-        batch.carried["shifts"] = marks[:, 1:]
-        return torch.where(marks[:, :1] != 0, self.features[: len(embedded)], embedded)
+        self.note_shifts(batch)
+        count = len(embedded)
+        return torch.where(self.marks[:count, :1] != 0, self.features[:count], embedded)
+
+    def note_shifts(self, batch: Batch) -> None:
+        if self.marks is not None:
+            batch.carried["shifts"] = self.marks[: len(batch.token_ids), 1:]
 
     def _load(self, source: Source, name: str, *shape: int, bias: bool = True) -> None:
         self.weights[f"{name}.weight"] = source.tensor(f"{name}.weight", *shape)

@@ -103,7 +103,7 @@ def load_eagle(
         embedding = Embedding(source.tensor("embed_tokens.weight", vocab_size, hidden))
 
     if is_third:
-        indexes = source_layers(config, len(target.blocks))
+        indexes = _source_layers(config, len(target.blocks))
         sources: list[Block | Norm] = [target.blocks[index] for index in indexes]
         num_logits = settings.count("draft_vocab_size", vocab_size)
         model = EagleModel(
@@ -135,7 +135,7 @@ def load_eagle(
     return model
 
 
-def source_layers(config: dict[str, Any], num_layers: int) -> list[int]:
+def _source_layers(config: dict[str, Any], num_layers: int) -> list[int]:
     """The target's, whose inputs EAGLE-3 reads."""
     indexes = [2, num_layers // 2, num_layers - 3]
     section = config.get("eagle_config")

@@ -123,16 +123,19 @@ def _windows(places: np.ndarray) -> list[np.ndarray]:
 class AxesBlock(Block):
     """It turns queries and keys itself, since attention knows only one position for a token."""
 
-    # In the first block. [3, head size / 2]: each frequency, in the row of its axis.
-    frequencies: Tensor | None = None
-    magnitude: float = 1.0
+    frequencies: Tensor  # [3, head size / 2]: each one, in the row of its axis
+    magnitude: float
+    is_first: bool  # It finds the angles for all.
 
     @property
     def kind(self) -> Any:
-        return super().kind, self.frequencies is None
+        return super().kind, self.is_first
+
+    def put_first(self) -> None:
+        self.is_first = True
 
     def attend_to(self, qkv: Tensor, batch: Batch) -> Activations:
-        if self.frequencies is not None:
+        if self.is_first:
             places = batch.path_positions[:, None] + batch.carried.get("shifts", 0)
             angles = (places[:, :, None] * self.frequencies).sum(1)[:, None, None]
             batch.carried["cos"], sin = angles.cos() * self.magnitude, angles.sin() * self.magnitude
@@ -145,7 +148,6 @@ class AxesBlock(Block):
 
 class QwenVl(Qwen2):
     defaults = Qwen2.defaults | {"rope_theta": 1e6, "rms_norm_eps": 1e-5}
-    carries_across_blocks = True
 
     @classmethod
     def settings_of(cls, config: dict[str, Any]) -> Settings:
@@ -176,8 +178,10 @@ class QwenVl(Qwen2):
         return embedding
 
     def block(self, source: Source, index: int) -> Block:
-        block = AxesBlock(**vars(super().block(source, index)), magnitude=self._turning.magnitude)
-        if index == 0:
-            parts = self._turning.frequencies.split(self._sections)
-            block.frequencies = torch.block_diag(*parts).to(source.device)
-        return block
+        parts = self._turning.frequencies.split(self._sections)
+        return AxesBlock(
+            **vars(super().block(source, index)),
+            frequencies=torch.block_diag(*parts).to(source.device),
+            magnitude=self._turning.magnitude,
+            is_first=index == 0,
+        )

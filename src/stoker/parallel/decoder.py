@@ -29,9 +29,11 @@ class RankDecoder(Decoder):
     table: Embedding | None  # The rank's rows, in the first stage.
     summed: set[Linear]  # The layers whose results are terms.
     regroupings: dict[Linear, Regrouping]
-    # [tokens, hidden]: what the stage before has sent, and what goes to the next.
+    # What the stage before has sent, and what goes to the next. A token's row has its hidden
+    # state, and then those of any earlier layers that a drafter reads.
     inbox: Tensor = field(default_factory=lambda: torch.empty(0))
     outbox: Tensor = field(default_factory=lambda: torch.empty(0))
+    relays: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # From the inbox, to a tap.
 
     @property
     def size_bytes(self) -> int:
@@ -48,8 +50,36 @@ class RankDecoder(Decoder):
         if self.mesh.after is not None:
             last = self.blocks[-1]
             _, total = ops.add_norm(*last.finish(mixed, residual, ops), last.attention_norm)
-            self.outbox[: len(total)] = total
+            self.send_on(total)
         return mixed, residual
+
+    def receive(self, batch: Batch) -> Tensor:
+        """In place of the embedding, in any stage but the first."""
+        count = len(batch.token_ids)
+        for source, target in self.relays:
+            target[:count] = source[:count]
+        if self.embedding.vision is not None:
+            self.embedding.vision.note_shifts(batch)
+        hidden = self.inbox[:count, : self.embedding.tokens.shape[1]]
+        return hidden.clone(memory_format=torch.contiguous_format)
+
+    def send_on(self, hidden: Tensor) -> None:
+        self.outbox[: len(hidden), : hidden.shape[1]] = hidden
+
+    def relay_taps(self, own: range, taps: dict[int, list[Tensor]]) -> None:
+        """Takes the inputs of some layers, by index, to their targets in the last stage."""
+        width, indexes = self.embedding.tokens.shape[1], sorted(taps)
+        earlier = [index for index in indexes if index < own.start]
+        if self.mesh.after is not None:
+            passed = [index for index in indexes if index < own.stop]
+            self.outbox = self.outbox.repeat(1, 1 + len(passed))
+            parts = self.outbox.split(width, 1)[1:]
+            taps = {index: [part] for index, part in zip(passed, parts, strict=True)}
+            self.taps |= {self.blocks[i - own.start]: taps[i] for i in passed if i in own}
+        if earlier:
+            self.inbox = self.inbox.repeat(1, 1 + len(earlier))
+            pairs = zip(earlier, self.inbox.split(width, 1)[1:], strict=True)
+            self.relays = [(part, target) for index, part in pairs for target in taps[index]]
 
     def predict(
         self, mixed: Activations, residual: Tensor, ops: ReferenceOps, logits: Tensor
@@ -71,7 +101,7 @@ class RankOps:
     def embed(self, embedding: Embedding, batch: Batch) -> Tensor:
         model, ids = self._model, batch.token_ids
         if model.table is None:
-            return model.inbox[: len(ids)].clone()
+            return model.receive(batch)
         if not self._is_split:
             return embedding.finish(self._ops.embed(model.table, batch), batch)
         if model.mesh.after is None:

@@ -1,34 +1,21 @@
 """Whether a model can be divided as a layout says, and if not, the nearest layout that works."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from functools import partial
 
-from stoker.checkpoint.files import read_json
-from stoker.checkpoint.hub import resolve_model
-from stoker.core.errors import ConfigError, ModelError
-from stoker.core.layout import Layout, even_part
+from stoker.core.errors import ConfigError
+from stoker.core.layout import Layout
 from stoker.core.schemes import MIN_GROUP_SIZE, Scheme
 from stoker.layers.census import Census
 from stoker.layers.decoder import Family
-from stoker.models.eagle import source_layers
 from stoker.worker.blueprint import Blueprint
 
 
 def check_layout(layout: Layout, blueprint: Blueprint) -> None:
     if layout == Layout():
         return
-    family = blueprint.family
     schemes = () if blueprint.quantizes_only_experts else blueprint.schemes
-    census, tapped = Census(family), _layers_read_by_drafter(blueprint)
-
-    def find(layout: Layout) -> str | None:
-        last_stage = even_part(family.num_layers, layout.pp_size, layout.pp_size - 1)
-        if not all(index in last_stage for index in tapped):
-            return f"the drafter reads layers {tapped}, which are not all in the last stage"
-        return find_obstacle(layout, family, census, schemes)
-
-    _refuse_with_nearest(layout, find)
+    check_division(layout, blueprint.family, Census(blueprint.family), schemes)
 
 
 def check_division(
@@ -36,22 +23,6 @@ def check_division(
 ) -> None:
     """`schemes` are those of the attention's weights."""
     find = partial(find_obstacle, family=family, census=census, schemes=schemes)
-    _refuse_with_nearest(layout, find)
-
-
-def _layers_read_by_drafter(blueprint: Blueprint) -> list[int]:
-    speculation = blueprint.config.speculative_config
-    if speculation and speculation.draft_model:
-        with suppress(ModelError):  # Loading the draft says what is wrong with it.
-            stored = read_json(
-                resolve_model(speculation.draft_model, weights=False) / "config.json"
-            )
-            if "draft_vocab_size" in stored:
-                return source_layers(stored, blueprint.family.num_layers)
-    return []
-
-
-def _refuse_with_nearest(layout: Layout, find: Callable[[Layout], str | None]) -> None:
     if (obstacle := find(layout)) is None:
         return
     fitting = (each for each in _neighbours(layout) if not find(each))

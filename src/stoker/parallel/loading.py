@@ -47,6 +47,7 @@ def load_slices(blueprint: Blueprint, source: Source, ops: ReferenceOps, place: 
         for linear in block.linears + block.gates:
             ops.prepare(linear)
         blocks[index] = block
+    blocks[min(blocks)].put_first()
 
     table = head = None
     if place.is_last_stage:

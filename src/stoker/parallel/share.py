@@ -12,7 +12,6 @@ from msgspec import structs
 
 from stoker.checkpoint.manifest import built_layout
 from stoker.core.config import EngineConfig
-from stoker.core.errors import ConfigError
 from stoker.core.layout import Place
 from stoker.core.speculative import SpeculativeConfig
 from stoker.core.status import Capacity
@@ -135,12 +134,14 @@ class RankShare(Share):
         return kind(model, ops, capacity, adapters=adapters)
 
     def settle(self, model: Decoder) -> None:
+        assert isinstance(model, RankDecoder)
+        outline, place = self._slices.outline.blocks, self._place
         del self._slices
-        if not model.taps.keys() <= {*model.blocks, model.norm}:
-            raise ConfigError(
-                "The drafter reads layers that lie in an earlier stage. Use --tp_size in place of "
-                "--pp_size, or another kind of drafter."
-            )
+        # A drafter has tapped the outline's blocks where an earlier stage has the real ones.
+        taps = {i: model.taps.pop(block) for i, block in enumerate(outline) if block in model.taps}
+        indexes = exchange(self.mesh.everyone, list(taps), list[int])[0]
+        if indexes and (place.tp_rank == 0 or self.layout.attention_dp):
+            model.relay_taps(place.layers(len(outline)), {i: taps.get(i, []) for i in indexes})
         # That tap finishes the last block for every token, which takes the whole stage.
         is_tapped = exchange(self.mesh.everyone, model.norm in model.taps, bool)[0]
         if is_tapped and self._place.is_last_stage:
