@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import msgspec
 import typer
 
+from stoker.cli.command import Command
 from stoker.cli.options import TokenizerFlag, open_llm, with_engine_flags
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError
@@ -42,7 +43,7 @@ ReportJsonFlag = Annotated[
 
 
 def _add_in_process_command(name: str, summary: str, default_concurrency: int | None) -> None:
-    @app.command(name, help=summary)
+    @app.command(name, cls=Command, help=summary)
     @with_engine_flags
     def command(
         config: EngineConfig,
@@ -99,7 +100,7 @@ _add_in_process_command(
 _add_in_process_command("latency", "Send one request at a time, and time its tokens.", 1)
 
 
-@app.command()
+@app.command(cls=Command)
 def serve(
     url: Annotated[
         str,

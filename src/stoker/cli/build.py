@@ -91,7 +91,7 @@ def build(
     revision: RevisionFlag = None,
     tokenizer: TokenizerFlag = None,
 ) -> None:
-    """Pack a model's weights, tune and compile its kernels, and keep it all as an engine."""
+    """Build an engine. It keeps a model's packed weights, and its tuned and compiled kernels."""
     show_logs(_LOG_LEVELS[_check.choice("--log_level", log_level.lower(), list(_LOG_LEVELS))])
     judge(context, FOREIGN_FLAGS)
     limits = {

@@ -54,6 +54,8 @@ def judge(context: typer.Context, table: Iterable[Flags]) -> dict[str, str]:
     given, unknown = parser.parse_known_args(list(map(_with_underscores, context.args)))
     if unknown:
         word = unknown[0].partition("=")[0]
+        if not word.startswith("-"):
+            context.fail(f"{word} follows no flag. MODEL goes first, or after --model-dir.")
         own = [name for parameter in context.command.params for name in parameter.opts]
         names = [f"--{name}" for name in known] + list(map(_with_underscores, own))
         guess = "".join(f" Did you mean {x}?" for x in difflib.get_close_matches(word, names, 1))

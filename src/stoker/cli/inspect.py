@@ -16,7 +16,7 @@ def inspect(
         typer.Option(help="Show the kernels for a card that is not here, such as H100 or B200."),
     ] = None,
 ) -> None:
-    """Show a model's or an engine's sizes, formats, fusions, and kernels for each shape."""
+    """Describe a model or an engine. It shows sizes, formats, fusions and kernels."""
     from stoker.tools.inspection import describe_model
 
     print(describe_model(config, gpu))

@@ -10,6 +10,7 @@ import stoker
 from stoker.cli import bench, build, build_flags, convert, quantize, repository
 from stoker.cli.batch import batch
 from stoker.cli.chat import chat
+from stoker.cli.command import Command
 from stoker.cli.doctor import doctor
 from stoker.cli.foreign_flags import beside
 from stoker.cli.generate import generate
@@ -30,21 +31,22 @@ app = typer.Typer(
     context_settings={
         "token_normalize_func": lambda name: name.replace("_", "-"),
         "help_option_names": ["-h", "--help"],
+        "max_content_width": 110,
     },
 )
-app.command(context_settings={"auto_envvar_prefix": "STOKER"})(serve)
-app.command(context_settings={"auto_envvar_prefix": "STOKER"})(route)
-app.command()(generate)
-app.command()(chat)
-app.command()(batch)
-app.command(**beside(convert.FOREIGN_FLAGS))(convert.convert)
-app.command(**beside(quantize.FOREIGN_FLAGS))(quantize.quantize)
-app.command(**beside(build_flags.FOREIGN_FLAGS))(build.build)
-app.command()(verify)
-app.command()(inspect)
-app.command()(tune)
-app.command()(plan)
-app.command()(doctor)
+for _server in (serve, route):
+    app.command(
+        cls=Command,
+        context_settings={"auto_envvar_prefix": "STOKER"},
+        epilog="Each flag is also a key of --config, and a variable: STOKER_MAX_QUEUE_SIZE=64.",
+    )(_server)
+for _command in (generate, chat, batch):
+    app.command(cls=Command)(_command)
+app.command(cls=Command, **beside(convert.FOREIGN_FLAGS))(convert.convert)
+app.command(cls=Command, **beside(quantize.FOREIGN_FLAGS))(quantize.quantize)
+app.command(cls=Command, **beside(build_flags.FOREIGN_FLAGS))(build.build)
+for _tool in (verify, inspect, tune, plan, doctor):
+    app.command(cls=Command)(_tool)
 app.add_typer(bench.app, name="bench")
 app.add_typer(repository.app, name="repository")
 

@@ -1,6 +1,5 @@
 """The flags of `stoker serve` for adapters, limits, keys and seeing what a server does."""
 
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,6 @@ from msgspec.structs import replace
 
 from stoker.core.checks import Checks
 from stoker.core.errors import ConfigError
-from stoker.core.logs import FORMAT_VARIABLE
 from stoker.server.settings import AccessOptions, AdapterOptions, LimitOptions, ServerOptions, Tls
 
 _check = Checks(lambda message, _name: ConfigError(message))
@@ -73,12 +71,6 @@ class OperatorFlags:
     @property
     def wants_lora(self) -> bool:
         return bool(self.lora or self.lora_dir or self.allow_lora_loading)
-
-    def set_log_format(self) -> None:
-        wanted = _check.choice("--log-format", self.log_format, ("text", "json"))
-        # Left alone if it can be, since it would outrank the settings file of a later server.
-        if wanted != os.environ.get(FORMAT_VARIABLE, "text"):
-            os.environ[FORMAT_VARIABLE] = wanted
 
     def apply(self, options: ServerOptions) -> ServerOptions:
         from stoker.server.adapters.named import list_adapters

@@ -34,10 +34,21 @@ def plan(
     ] = "auto",
     kv_cache_dtype: Annotated[str, _flag(f"One of {', '.join(KV_CACHE_DTYPES)}.")] = "auto",
     free_gpu_memory_fraction: Annotated[
-        float, _flag("The KV cache's share of what is free.")
+        float,
+        _flag(
+            "The KV cache's share of what is free.",
+            "--free-gpu-memory-fraction",
+            "--kv-cache-free-gpu-memory-fraction",
+        ),
     ] = KvCacheConfig.free_gpu_memory_fraction,
-    tp_size: Annotated[int | None, _flag("Ranks that share each layer.", min=1, max=64)] = None,
-    pp_size: Annotated[int | None, _flag("Stages of a pipeline.", min=1, max=16)] = None,
+    tp_size: Annotated[
+        int | None,
+        _flag("Ranks that share each layer.", "--tp-size", "--tensor-parallel-size", min=1, max=64),
+    ] = None,
+    pp_size: Annotated[
+        int | None,
+        _flag("Stages of a pipeline.", "--pp-size", "--pipeline-parallel-size", min=1, max=16),
+    ] = None,
     concurrency: Annotated[int | None, _flag("Most users on a replica.", min=1)] = None,
     requests_per_second: Annotated[float | None, _flag("The load to carry.")] = None,
     max_first_token_ms: Annotated[float | None, _flag("A target for the mean.")] = None,

@@ -91,6 +91,8 @@ def quantize(
         dtype=dtype,
         quantize_head=quantize_lm_head,
     )
+    if qformat == UNQUANTIZED and kv_cache_dtype == "auto":
+        log.warning("Nothing is quantized. Choose a --qformat, such as fp8 or int4_awq.")
     if awq_block_size is not None and not (recipe.scheme and recipe.scheme.weights == "int4"):
         log.info("No difference from --awq_block_size: only INT4 has a choice of groups.")
     sizes = layout_settings(tp_size, pp_size, ep_size, moe_tp_size)

@@ -6,13 +6,14 @@ from typing import Annotated
 
 import typer
 
+from stoker.cli.command import Command
 from stoker.cli.options import TokenizerFlag, with_engine_flags
 from stoker.core.config import EngineConfig
 
 app = typer.Typer(no_args_is_help=True, help="Write and fill in Triton's model repositories.")
 
 
-@app.command()
+@app.command(cls=Command)
 @with_engine_flags
 def init(
     config: EngineConfig,
@@ -29,7 +30,7 @@ def init(
     print(f"Serve it with: stoker serve --model-repository {shlex.quote(str(folder))}")
 
 
-@app.command()
+@app.command(cls=Command)
 def fill(
     path: Annotated[Path, typer.Argument(metavar="FILE", help="A config.pbtxt.")],
     substitutions: Annotated[

@@ -7,7 +7,7 @@ import typer
 from stoker.cli.flag_groups import with_flags
 from stoker.cli.operator_flags import OperatorFlags
 from stoker.cli.options import NO_MODEL
-from stoker.cli.settings_file import SettingsFlag, report_unused_settings
+from stoker.cli.settings_file import SettingsFlag
 from stoker.core.checks import Checks
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError
@@ -29,7 +29,6 @@ def _urls(text: str) -> Any:
 @with_flags("operator", OperatorFlags, without=_WORKERS_OWN)
 def route(
     *,
-    context: typer.Context,
     worker: Annotated[list[str] | None, _urls("A server with --allow-routing. Repeatable.")] = None,
     long_worker: Annotated[list[str] | None, _urls("One that takes the long prompts.")] = None,
     long_prompt_tokens: Annotated[
@@ -74,12 +73,10 @@ def route(
     operator: OperatorFlags,
     settings_file: SettingsFlag = None,
 ) -> None:
-    """Serve one endpoint over several servers, by their cached prefixes, load and adapters."""
+    """Serve one endpoint over several servers. It chooses by cached prefix, load and adapter."""
     from stoker.server.router.start import serve_router
     from stoker.server.router.workers import base_url
 
-    operator.set_log_format()
-    report_unused_settings(context)
     pools: dict[Pool, list[str] | None] = {"main": worker, "long": long_worker}
     workers = {base_url(url): pool for pool, urls in pools.items() for url in urls or ()}
     if not workers:

@@ -12,7 +12,7 @@ import typer
 from stoker.cli.flag_groups import Command, with_flags, with_parameters
 from stoker.cli.operator_flags import OperatorFlags
 from stoker.cli.options import NO_MODEL, ChatTemplateFlag, TokenizerFlag, with_engine_flags
-from stoker.cli.settings_file import SettingsFlag, report_unused_settings
+from stoker.cli.settings_file import SettingsFlag
 from stoker.cli.triton_flags import TritonFlags
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError
@@ -38,7 +38,6 @@ def _with_optional_model(command: Command) -> Command:
 @with_engine_flags
 def serve(
     config: EngineConfig,
-    context: typer.Context,
     triton: TritonFlags,
     operator: OperatorFlags,
     settings_file: SettingsFlag = None,
@@ -63,12 +62,10 @@ def serve(
         ),
     ] = None,
 ) -> None:
-    """Serve a model, or a Triton repository, over OpenAI's, Anthropic's and Triton's APIs."""
+    """Serve a model or a Triton repository. It answers OpenAI's, Anthropic's and Triton's APIs."""
     from stoker.engine.ranks.launchers import find_launch, layout_of
     from stoker.server.supervisor import serve_model, serve_repository
 
-    operator.set_log_format()
-    report_unused_settings(context)
     if (config.model == NO_MODEL) != bool(triton.model_repository):
         raise ConfigError("Give either a MODEL or --model-repository DIR.")
     if triton.log_file:

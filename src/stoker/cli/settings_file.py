@@ -11,10 +11,10 @@ from typing import Annotated, Any
 
 import typer
 
+from stoker.cli.borrowed_flags import RENAMED, is_idle
+from stoker.cli.command import note, own_flags
 from stoker.core.checks import quoted
 from stoker.core.errors import ConfigError
-
-logger = logging.getLogger(__name__)
 
 _FLAGS = {
     "kv_cache_config.free_gpu_memory_fraction": "free_gpu_memory_fraction",
@@ -48,7 +48,6 @@ _NO_EFFECT = (
 _NOT_FLAGS = ("CONFIG", "KEY_PASSWORD", "KV_TRANSFER_KEY")
 _WORKERS_OWN = ("LOAD_FORMAT",)  # A router may share its variables with them. This is no typo.
 _GUARDS = ("api_key", "admin_key", "tenants")
-_IDLE, _UNKNOWN = "stoker.idle_keys", "stoker.unknown_variables"
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -75,14 +74,6 @@ SettingsFlag = Annotated[
 ]
 
 
-def report_unused_settings(context: typer.Context) -> None:
-    """Called once the log's format is known."""
-    if keys := context.meta.get(_IDLE):
-        logger.info("These keys make no difference here: %s.", ", ".join(keys))
-    for name in context.meta.get(_UNKNOWN, ()):
-        logger.warning("Ignoring the unknown variable %s.", quoted(name))
-
-
 def _check_variables(context: typer.Context) -> None:
     """One that is nearly a flag's is a mistake. Others may be Kubernetes's, for a Service."""
     variables = {name.upper(): flag.name.upper() for name, (flag, _) in _spellings(context).items()}
@@ -96,7 +87,7 @@ def _check_variables(context: typer.Context) -> None:
             for guess in difflib.get_close_matches(rest.upper(), variables, 1, 0.85):
                 advice = f"Did you mean STOKER_{variables[guess]}?"
                 raise ConfigError(f"There is no setting {quoted(name)}. {advice}")
-            context.meta.setdefault(_UNKNOWN, []).append(name)
+            note(context, logging.WARNING, f"Ignoring the unknown variable {quoted(name)}.")
 
 
 def _defaults(context: typer.Context, values: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -104,9 +95,10 @@ def _defaults(context: typer.Context, values: dict[str, Any], path: Path) -> dic
 
     flags = _spellings(context)
     defaults: dict[str, Any] = {}
-    idle = context.meta[_IDLE] = []
+    idle, own = [], own_flags(context.command)
     for key, value in _flattened(values):
-        if key in _NO_EFFECT or (key, value) == ("context_parallel_size", "1"):
+        is_borrowed = key not in flags and is_idle("--" + key.replace("_", "-"), own)
+        if is_borrowed or key in _NO_EFFECT or (key, value) == ("context_parallel_size", "1"):
             idle.append(key)
         elif (found := flags.get(_FLAGS.get(key, key))) is None:
             if key not in _SECTIONS or not is_null(value):
@@ -119,17 +111,21 @@ def _defaults(context: typer.Context, values: dict[str, Any], path: Path) -> dic
             defaults[flag.name] = _value_for(flag, is_negated, value, f"{key} in {path}")
         elif key in _GUARDS:
             raise ConfigError(f"{key} in {path} is empty, which would leave the server open.")
+    if idle:
+        note(context, logging.INFO, f"These keys make no difference here: {', '.join(idle)}.")
     return defaults
 
 
 def _spellings(context: typer.Context) -> dict[str, tuple[Any, bool]]:
     """Each flag by each of its names, with whether that name turns it off."""
-    return {
-        name.lstrip("-").replace("-", "_"): (flag, name in flag.secondary_opts)
+    own = {
+        name: (flag, name in flag.secondary_opts)
         for flag in context.command.params
         for name in (*flag.opts, *flag.secondary_opts)
         if not flag.is_eager
     }
+    borrowed = {name: own[meant] for name, meant in RENAMED.items() if meant in own}
+    return {name.lstrip("-").replace("-", "_"): each for name, each in (borrowed | own).items()}
 
 
 def _flattened(values: dict[str, Any]) -> list[tuple[str, Any]]:

@@ -6,6 +6,8 @@ import os
 import sys
 from datetime import UTC, datetime
 
+from stoker.core.errors import ConfigError
+
 FORMAT_VARIABLE = "STOKER_LOG_FORMAT"  # Children inherit it.
 
 
@@ -33,6 +35,14 @@ class _FallbackHandler(logging.Handler):
 
 def is_json_log() -> bool:
     return os.environ.get(FORMAT_VARIABLE) == "json"
+
+
+def set_log_format(wanted: str) -> None:
+    if wanted not in ("text", "json"):
+        raise ConfigError(f"--log-format must be one of text, json, not {wanted!r}.")
+    # Left alone if it can be, since it would outrank the settings file of a later server.
+    if wanted != os.environ.get(FORMAT_VARIABLE, "text"):
+        os.environ[FORMAT_VARIABLE] = wanted
 
 
 def show_logs(level: int | None = None) -> None:
