@@ -65,7 +65,7 @@ def test_a_damaged_file_and_a_missing_extra_are_named(tmp_path, monkeypatch):
     with pytest.raises(ModelError, match=r"tokenizer\.model is damaged"):
         load_tokenizer(tmp_path)
     monkeypatch.setitem(sys.modules, "sentencepiece.sentencepiece_model_pb2", None)
-    with pytest.raises(ModelError, match="pip install sentencepiece"):
+    with pytest.raises(ModelError, match="the `sentencepiece` extra"):
         load_tokenizer(tmp_path)
 
 

@@ -10,6 +10,7 @@ from stoker.cli.main import app
 from stoker.core.layout import Layout
 from stoker.tools.plan.shape import read_shape
 from stoker.tools.plan.speed import CARDS, Loaded
+from tests.support.commands import stoker
 
 ROOT = Path(__file__).parents[2]
 LLAMA = ROOT / "benchmarks" / "configs" / "llama-3.1-8b"
@@ -129,6 +130,32 @@ def test_gpt_oss_has_only_its_experts_in_four_bits():
     assert plan(LLAMA.with_name("gpt-oss-20b"))["weight_bytes"] == pytest.approx(
         19.11e9 * 17 / 32 + 1.805e9 * 2, rel=0.001
     )
+
+
+@pytest.mark.parametrize(
+    ("folder", "format"),
+    [
+        ("engines/kept/version-1/fp8", "fp8"),
+        ("engines/kept/version-1/nvfp4", "nvfp4"),
+        ("checkpoint/published/tensorrt-llm-awq", "int4_awq"),
+        ("checkpoint/published/gptq-8-bit", "int8_wo"),
+        ("checkpoint/published/modelopt-w4a8", "w4a8_awq"),
+        ("checkpoint/published/compressed-tensors-w8a8/config.json", "int8_sq"),
+    ],
+)
+def test_every_kind_of_folder_is_planned_in_its_own_format(folder, format):
+    found = plan(ROOT / "tests" / folder, "--input-len", 8, "--output-len", 8)
+    assert found["quantization"] == format
+    assert "--quantization" not in found["command"]
+
+
+def test_the_command_lifts_an_engines_limits(byte_llama, tmp_path):
+    limits = ("--max-batch-size", 4, "--max-seq-len", 32, "--kv-cache-dtype", "fp8", "--tp-size", 2)
+    stoker("build", byte_llama, "--output-dir", tmp_path / "e", *limits)
+    found = plan(tmp_path / "e", "--input-len", 40, "--output-len", 8, "--concurrency", 9)
+    assert found["kv_cache_dtype"] == "fp8"
+    flags = "--tp_size 1 --pp_size 1 --max_seq_len 48 --max_batch_size 9"
+    assert found["command"] == f"stoker serve {tmp_path / 'e'} {flags}"
 
 
 def test_doctor_runs_a_kernel_and_fails_for_a_missing_gpu():

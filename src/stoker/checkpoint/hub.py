@@ -31,6 +31,7 @@ _SMALL_FILES = _CONFIG_FILES + _CURRENT_TEXT_FILES
 # The same vocabulary as tokenizer.json, in older forms.
 _LEGACY_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
 TEXT_FILES = _CURRENT_TEXT_FILES + _LEGACY_TOKENIZER_FILES
+_NO_GGUF = "Stoker does not read GGUF."
 # Names from before the Hub had owners. Resolving them here keeps one copy in the cache.
 _OWNERS = {
     "gpt2": "openai-community",
@@ -73,6 +74,17 @@ def resolve_files(name: str, choices: Sequence[str], others: Sequence[str] = ())
     return folder
 
 
+def advice_for(folder: Path) -> str:
+    """For a folder that was given as a model, and has no config."""
+    if (folder / "adapter_config.json").is_file():
+        return f"It is an adapter: give its base model, and serve it with --lora NAME={folder}."
+    if any(folder.glob("*/config.pbtxt")):
+        return f"It is a Triton repository: use `stoker serve --model-repository {folder}`."
+    if any(folder.glob("*.gguf")):
+        return f"{_NO_GGUF} Give the Hugging Face model that it was made from."
+    return "Give the folder that holds the model."
+
+
 def _local_folder(model: str) -> Path | None:
     """None if it can only be a Hub name."""
     if not model.strip():
@@ -84,6 +96,8 @@ def _local_folder(model: str) -> Path | None:
         raise ModelError(f"Cannot read {model}: {error.strerror}.") from None
     if is_folder:
         return path
+    if model.endswith(".gguf"):
+        raise ModelError(f"{_NO_GGUF} Give the Hugging Face model that {model} was made from.")
     if is_file:
         raise ModelError(f"{model} is a file. Give the folder that holds config.json.")
     if model.startswith(("/", ".", "~")) or "\\" in model:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.core.errors import ModelError
+from stoker.core.extras import needs_extra
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ def mirror(url: str, *, weights: bool = True) -> Path:
             fcntl.flock(lock, fcntl.LOCK_EX)
             _copy_changes(store, root, home, weights)
     except ImportError:
-        raise ModelError(f"{url} needs Stoker's `cloud` extra: pip install '.[cloud]'") from None
+        raise ModelError(needs_extra(url, "cloud")) from None
     except Exception as error:  # Each store's library has errors of its own.
         raise ModelError(f"Cannot copy {url}: {str(error) or type(error).__name__}") from None
     return home / "files"

@@ -7,6 +7,7 @@ from typing import Any
 
 from stoker.checkpoint.files import read_bytes, read_text
 from stoker.core.errors import ConfigError, ModelError
+from stoker.core.extras import needs_extra
 
 Signer = Callable[[bytes], bytes]
 
@@ -44,7 +45,7 @@ def _load_key(path: str | Path, kind: str, advice: str) -> Any:
         from cryptography.hazmat.primitives import serialization
         from cryptography.hazmat.primitives.asymmetric import ed25519
     except ModuleNotFoundError:
-        raise ConfigError("Signatures need `pip install 'stoker[signing]'`.") from None
+        raise ConfigError(needs_extra("A signature", "signing")) from None
 
     try:
         text = read_text(os.path.expanduser(path))

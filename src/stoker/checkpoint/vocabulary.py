@@ -8,6 +8,7 @@ from tokenizers.processors import TemplateProcessing
 
 from stoker.checkpoint.files import read_json, read_optional_json, read_text
 from stoker.core.errors import ModelError, StokerError
+from stoker.core.extras import needs_extra
 
 _SPACE = "▁"
 _QWEN_WORDS = (
@@ -56,10 +57,8 @@ def _sentencepiece(path: Path, config: dict[str, Any]) -> Tokenizer:
     try:
         from sentencepiece.sentencepiece_model_pb2 import ModelProto
     except Exception as error:  # Also protobuf's own, if its version does not match.
-        raise ModelError(
-            f"{path.parent} has only SentencePiece's tokenizer.model, which needs Stoker's "
-            f"`sentencepiece` extra: pip install sentencepiece==0.2.1 protobuf ({error})"
-        ) from None
+        feature = f"{path.parent} has only SentencePiece's tokenizer.model ({error}). That"
+        raise ModelError(needs_extra(feature, "sentencepiece")) from None
     stored = ModelProto.FromString(path.read_bytes())
     spec, training, kinds = stored.normalizer_spec, stored.trainer_spec, ModelProto.SentencePiece
     backend = Tokenizer(_piece_model(stored))

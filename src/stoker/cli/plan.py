@@ -24,7 +24,7 @@ def _flag(text: str, *names: str, **options: Any) -> Any:
 
 def plan(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A Hugging Face name, a folder or a config.json.")
+        str, typer.Argument(metavar="MODEL", help="A name, a folder, an engine or a config.json.")
     ],
     gpu: Annotated[str, _flag("h100 or h200.")] = "h100",
     input_len: Annotated[int, _flag("Tokens in a prompt.", min=1)] = 1024,
@@ -60,8 +60,7 @@ def plan(
     """Estimate fit, speed, GPUs and cost from a model's config. It needs no GPU."""
     import msgspec
 
-    from stoker.checkpoint.files import read_json
-    from stoker.checkpoint.hub import resolve_model
+    from stoker.checkpoint.model import open_model
     from stoker.tools.plan.sizing import Wanted, make_plan
     from stoker.tools.plan.speed import CARDS
 
@@ -85,8 +84,11 @@ def plan(
         min_user_tokens_per_s=positive("--min-user-tokens-per-second", min_user_tokens_per_second),
         gpu_price=positive("--gpu-price", gpu_price),
     )
-    path = model if is_file else resolve_model(model, revision, weights=False) / "config.json"
-    result = make_plan(read_json(path), wanted)
+    if is_file:
+        stored = open_model(str(Path(model).parent), config_path=Path(model))
+    else:
+        stored = open_model(model, revision)
+    result = make_plan(stored, wanted)
     print(msgspec.json.format(msgspec.json.encode(result).decode()) if as_json else _text(result))
 
 

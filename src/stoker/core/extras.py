@@ -5,12 +5,13 @@ from importlib.util import find_spec
 from stoker.core.errors import ConfigError
 
 
+def needs_extra(feature: str, extra: str) -> str:
+    """By its folder: PyPI has no Stoker, and a package of that name would be someone else's."""
+    return f"{feature} needs the `{extra}` extra. In Stoker's folder, run: pip install '.[{extra}]'"
+
+
 def require_triton_extra(feature: str) -> None:
-    if not all(map(find_spec, ("tritonclient", "grpc", "google"))):
-        raise ConfigError(
-            f"{feature} needs Stoker's `tritonserver` extra. Install it, or just its one package: "
-            "pip install 'tritonclient[grpc]'"
-        )
+    require_extra(feature, "tritonserver", "tritonclient", "grpc", "google")
 
 
 def require_extra(feature: str, extra: str, *modules: str) -> None:
@@ -19,4 +20,4 @@ def require_extra(feature: str, extra: str, *modules: str) -> None:
     except ModuleNotFoundError:  # Of a parent package.
         is_installed = False
     if not is_installed:
-        raise ConfigError(f"{feature} needs Stoker's `{extra}` extra: pip install '.[{extra}]'")
+        raise ConfigError(needs_extra(feature, extra))

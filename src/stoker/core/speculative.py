@@ -37,13 +37,18 @@ class SpeculativeConfig:
 
     def __post_init__(self) -> None:
         mode = str(self.mode).lower()
-        _store(self, "mode", _check.choice("mode", _SPELLINGS.get(mode, mode), ("auto", *MODES)))
+        mode = _check.choice(
+            "The mode of speculation", _SPELLINGS.get(mode, mode), ("auto", *MODES)
+        )
+        _store(self, "mode", mode)
         if isinstance(self.draft_model, os.PathLike):
             _store(self, "draft_model", os.fspath(self.draft_model))
         if self.mode in _WITHOUT_MODEL and self.draft_model is not None:
             raise ConfigError(f"The mode {self.mode} has no use for a draft model. Leave it out.")
         if self.mode == "auto" and self.draft_model is None:
             raise ConfigError("Speculation needs a --speculative_decoding_mode or a --draft_model.")
+        if self.mode not in _WITHOUT_MODEL and self.draft_model is None:
+            raise ConfigError(f"The mode {self.mode} needs a --draft_model.")
         if self.mode not in _WITHOUT_MODEL and not isinstance(self.draft_model, str):
             raise _check.refuse("draft_model", "a Hugging Face name or a folder", self.draft_model)
         for name in ("max_draft_len", "max_ngram_size", "tree_width", "max_tree_size"):

@@ -54,6 +54,11 @@ def _explain(error: Exception, request: web.Request) -> tuple[int, str]:
             return 500, str(error)
         case web.HTTPNotFound() if is_triton_route(request):
             return 404, f"Not Found: there is no route {quoted(request.path)}."
+        case web.HTTPNotFound() if request.path.startswith("/v1/") and "/v1/v1" not in request.path:
+            return 404, (
+                f"There is no route {quoted(request.path)}. Stoker generates text, at "
+                "/v1/chat/completions, /v1/completions, /v1/responses and /v1/messages."
+            )
         case web.HTTPNotFound():
             return 404, (
                 f"There is no route {quoted(request.path)}. The base URL ends in /v1 for OpenAI's "

@@ -119,6 +119,8 @@ class _Supervisor:
         import uvloop
 
         settings = self._settings
+        if not settings.options.router:
+            logger.info("Loading %s.", settings.served_name or ", ".join(repository.folders))
         listeners = [fd for fd in (settings.http_fd, settings.metrics_fd) if fd is not None]
         pairs = [socket.socketpair() for _ in range(settings.num_frontends)]
         for index, (_, theirs) in enumerate(pairs[1:], start=1):
@@ -187,6 +189,8 @@ class _Supervisor:
 
     def _watch(self, frontend: "Frontend") -> None:
         def terminate() -> None:
+            seconds = self._settings.options.drain_seconds
+            logger.info("Stopping. Open requests get up to %g seconds.", seconds)
             frontend.drain()
             for child in self._others:
                 child.terminate()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stoker.checkpoint.hub import resolve_model
+from stoker.checkpoint.hub import advice_for, resolve_model
 from stoker.core.errors import ModelError, RequestError
 from stoker.core.images import MediaAccess
 from stoker.text.answers import harmony
@@ -38,7 +38,7 @@ class TextSource:
     ) -> "TextSource":
         folder = resolve_model(model, revision, weights=False)
         if not (folder / "config.json").exists():
-            raise ModelError(f"{folder} has no config.json. Give the folder that holds the model.")
+            raise ModelError(f"{folder} has no config.json. {advice_for(folder)}")
         if skip_tokenizer:
             return cls(str(folder), None, media=media)
         other = folder if tokenizer is None else resolve_model(str(tokenizer), weights=False)

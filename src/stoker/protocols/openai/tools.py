@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from stoker.core.errors import RequestError
 from stoker.protocols.fields import read_item, type_of
 from stoker.protocols.job import Json
 from stoker.protocols.toolbox import Tool, Toolbox, full_name
@@ -93,5 +94,8 @@ def _unwrap(entry: Any, where: str, is_nested: bool) -> tuple[str, Any, str]:
     """Its type, its fields, and where errors should say that they are."""
     kind = type_of(entry, where, "function")
     if is_nested and kind in ("function", "custom", "allowed_tools"):
+        if kind not in entry and "name" in entry:
+            shape = f'{{"type": "{kind}", "{kind}": {{"name": ...}}}}'
+            raise RequestError(f"In chat, {where} must look like {shape}.", f"{where}.{kind}")
         return kind, entry.get(kind), f"{where}.{kind}"
     return kind, entry, where

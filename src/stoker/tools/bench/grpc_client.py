@@ -18,6 +18,7 @@ from stoker.tools.bench.traces import Job, Sender, StreamError, Trace, printable
 
 _METHOD = "/inference.GRPCInferenceService/ModelStreamInfer"
 _OUTPUTS = ("text_output", "num_input_tokens", "num_output_tokens")
+_FOR_FEWER_TENSORS = "Over gRPC, bench needs the stock ensemble's tensors. Give the HTTP URL."
 # Each is a connection of its own, so that a server with several processes can spread them.
 _NUM_CHANNELS = 64
 
@@ -62,6 +63,8 @@ async def _time_responses(call: Any, trace: Trace, timeout_s: float) -> None:
     gaps_s, loop = array("f"), asyncio.get_running_loop()
     async with asyncio.timeout(timeout_s) as silence:
         while (message := await call.read()) is not grpc.aio.EOF:
+            if "unexpected inference input" in message.error_message:
+                raise StreamError(f"{printable(message.error_message)}. {_FOR_FEWER_TENSORS}")
             if message.error_message:
                 raise StreamError(printable(message.error_message))
             now, response = time.monotonic(), message.infer_response

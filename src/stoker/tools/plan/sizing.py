@@ -5,12 +5,14 @@ import shlex
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from stoker.checkpoint.manifest import Defaults
+from stoker.checkpoint.model import StoredModel
+from stoker.checkpoint.quantization import StoredQuantization
 from stoker.core.config import KvCacheConfig
-from stoker.core.errors import ConfigError, ModelError
+from stoker.core.errors import ConfigError
 from stoker.core.layout import Layout
 from stoker.core.schemes import SCHEMES, SEARCHED_FORMATS, Scheme
 from stoker.parallel.fitting import check_division, find_obstacle
@@ -77,25 +79,28 @@ class Plan(Struct, kw_only=True):
     notes: list[str] = []
 
 
-def make_plan(config: dict[str, Any], wanted: Wanted) -> Plan:
-    shape, length = read_shape(config), wanted.input_len + wanted.output_len
+def make_plan(model: StoredModel, wanted: Wanted) -> Plan:
+    shape, length = read_shape(model.config), wanted.input_len + wanted.output_len
     if length > shape.context:
         raise ConfigError(
             f"--input-len and --output-len come to {length:,} tokens, but the model's context is "
             f"{shape.context:,}."
         )
-    stored = _stored_format(config)
-    only_experts = stored == "mxfp4" and config["quantization_config"].get("quant_method") == stored
+    quantization = model.quantization or StoredQuantization(None)
+    stored = _stored_format(quantization)
+    if wanted.kv_cache_dtype == "auto":
+        wanted = structs.replace(wanted, kv_cache_dtype=quantization.kv_cache_dtype)
+    kv_bytes = KV_BYTES_PER_VALUE[wanted.kv_cache_dtype]
+    packed = model.engine.manifest.layers if model.engine else ()
+    only_experts = all("expert" in name for name in packed) if packed else quantization.only_experts
     options = [
-        Loaded(
-            shape, CARDS[wanted.gpu], name, KV_BYTES_PER_VALUE[wanted.kv_cache_dtype], only_experts
-        )
+        Loaded(shape, CARDS[wanted.gpu], name, kv_bytes, only_experts)
         for name in _formats_to_try(stored, wanted.quantization)
     ]
-    plans = (_plan_for(model, wanted) for model in _candidates(options, wanted))
+    plans = (_plan_for(each, wanted) for each in _candidates(options, wanted))
     plan = _choose(plans)
     if plan.loaded:
-        plan.command = _command(plan, wanted, is_quantized_already=stored is not None)
+        plan.command = _command(plan, wanted, model)
     if wanted.gpu != "h100" or shape.expert_params:
         plan.notes.append("Speeds were checked only for dense models on an H100.")
     if plan.gpus_per_replica > 1:
@@ -189,22 +194,13 @@ def _plan_for(model: Loaded, wanted: Wanted) -> Plan:
     return plan
 
 
-def _stored_format(config: dict[str, Any]) -> str | None:
+def _stored_format(stored: StoredQuantization) -> str | None:
     """The nearest of Stoker's formats in size and arithmetic."""
-    if not (stored := config.get("quantization_config")):
-        return None
-    words = str(stored).lower()
-    signs = {
-        "mxfp4": ("mxfp4",),
-        "nvfp4": ("nvfp4",),
-        "int4_wo": ("bits': 4", "bit': 4", "int4", "w4a"),
-        "fp8": ("fp8", "'float'"),
-        "int8_wo": ("bits': 8", "int8"),
-    }
-    for name, marks in signs.items():
-        if any(mark in words for mark in marks):
-            return name
-    raise ModelError("config.json has a quantization_config whose format plan does not know.")
+    if stored.name is None or stored.name in SCHEMES:
+        return stored.name
+    # Such as a mixture, which its widest part bounds.
+    widest = max(stored.schemes, key=lambda scheme: scheme.bits)
+    return widest.name if widest.name in SCHEMES else "w4a8_awq"
 
 
 def _formats_to_try(stored: str | None, asked: str) -> list[str | None]:
@@ -271,8 +267,12 @@ def _expect(model: Loaded, wanted: Wanted, batch_size: int) -> Expected:
     )
 
 
-def _command(plan: Plan, wanted: Wanted, *, is_quantized_already: bool) -> str:
+def _command(plan: Plan, wanted: Wanted, model: StoredModel) -> str:
+    """It overrides whatever an engine was built with that would not give this plan."""
     assert plan.loaded is not None
+    stored = model.quantization or StoredQuantization(None)
+    is_quantized_already = stored.name is not None
+    built = model.engine.manifest.defaults if model.engine else Defaults()
     words, before = ["stoker", "serve", wanted.model], ""
     if plan.quantization in SEARCHED_FORMATS and not is_quantized_already:
         making = ["stoker", "quantize", "--model_dir", wanted.model, "--qformat", plan.quantization]
@@ -281,10 +281,15 @@ def _command(plan: Plan, wanted: Wanted, *, is_quantized_already: bool) -> str:
         words += ["--quantization", plan.quantization]
     if plan.gpus_per_replica > 1:
         words += str(Layout(plan.tp_size, plan.pp_size)).split()
-    if wanted.kv_cache_dtype != "auto":
+    elif model.engine and model.engine.manifest.layout.world_size > 1:
+        words += ["--tp_size", "1", "--pp_size", "1"]
+    if wanted.kv_cache_dtype != stored.kv_cache_dtype:
         words += ["--kv_cache_dtype", wanted.kv_cache_dtype]
     if wanted.free_gpu_memory_fraction != KvCacheConfig.free_gpu_memory_fraction:
         words += ["--free_gpu_memory_fraction", str(wanted.free_gpu_memory_fraction)]
-    if wanted.max_first_token_ms or wanted.min_user_tokens_per_s:
+    if (built.max_seq_len or math.inf) < (length := wanted.input_len + wanted.output_len):
+        words += ["--max_seq_len", str(length)]
+    is_held_back = (built.max_batch_size or math.inf) < plan.loaded.concurrency
+    if is_held_back or wanted.max_first_token_ms or wanted.min_user_tokens_per_s:
         words += ["--max_batch_size", str(plan.loaded.concurrency)]
     return before + shlex.join(words)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.core.errors import ConfigError, StokerError
+from stoker.core.extras import needs_extra
 from stoker.tools.documents import Document, DocumentEncoder, document_of, read_documents
 from stoker.tools.quantize.recipe import CalibrationText
 from stoker.worker.blueprint import Blueprint
@@ -70,10 +71,8 @@ def _stream_dataset(name: str, subset: str | None) -> Iterator[Document]:
     try:
         import datasets
     except ModuleNotFoundError:
-        raise ConfigError(
-            f"Reading the data set {name} needs `pip install 'stoker[datasets]'`. "
-            "A text or JSON Lines file needs nothing."
-        ) from None
+        feature = f"The data set {name}, unlike a text or JSON Lines file,"
+        raise ConfigError(needs_extra(feature, "datasets")) from None
     try:
         splits: Any = datasets.load_dataset(name, subset, streaming=True)
         split = next((key for key in splits if key.startswith("train")), next(iter(splits)))

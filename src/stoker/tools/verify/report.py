@@ -27,11 +27,12 @@ class Thresholds:
 
 def format_report(report: Report) -> str:
     generated = f", {report.num_generated:,} of them generated" if report.num_generated else ""
+    prompts = f"{report.num_prompts} prompt{'s' * (report.num_prompts != 1)}"
     bound = "at least " if report.kl_is_lower_bound else ""
     lines = {
         "Model": f"{report.model} ({report.model_runs_on})",
         "Reference": f"{report.reference} ({report.reference_runs_on})",
-        "Compared": f"{report.num_positions:,} tokens in {report.num_prompts} prompts{generated}",
+        "Compared": f"{report.num_positions:,} tokens in {prompts}{generated}",
         "Top-1 agreement": f"{report.top1_agreement:.2%}",
         "KL divergence": f"{bound}{report.mean_kl:.3g} on average, {report.max_kl:.3g} at worst",
         "Perplexity": f"{report.perplexity:.3f} against {report.reference_perplexity:.3f} "

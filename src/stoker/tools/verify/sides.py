@@ -14,6 +14,7 @@ from stoker.api.logprobs import as_logits
 from stoker.checkpoint.hub import resolve_model
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError, EngineError, ModelError
+from stoker.core.extras import needs_extra
 from stoker.core.plan import NAN_ERROR, Plan
 from stoker.core.request import Request
 from stoker.core.scores import Detail, Score
@@ -139,10 +140,8 @@ def import_transformers() -> Any:
     try:
         import transformers
     except ModuleNotFoundError:
-        raise ConfigError(
-            "Comparing with transformers needs `pip install 'stoker[verify]'`. "
-            "Without it, use --reference-backend stoker."
-        ) from None
+        feature = "Comparing with transformers, unlike --reference-backend stoker,"
+        raise ConfigError(needs_extra(feature, "verify")) from None
     return transformers
 
 
