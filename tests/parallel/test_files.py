@@ -1,13 +1,14 @@
 """Checkpoints and engines with a file for each rank, read as they were written or otherwise."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from stoker.checkpoint.manifest import MANIFEST
-from stoker.core.errors import ModelError
+from stoker.core.errors import ConfigError, ModelError
 from tests.support import families
 from tests.support.commands import IDS, error, logits_of, stoker
 from tests.support.folders import edit_weights
@@ -64,6 +65,24 @@ def test_a_converted_checkpoint_is_the_same_model_however_it_is_split(byte_llama
         "convert", byte_llama, tmp_path / "split", f"{flags} --tp_size {tp_size} --pp_size 2"
     )
     assert torch.equal(logits_of(split), logits_of(whole))
+
+
+@pytest.mark.parametrize("qformat", ["fp8", "fp8_pc_pt", "int8_sq", "nvfp4"])
+def test_a_quantized_folder_converts_to_a_file_for_each_rank(byte_llama, tmp_path, qformat):
+    flags = f"--qformat {qformat} --tp_size 2 --calib_size 1 --calib_max_seq_length 16"
+    folder = write("quantize", byte_llama, tmp_path / "folder", flags)
+    split = write("convert", folder, tmp_path / "split")
+    assert sorted(path.stem for path in split.glob("*.safetensors")) == ["rank0", "rank1"]
+    assert torch.equal(logits_of(split), logits_of(folder))
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("autoawq", "zero points"), ("modelopt-awq", "scaled inputs")],
+)
+def test_what_tensorrt_llms_format_would_change_is_refused(name, cause, tmp_path):
+    with pytest.raises(ConfigError, match=f"{cause}, which Stoker cannot write"):
+        write("convert", Path(__file__).parents[1] / "checkpoint/published" / name, tmp_path)
 
 
 def test_converted_ranks_hold_what_tensorrt_llms_do(tiny_llama, tmp_path):

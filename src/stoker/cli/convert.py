@@ -134,8 +134,8 @@ def convert(
 
     with as_hugging_face(model_dir, output_dir) as model:
         config = replace(config, model=model)
-        size = describe_bytes(convert_model(config, recipe, algorithm, text, output_dir))
-    print(f"Wrote {size} of {algorithm or 'unquantized'} weights to {output_dir}")
+        size, algorithm = convert_model(config, recipe, algorithm, text, output_dir)
+    print(f"Wrote {describe_bytes(size)} of {algorithm or 'unquantized'} weights to {output_dir}")
 
 
 def _at_most_one(**choices: Any) -> Any:

@@ -19,10 +19,10 @@ from stoker.core.errors import ConfigError, ModelError
 from stoker.core.schemes import Scheme
 from stoker.models.llama import Llama
 from stoker.parallel.fitting import check_layout
-from stoker.tools.export import copy_text, explaining_exhaustion, plain_config
+from stoker.tools.export import copy_text, explaining_exhaustion, plain_config, with_progress
 from stoker.tools.quantize.quantizer import Piece, Quantizer
 from stoker.tools.quantize.recipe import CalibrationText, Recipe
-from stoker.tools.quantize.run import pieces_of
+from stoker.tools.quantized_input import QuantizedInput
 from stoker.worker.blueprint import read_blueprint
 
 log = logging.getLogger(__name__)
@@ -31,8 +31,8 @@ log = logging.getLogger(__name__)
 @torch.inference_mode()
 def convert_model(
     config: EngineConfig, recipe: Recipe, algorithm: str | None, text: CalibrationText, output: Path
-) -> int:
-    """`algorithm` is the `quant_algo` that `recipe` makes. Returns the weights' size in bytes."""
+) -> tuple[int, str | None]:
+    """`algorithm` is the `quant_algo` that `recipe` makes. Returns the size and `quant_algo`."""
     with new_folder(output) as folder, explaining_exhaustion():
         blueprint = read_blueprint(config)
         family = blueprint.family
@@ -41,13 +41,21 @@ def convert_model(
                 f"{config.model} is no {tensorrt_llm.ARCHITECTURE}, the one family that Stoker "
                 "converts. Give it straight to `stoker quantize`, `build` or `serve`."
             )
-        check_layout(layout := config.layout(), blueprint)
-        scheme = recipe.scheme and _for_every_layer(recipe.scheme, family)
-        is_deferred = algorithm in tensorrt_llm.DEFERRED_ALGORITHMS
-        quantizer = Quantizer(config, replace(recipe, scheme=None if is_deferred else scheme), text)
+        maker: Quantizer | QuantizedInput
+        if blueprint.quantization and recipe.scheme is None and recipe.kv_cache_dtype == "auto":
+            check_layout(layout := config.layout(blueprint.stored.layout), blueprint)
+            maker = kept = QuantizedInput(blueprint, recipe.dtype)
+            scheme: Scheme | None = kept.scheme
+            algorithm, kv_cache = kept.algorithm, blueprint.kv_cache_dtype
+        else:
+            check_layout(layout := config.layout(), blueprint)
+            scheme = recipe.scheme and _for_every_layer(recipe.scheme, family)
+            applied = None if algorithm in tensorrt_llm.DEFERRED_ALGORITHMS else scheme
+            maker = Quantizer(config, replace(recipe, scheme=applied), text)
+            kv_cache = maker.recipe.kv_cache_dtype
         copy_text(blueprint.stored, text.tokenizer, folder)
         tensors: dict[str, Tensor] = {}
-        for piece in pieces_of(quantizer, "Converting"):
+        for piece in with_progress(maker.pieces(), maker.num_pieces, "Converting"):
             tensors |= _renamed(piece)
         if "lm_head.weight" not in tensors:
             tensors["lm_head.weight"] = tensors["transformer.vocab_embedding.weight"].clone()
@@ -55,7 +63,6 @@ def convert_model(
         for rank, own in enumerate(divide(tensors, division)):
             save_tensors(folder / file_of(rank), own)
 
-        kv_cache = quantizer.recipe.kv_cache_dtype
         quantization = {
             "quant_algo": algorithm,
             "kv_cache_quant_algo": None if kv_cache == "auto" else kv_cache.upper(),
@@ -64,11 +71,11 @@ def convert_model(
             "pre_quant_scale": False,
             "exclude_modules": ["lm_head"],
         }
-        settings = _spelled_out(plain_config(blueprint.stored, quantizer.dtype), family)
+        settings = _spelled_out(plain_config(blueprint.stored, maker.dtype), family)
         producer = {"producer": {"name": "stoker", "version": stoker.__version__}}
         settings = tensorrt_llm.write_config(settings, quantization, layout)
         write_json(folder / "config.json", producer | settings)
-    return sum(tensor.nbytes for tensor in tensors.values())
+    return sum(tensor.nbytes for tensor in tensors.values()), algorithm
 
 
 def _for_every_layer(wanted: Scheme, family: Llama) -> Scheme:
