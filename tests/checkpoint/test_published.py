@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from stoker.checkpoint.model import open_model
 from stoker.checkpoint.producers import compressed_tensors, modelopt
-from stoker.checkpoint.producers.common import StoredLayer
+from stoker.checkpoint.stored_layer import StoredLayer
 from stoker.core.errors import ModelError
 from stoker.ops.reference import ReferenceOps
 from tests.support.commands import error, logits_of, stoker

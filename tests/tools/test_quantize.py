@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from stoker import LLM
 from stoker.checkpoint import writing
 from stoker.checkpoint.model import open_model
-from stoker.checkpoint.producers.common import StoredLayer
+from stoker.checkpoint.stored_layer import StoredLayer
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError, ModelError
 from stoker.core.schemes import SCHEMES, Scheme

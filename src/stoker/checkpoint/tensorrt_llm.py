@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from stoker.checkpoint.matrix import FP8
+from stoker.checkpoint.patchwork import Stored
 from stoker.checkpoint.producers import modelopt
 from stoker.checkpoint.producers.common import (
     Settings,
@@ -197,7 +197,7 @@ def open_weights(
             "cannot undo. Convert the model again with `stoker convert`."
         )
     is_fp8 = any(scheme.weights == "fp8" for scheme in schemes)
-    readers: dict[str, Callable[[], Tensor]] = {}
+    readers: dict[str, Callable[[], Stored]] = {}
     for name in stored.names():
         layer, module, suffix = _split(name, "transformer")
         if module not in _MODULES:
@@ -220,28 +220,28 @@ def _split(name: str, root: str) -> tuple[str | None, str, str]:
     return found[1], found[2], found[3]
 
 
-def _read(stored: Weights, name: str, is_fp8: bool) -> Tensor:
-    tensor = stored.read(name)
+def _read(stored: Weights, name: str, is_fp8: bool) -> Stored:
     if name.endswith("per_channel_scale"):
-        return tensor.flatten()
+        return stored.read(name).flatten()
     if name.endswith("smoother"):
-        return 1 / tensor.float()
+        return 1 / stored.read(name).float()
+    tensor = stored.peek(name)
     # Its exporter wrote FP8 as bytes before safetensors had the type.
     return tensor.view(FP8) if is_fp8 and tensor.dtype == torch.int8 else tensor
 
 
 def _split_qkv(
-    read: Callable[[], Tensor], suffix: str, division: Division
-) -> Iterator[tuple[str, Callable[[], Tensor]]]:
+    read: Callable[[], Stored], suffix: str, division: Division
+) -> Iterator[tuple[str, Callable[[], Stored]]]:
     num_query, num_kv = division.num_heads, division.num_kv_heads
     total = num_query + 2 * num_kv
 
-    def part(first_head: int, num_heads: int) -> Tensor:
+    def part(first_head: int, num_heads: int) -> Stored:
         tensor = read()
         if tensor.numel() == 1 or suffix == "pre_quant_scale":
             return tensor
-        rows = len(tensor)
-        return tensor[rows * first_head // total : rows * (first_head + num_heads) // total]
+        first, end = (tensor.shape[0] * n // total for n in (first_head, first_head + num_heads))
+        return tensor.narrow(0, first, end - first)
 
     yield "q", partial(part, 0, num_query)
     yield "k", partial(part, num_query, num_kv)

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stoker.checkpoint.patchwork import Patchwork, Stored
 from stoker.checkpoint.weights import Weights, open_weight_file
 from stoker.core.errors import ConfigError, ModelError
 from stoker.core.layout import Layout, even_part
@@ -54,11 +55,11 @@ def open_joined(folder: Path, division: Division) -> Weights:
         return files[0]
 
     @lru_cache(2)  # Readers look at a tensor several times in a row.
-    def read(stage: int, name: str) -> Tensor:
+    def read(stage: int, name: str) -> Stored:
         own = files[stage * layout.tp_size :][: layout.tp_size]
         return _joined(name, [file.read(name) for file in own], division)
 
-    readers: dict[str, Callable[[], Tensor]] = {}
+    readers: dict[str, Callable[[], Stored]] = {}
     for stage in range(layout.pp_size):
         first = even_part(division.num_layers, layout.pp_size, stage).start
         for name in files[stage * layout.tp_size].names():
@@ -111,22 +112,32 @@ def _part(name: str, x: Tensor, index: int, division: Division) -> Tensor:
     return x.movedim(0, axis).contiguous()
 
 
-def _joined(name: str, parts: list[Tensor], division: Division) -> Tensor:
-    axis, count = _axis(name, parts[0], division), len(parts)
+def _joined(name: str, parts: list[Tensor], division: Division) -> Stored:
+    axis = _axis(name, parts[0], division)
     if axis is None:
-        first = parts[0].flatten().view(torch.uint8)
-        if not all(first.equal(part.flatten().view(torch.uint8)) for part in parts):
-            raise ModelError(
-                f"The ranks' copies of {name} differ, so the checkpoint cannot be put together. "
-                "Convert the model again with `stoker convert`."
-            )
+        # Comparing tables would have each rank read them all.
+        first, *others = (x.flatten().view(torch.uint8) for x in parts)
+        if name != _EMBEDDING and not all(map(first.equal, others)):
+            raise _misfit(f"copies of {name} differ")
         return parts[0]
-    if "attention.qkv." not in name:
-        whole = torch.cat(parts, axis)
-        is_padded = name.startswith(_HEAD) or (name == _EMBEDDING and axis == 0)
-        return whole[: division.vocab_size] if is_padded else whole
-    num_kv = division.num_kv_heads
-    sizes = [division.num_heads // count, *[max(num_kv // count, 1)] * 2]
-    split = (part.movedim(axis, 0).unflatten(0, (sum(sizes), -1)).split(sizes) for part in parts)
-    (q, k, v), step = zip(*split, strict=True), max(count // num_kv, 1)
-    return torch.cat([*q, *k[::step], *v[::step]]).flatten(0, 1).movedim(0, axis)
+    if len({(part.dtype, part.select(axis, 0).shape) for part in parts}) > 1:
+        raise _misfit(f"parts of {name} differ in type or shape")
+    if "attention.qkv." in name:
+        count, num_kv = len(parts), division.num_kv_heads
+        heads = [division.num_heads // count, *[max(num_kv // count, 1)] * 2]
+        sizes = [n * parts[0].shape[axis] // sum(heads) for n in heads]
+        q, k, v = zip(*(part.split(sizes, axis) for part in parts), strict=True)
+        step = max(count // num_kv, 1)
+        parts = [*q, *k[::step], *v[::step]]
+    joined = Patchwork(parts, axis % 2) if parts[0].ndim == 2 else torch.cat(parts, axis)
+    is_padded = name.startswith(_HEAD) or (name == _EMBEDDING and axis == 0)
+    if is_padded and joined.shape[0] > division.vocab_size:
+        return joined.narrow(0, 0, division.vocab_size)
+    return joined
+
+
+def _misfit(cause: str) -> ModelError:
+    return ModelError(
+        f"The ranks' {cause}, so the checkpoint cannot be put together. Convert the model again "
+        "with `stoker convert`."
+    )

@@ -2,7 +2,7 @@
 
 import pickle
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -11,9 +11,10 @@ from safetensors import SafetensorError, safe_open
 
 from stoker.checkpoint.files import read_bytes
 from stoker.checkpoint.layout import choose_weight_entry, is_index, read_index
+from stoker.checkpoint.patchwork import Stored, whole
 from stoker.core.errors import ModelError
 
-_Readers = dict[str, Callable[[], torch.Tensor]]
+_Readers = Mapping[str, Callable[[], Stored]]
 
 
 class Weights:
@@ -39,6 +40,10 @@ class Weights:
 
     def read(self, name: str) -> torch.Tensor:
         """A CPU tensor in its stored dtype. Every read of a name shares memory: do not write."""
+        return whole(self.peek(name))
+
+    def peek(self, name: str) -> Stored:
+        """As `read`, but what lies in several files is not put together."""
         if name not in self._readers:
             raise ModelError(
                 f"{self.source} has no tensor {name}. Check that config.json belongs to it."

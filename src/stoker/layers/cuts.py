@@ -9,6 +9,7 @@ from msgspec import structs
 from torch import Tensor
 
 from stoker.checkpoint.matrix import QuantizedMatrix
+from stoker.checkpoint.patchwork import take
 from stoker.core.errors import ConfigError
 from stoker.layers.formats import matrix_of, select_outputs, set_matrix
 from stoker.ops.operands import Linear
@@ -16,6 +17,7 @@ from stoker.ops.packed import PackedMatrix
 
 # With act-order, a run of columns keeps whole groups, whose inputs may be any of the layer's.
 _BY_COLUMN = ("codes", "input_gain", "input_order")
+_BY_GROUP = ("scales", "zeros")
 
 
 class Columns(NamedTuple):
@@ -31,18 +33,19 @@ class Cut(NamedTuple):
     columns: Columns | None = None
 
     @property
+    def span(self) -> slice:
+        return slice(None) if self.columns is None else slice(self.columns.start, self.columns.stop)
+
+    @property
     def keeps_bias(self) -> bool:
         return self.columns is None or self.columns.start == 0
 
 
 def cut_linear(linear: Linear, cut: Cut, device: torch.device) -> Linear:
     """A copy on `device`, with nothing fused into it. It touches no other part of the weights."""
-    bias = linear.bias if cut.keeps_bias else None
-    if bias is not None:
-        bias = _take(bias, cut.rows, device)
+    bias = cut_bias(linear.bias, cut, device)
     if (matrix := matrix_of(linear)) is None:
-        columns = slice(*cut.columns[:2]) if cut.columns else slice(None)
-        return Linear(_take(linear.weight[:, columns], cut.rows, device), bias)
+        return Linear(_take(linear.weight[:, cut.span], cut.rows, device), bias)
     if cut.rows is not None:
         matrix = matrix.select(cut.rows.to(matrix.codes.device))
         if matrix.gain_of_row is not None and len(matrix.gain_of_row.unique()) == 1:
@@ -53,6 +56,10 @@ def cut_linear(linear: Linear, cut: Cut, device: torch.device) -> Linear:
     return set_matrix(Linear(copies["codes"], bias), replace(matrix, **copies))
 
 
+def cut_bias(bias: Tensor | None, cut: Cut, device: torch.device) -> Tensor | None:
+    return _take(bias, cut.rows, device) if bias is not None and cut.keeps_bias else None
+
+
 def join_columns(pieces: list[Linear]) -> Linear:
     """The reverse of cutting a layer into runs of columns."""
     first = pieces[0]
@@ -61,7 +68,7 @@ def join_columns(pieces: list[Linear]) -> Linear:
         return first
     if not matrices:
         return Linear(torch.cat([piece.weight for piece in pieces], 1), first.bias)
-    by_group = ("scales", "zeros") if matrices[0].scheme.group_size else ()
+    by_group = _BY_GROUP if matrices[0].scheme.group_size else ()
     joined: dict[str, Any] = {
         name: torch.cat([each.tensors()[name] for each in matrices], -1)
         for name in (*_BY_COLUMN, *by_group)
@@ -87,24 +94,32 @@ def _unpacked(matrix: QuantizedMatrix) -> QuantizedMatrix:
 
 
 def _cut_columns(matrix: QuantizedMatrix, columns: Columns) -> QuantizedMatrix:
-    """A group that a cut would cross becomes smaller ones with its scale: no weight changes."""
-    matrix, (start, stop, alignment) = _unpacked(matrix), columns
-    changes: dict[str, Any] = {}
-    for name in _BY_COLUMN:
-        if (x := matrix.tensors().get(name)) is not None:
-            changes[name] = x[..., start:stop]
-    if stored_size := matrix.scheme.group_size:
-        size = math.gcd(stored_size, alignment)
-        scheme = changes["scheme"] = structs.replace(matrix.scheme, group_size=size)
-        if not scheme.can_run:
-            raise ConfigError(
-                f"Slices of {stop - start} inputs would break up groups of {stored_size} weights. "
-                "Lower --tp_size, or use --pp_size."
-            )
-        groups = torch.arange(start, stop, size, device=matrix.codes.device) // stored_size
-        for name in ("scales", "zeros"):
-            if (x := matrix.tensors().get(name)) is not None:  # FP8 cannot be indexed everywhere.
-                changes[name] = (x.view(torch.uint8) if x.itemsize == 1 else x)[:, groups].view(
-                    x.dtype
-                )
-    return replace(matrix, **changes)
+    matrix, (start, stop, _) = _unpacked(matrix), columns
+    spans = dict.fromkeys(_BY_COLUMN, slice(start, stop))
+    if size := matrix.scheme.group_size:
+        spans |= dict.fromkeys(_BY_GROUP, slice(start // size, -(-stop // size)))
+    tensors = matrix.tensors().items()
+    changes: dict[str, Any] = {name: x[..., spans[name]] for name, x in tensors if name in spans}
+    return with_even_groups(replace(matrix, **changes), columns)
+
+
+def with_even_groups(matrix: QuantizedMatrix, columns: Columns) -> QuantizedMatrix:
+    """`matrix` has only `columns`, and the groups that they touch.
+
+    A group that any rank's cut crosses becomes smaller ones with its scale: no weight changes.
+    """
+    (start, stop, alignment), stored_size = columns, matrix.scheme.group_size
+    if not stored_size:
+        return matrix
+    scheme = structs.replace(matrix.scheme, group_size=math.gcd(stored_size, alignment))
+    if not scheme.can_run:
+        raise ConfigError(
+            f"Slices of {stop - start} inputs would break up groups of {stored_size} weights. "
+            "Lower --tp_size, or use --pp_size."
+        )
+    firsts = torch.arange(start, stop, scheme.group_size, device=matrix.codes.device)
+    groups, tensors = firsts // stored_size - start // stored_size, matrix.tensors().items()
+    changes: dict[str, Any] = {
+        name: take(x.T, groups).T.contiguous() for name, x in tensors if name in _BY_GROUP
+    }
+    return replace(matrix, scheme=scheme, **changes)

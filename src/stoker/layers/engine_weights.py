@@ -6,7 +6,7 @@ import torch
 
 from stoker.checkpoint.manifest import Manifest
 from stoker.checkpoint.matrix import QuantizedMatrix
-from stoker.checkpoint.producers.common import FLOATS, StoredLayer
+from stoker.checkpoint.stored_layer import FLOATS, StoredLayer
 from stoker.core.errors import ModelError
 from stoker.layers.formats import needs_input_range
 from stoker.layers.pieces import KEPT_COLUMNS

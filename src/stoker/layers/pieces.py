@@ -12,15 +12,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stoker.checkpoint.matrix import FP8
+from stoker.checkpoint.patchwork import whole
+from stoker.checkpoint.stored_layer import FLOATS
 from stoker.core.errors import ModelError
-from stoker.layers.cuts import Columns, Cut, cut_linear, in_order, join_columns
+from stoker.layers.cuts import (
+    Columns,
+    Cut,
+    cut_bias,
+    cut_linear,
+    in_order,
+    join_columns,
+    with_even_groups,
+)
 from stoker.layers.formats import merge_linears, set_matrix
 from stoker.layers.source import CheckpointSource, Source
 from stoker.ops.operands import Attention, Heads, Linear
 
 KEPT_ROWS, KEPT_COLUMNS = "kept_rows", "kept_columns"
-_HOST = torch.device("cpu")
 
 
 class Part(NamedTuple):
@@ -35,21 +43,21 @@ class Part(NamedTuple):
 
 class SlicingSource(CheckpointSource):
     def piece(self, part: Part, cut: Cut) -> Linear:
-        """Files are mapped, so only the cut is read. 4-bit codes are unpacked whole, though."""
+        """Only the cut is read. Its rows must ascend."""
         name, outputs, inputs, has_bias, transposed = part
         layer = self._layer(name, outputs, inputs, transposed)
-        if any(layer.holds(suffix, FP8, torch.int8) for suffix in ("weight", "codes")):
-            layer = replace(layer, device=_HOST, copies=False)
+        if layer.has("codes"):  # An engine's, which has been read whole for its hash.
+            return cut_linear(self._part(*part), cut, self.device)
+        layer = replace(layer, rows=cut.rows, columns=cut.span)
         bias = self.tensor(f"{name}.bias", outputs) if has_bias else None
+        bias = cut_bias(bias, cut, self.device)
         if (matrix := self._read_quantized(layer)) is not None:
-            return cut_linear(set_matrix(Linear(matrix.codes, bias), matrix), cut, self.device)
+            matrix = with_even_groups(matrix, cut.columns) if cut.columns else matrix
+            return set_matrix(Linear(matrix.codes, bias), matrix)
         shape = (inputs, outputs) if transposed else (outputs, inputs)
-        weight = self._read(f"{name}.weight")
-        if weight.shape != shape or weight.itemsize == 1 or not weight.is_floating_point():
-            weight = self.tensor(f"{name}.weight", *shape)  # Which says what is wrong with it.
-        piece = cut_linear(Linear(weight.T if transposed else weight, bias), cut, self.device)
-        piece.weight = piece.weight.to(self.dtype)
-        return piece
+        if not layer.holds("weight", *FLOATS) or layer.peek("weight").shape != shape:
+            return cut_linear(self._part(*part), cut, self.device)  # Or it says what is wrong.
+        return Linear(layer.table("weight", FLOATS, transposed=transposed).to(self.dtype), bias)
 
     def dismiss(self, layers: Iterable[str]) -> None:
         """Other ranks read these layers, so their tensors are not left over."""
@@ -60,7 +68,7 @@ class SlicingSource(CheckpointSource):
         layer = self._layer(part.name, 0, 0, False)
         if not layer.has("weight") and not layer.has("codes"):
             return None
-        rows = layer.peek(KEPT_ROWS).flatten().long() if layer.has(KEPT_ROWS) else None
+        rows = whole(layer.peek(KEPT_ROWS)).flatten().long() if layer.has(KEPT_ROWS) else None
         if not layer.has(KEPT_COLUMNS):
             return Cut(rows)
         return Cut(rows, Columns(*layer.read(KEPT_COLUMNS, (torch.int32,), 3).tolist()))

@@ -15,7 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from stoker.checkpoint.model import open_model
-from stoker.checkpoint.producers.common import StoredLayer
+from stoker.checkpoint.stored_layer import StoredLayer
 from stoker.core.schemes import SCHEMES
 from stoker.ops.numbers import real_weights
 from stoker.ops.reference import ReferenceOps

@@ -3,20 +3,20 @@
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from stoker.checkpoint.matrix import QuantizedMatrix, to_signed, unpack_bits
 from stoker.checkpoint.producers.common import (
-    FLOATS,
     Settings,
-    StoredLayer,
     StoredQuantization,
     UnsupportedError,
-    sort_into_groups,
     with_group_size,
 )
+from stoker.checkpoint.stored_layer import FLOATS, StoredLayer
 from stoker.core.schemes import Scheme
 
 _AWQ_NIBBLE_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]
+_WORDS = (torch.int32,)
 
 
 def read_awq_settings(settings: Settings) -> StoredQuantization:
@@ -48,30 +48,33 @@ def _read_awq(scheme: Scheme, layer: StoredLayer) -> QuantizedMatrix | None:
     if not layer.has("qweight"):
         return None
 
-    def integers(suffix: str, rows: int) -> torch.Tensor:
-        nibbles = unpack_bits(layer.read(suffix, (torch.int32,), rows, layer.outputs // 8), 4)
-        in_order = nibbles.view(rows, -1, 8)[:, :, _AWQ_NIBBLE_OF_COLUMN].flatten(1)
-        return to_signed(in_order.T.contiguous(), 4)
+    def integers(suffix: str, group_size: int) -> Tensor:
+        fields = layer.packed_by_output(
+            suffix, _WORDS, 4, group_size, transposed=True, unpack=_unpack_awq
+        )
+        return to_signed(fields, 4)
 
-    groups = scheme.num_groups(layer.inputs)
-    scales = layer.read("scales", FLOATS, groups, layer.outputs).T.contiguous()
-    codes, zeros = integers("qweight", layer.inputs), integers("qzeros", groups)
+    scales = layer.table("scales", FLOATS, scheme.group_size, transposed=True)
+    codes, zeros = integers("qweight", 1), integers("qzeros", scheme.group_size)
     return QuantizedMatrix(scheme, codes, scales, zeros)
+
+
+def _unpack_awq(words: Tensor, bits: int) -> Tensor:
+    return unpack_bits(words, bits).view(len(words), -1, 8)[:, :, _AWQ_NIBBLE_OF_COLUMN].flatten(1)
 
 
 def _read_gptq(scheme: Scheme, zeros_are_low: bool, layer: StoredLayer) -> QuantizedMatrix | None:
     if not layer.has("qweight"):
         return None
-    bits, outputs, inputs = scheme.bits, layer.outputs, layer.inputs
-    groups = scheme.num_groups(inputs)
-    words = layer.read("qweight", (torch.int32,), -(-inputs * bits // 32), outputs)
-    codes = to_signed(unpack_bits(words.T, bits)[:, :inputs], bits)
-    words = layer.read("qzeros", (torch.int32,), groups, -(-outputs * bits // 32))
-    if zeros_are_low:
-        # One was taken from each field, and a field of zero borrowed from the next.
-        words += 0x11111111 if bits == 4 else 0x01010101
-    zeros = to_signed(unpack_bits(words, bits)[:, :outputs].T.contiguous(), bits)
-    scales = layer.read("scales", FLOATS, groups, outputs).T.contiguous()
-    matrix = QuantizedMatrix(scheme, codes, scales, zeros)
-    sort_into_groups(matrix, layer, "g_idx")
-    return matrix
+    layer, bits, size = layer.in_act_order("g_idx", scheme), scheme.bits, scheme.group_size
+    codes = to_signed(layer.packed_by_input("qweight", _WORDS, bits, transposed=True), bits)
+    unpack = _unpack_low if zeros_are_low else unpack_bits
+    zeros = layer.packed_by_output("qzeros", _WORDS, bits, size, transposed=True, unpack=unpack)
+    scales = layer.table("scales", FLOATS, size, transposed=True)
+    order = layer.input_order
+    return QuantizedMatrix(scheme, codes, scales, to_signed(zeros, bits), input_order=order)
+
+
+def _unpack_low(words: Tensor, bits: int) -> Tensor:
+    """One was taken from each field, and a field of zero borrowed from the next."""
+    return unpack_bits(words + (0x11111111 if bits == 4 else 0x01010101), bits)

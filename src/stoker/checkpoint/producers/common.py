@@ -1,77 +1,21 @@
 """What the producers' readers share."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from msgspec import structs
-from torch import Tensor
 
 from stoker.checkpoint.matrix import FP8, QuantizedMatrix
-from stoker.checkpoint.weights import Weights
-from stoker.core.errors import ModelError
+from stoker.checkpoint.stored_layer import StoredLayer
 from stoker.core.schemes import SCHEMES, Scheme
 
 Settings = dict[str, Any]
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-
 
 class UnsupportedError(Exception):
     """Carries the name of a scheme that cannot run."""
-
-
-@dataclass(frozen=True)
-class StoredLayer:
-    """The tensors under one linear layer's name. Each is checked, and copied to the device."""
-
-    weights: Weights
-    name: str
-    outputs: int
-    inputs: int
-    device: torch.device
-    transposed: bool = False
-    copies: bool = True  # Otherwise what is already on the device stays in its file's memory.
-
-    def has(self, suffix: str) -> bool:
-        return f"{self.name}.{suffix}" in self.weights
-
-    def peek(self, suffix: str) -> Tensor:
-        return self.weights.read(f"{self.name}.{suffix}")
-
-    def holds(self, suffix: str, *dtypes: torch.dtype) -> bool:
-        return self.has(suffix) and self.peek(suffix).dtype in dtypes
-
-    def read(self, suffix: str, dtypes: tuple[torch.dtype, ...], *shape: int) -> Tensor:
-        stored = self.peek(suffix)
-        # Producers differ in the axes of length one that they keep.
-        same_shape = [n for n in stored.shape if n != 1] == [n for n in shape if n != 1]
-        if stored.dtype not in dtypes or not same_shape:
-            raise ModelError(
-                f"The tensor {self.name}.{suffix} is {stored.dtype} of shape {list(stored.shape)}, "
-                f"but config.json implies {dtypes[0]} of shape {list(shape)}. "
-                "Check that the config and the weights are of the same model."
-            )
-        return stored.reshape(shape).to(self.device, copy=self.copies)
-
-    def scalar(self, suffix: str) -> Tensor:
-        scale = self.read(suffix, FLOATS, 1).float()
-        if not 0 < scale.item() < math.inf:
-            raise ModelError(
-                f"The tensor {self.name}.{suffix} is {scale.item()}, which cannot be a scale. "
-                "The checkpoint was not calibrated: quantize the model again."
-            )
-        return scale
-
-    def scales(self, suffix: str, scheme: Scheme, block_rows: int = 1) -> Tensor:
-        """[outputs, groups], from one scale for the tensor, or for each row or block of rows."""
-        groups = scheme.num_groups(self.inputs)
-        if groups == 1 and self.peek(suffix).numel() == 1:
-            block_rows = self.outputs
-        stored = self.read(suffix, FLOATS, -(-self.outputs // block_rows), groups)
-        return stored.repeat_interleave(block_rows, 0)[: self.outputs]
 
 
 # Gives None for a layer that the producer left as it was.
@@ -85,10 +29,7 @@ def read_bytewide(
     dtype = FP8 if scheme.weights == "fp8" else torch.int8
     if not layer.holds("weight", dtype):
         return None
-    if layer.transposed:
-        codes = layer.read("weight", (dtype,), layer.inputs, layer.outputs).T.contiguous()
-    else:
-        codes = layer.read("weight", (dtype,), layer.outputs, layer.inputs)
+    codes = layer.table("weight", (dtype,), transposed=layer.transposed)
     matrix = QuantizedMatrix(scheme, codes, layer.scales(scale_name, scheme, block_rows))
     if scheme.input_scaling == "static":
         matrix.input_scale = layer.scalar("input_scale")
@@ -97,24 +38,6 @@ def read_bytewide(
 
 def read_undeclared_fp8(layer: StoredLayer) -> QuantizedMatrix | None:
     return read_bytewide(layer, SCHEMES["fp8" if layer.has("input_scale") else "fp8_pc_pt"])
-
-
-def sort_into_groups(matrix: QuantizedMatrix, layer: StoredLayer, suffix: str) -> None:
-    """With act-order, a group's columns are scattered. Gather them, and activations to match."""
-    if not layer.has(suffix):
-        return
-    groups = layer.read(suffix, (torch.int32, torch.int64), layer.inputs)
-    in_order = torch.arange(layer.inputs, device=groups.device)
-    in_order //= matrix.scheme.group_size or layer.inputs
-    if (groups == in_order).all() or (groups == -1).all():
-        return
-    ordered, order = groups.sort(stable=True)
-    if not (ordered == in_order).all():
-        raise ModelError(
-            f"The tensor {layer.name}.{suffix} does not make groups of the size in config.json. "
-            "Check that the config and the weights are of the same model."
-        )
-    matrix.codes, matrix.input_order = matrix.codes[:, order], order.int()
 
 
 @dataclass(frozen=True)

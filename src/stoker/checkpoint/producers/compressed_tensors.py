@@ -13,11 +13,9 @@ from stoker.checkpoint.matrix import (
     pack_bits,
     to_signed,
     to_unsigned,
-    unpack_bits,
 )
 from stoker.checkpoint.producers.common import (
     Settings,
-    StoredLayer,
     StoredQuantization,
     UnsupportedError,
     block_shape,
@@ -25,9 +23,9 @@ from stoker.checkpoint.producers.common import (
     kv_cache_dtype,
     read_bytewide,
     section,
-    sort_into_groups,
     with_group_size,
 )
+from stoker.checkpoint.stored_layer import StoredLayer
 from stoker.core.schemes import BLOCK_ROWS, FP4_GROUP_SIZES, Scheme
 
 _NUMBERS = {("float", 8): "fp8", ("int", 8): "int8", ("int", 4): "int4"}
@@ -123,37 +121,36 @@ def _read_layer(groups: list[_Group], layer: StoredLayer) -> QuantizedMatrix | N
     if not matching:
         return None
     _, scheme, block_rows = matching[0]
+    layer = layer.in_act_order("weight_g_idx", scheme)
     if layer.has("weight_packed"):
         read = _read_fp4 if scheme.weights in FP4_GROUP_SIZES else _read_integers
         matrix: QuantizedMatrix | None = read(layer, scheme)
     else:
         matrix = read_bytewide(layer, scheme, block_rows=block_rows)
     if matrix is not None:
-        sort_into_groups(matrix, layer, "weight_g_idx")
+        matrix.input_order = layer.input_order
     return matrix
 
 
 def _read_integers(layer: StoredLayer, scheme: Scheme) -> QuantizedMatrix:
-    bits, outputs, inputs = scheme.bits, layer.outputs, layer.inputs
-    words = layer.read("weight_packed", (torch.int32,), outputs, -(-inputs * bits // 32))
-    codes = to_signed(unpack_bits(words, bits)[:, :inputs], bits)
+    bits, words = scheme.bits, (torch.int32,)
+    codes = to_signed(layer.packed_by_input("weight_packed", words, bits), bits)
     matrix = QuantizedMatrix(scheme, codes, layer.scales("weight_scale", scheme))
     if not scheme.symmetric:
-        shape = (-(-outputs * bits // 32), scheme.num_groups(inputs))
-        words = layer.read("weight_zero_point", (torch.int32,), *shape)
-        matrix.zeros = to_signed(unpack_bits(words.T, bits).T[:outputs].contiguous(), bits)
+        zeros = layer.packed_by_output("weight_zero_point", words, bits, scheme.group_size)
+        matrix.zeros = to_signed(zeros, bits)
     if scheme.input_scaling == "static":
         matrix.input_scale = layer.scalar("input_scale")
     return matrix
 
 
 def _read_fp4(layer: StoredLayer, scheme: Scheme) -> QuantizedMatrix:
-    pairs = layer.read("weight_packed", (torch.uint8,), layer.outputs, layer.inputs // 2)
+    codes = layer.packed_by_input("weight_packed", (torch.uint8,), 4)
     dtype = FP8 if scheme.weights == "nvfp4" else torch.uint8
-    scales = layer.read("weight_scale", (dtype,), layer.outputs, scheme.num_groups(layer.inputs))
-    matrix = QuantizedMatrix(scheme, unpack_bits(pairs, 4), scales)
+    scales = layer.table("weight_scale", (dtype,), scheme.group_size)
+    matrix = QuantizedMatrix(scheme, codes, scales)
     if scheme.weights == "nvfp4":  # Its global scales divide.
-        matrix.row_scales = (1 / layer.scalar("weight_global_scale")).repeat(layer.outputs)
+        matrix.row_scales = (1 / layer.scalar("weight_global_scale")).repeat(layer.num_rows)
         if scheme.inputs:
             matrix.input_scale = 1 / layer.scalar("input_global_scale")
     return matrix

@@ -5,11 +5,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from stoker.checkpoint.matrix import FP8, QuantizedMatrix, pack_bits, to_signed, unpack_bits
+from stoker.checkpoint.matrix import FP8, QuantizedMatrix, pack_bits, to_signed
 from stoker.checkpoint.producers.common import (
-    FLOATS,
     Settings,
-    StoredLayer,
     StoredQuantization,
     UnsupportedError,
     kv_cache_dtype,
@@ -17,8 +15,10 @@ from stoker.checkpoint.producers.common import (
     section,
     with_group_size,
 )
+from stoker.checkpoint.stored_layer import FLOATS, StoredLayer
 from stoker.core.schemes import SCHEMES, Scheme
 
+_BYTES = (torch.uint8, torch.int8)
 # By `quant_algo`: its name here, and its scheme with the default group size.
 ALGORITHMS = {
     "FP8": ("fp8", SCHEMES["fp8"]),
@@ -64,7 +64,7 @@ def _read_layer(scheme: Scheme, layer: StoredLayer) -> QuantizedMatrix | None:
     matrix: QuantizedMatrix | None
     if scheme.bits == 8:
         matrix = read_bytewide(layer, scheme, block_rows=scheme.group_size or 1)
-    elif layer.holds("weight", torch.uint8, torch.int8):
+    elif layer.holds("weight", *_BYTES):
         matrix = (_read_int4 if scheme.weights == "int4" else _read_nvfp4)(layer, scheme)
         if scheme.inputs:
             matrix.input_scale = layer.scalar("input_scale")
@@ -72,22 +72,21 @@ def _read_layer(scheme: Scheme, layer: StoredLayer) -> QuantizedMatrix | None:
         matrix = None
     if matrix is not None and layer.has("pre_quant_scale"):
         gain = layer.read("pre_quant_scale", FLOATS, layer.inputs).float()
-        matrix.input_gain = None if (gain == 1).all() else gain
+        matrix.input_gain = None if (gain == 1).all() else gain[layer.columns].clone()
     return matrix
 
 
 def _read_int4(layer: StoredLayer, scheme: Scheme) -> QuantizedMatrix:
     """A byte holds two outputs' weights, in two's complement."""
-    pairs = layer.read("weight", (torch.uint8, torch.int8), layer.outputs // 2, layer.inputs)
-    codes = to_signed(unpack_bits(pairs.T, 4).T.contiguous() ^ 8, 4)
+    codes = to_signed(layer.packed_by_output("weight", _BYTES, 4) ^ 8, 4)
     return QuantizedMatrix(scheme, codes, layer.scales("weight_scale", scheme))
 
 
 def _read_nvfp4(layer: StoredLayer, scheme: Scheme) -> QuantizedMatrix:
-    pairs = layer.read("weight", (torch.uint8, torch.int8), layer.outputs, layer.inputs // 2)
-    scales = layer.read("weight_scale", (FP8,), layer.outputs, scheme.num_groups(layer.inputs))
-    row_scales = layer.scalar("weight_scale_2").repeat(layer.outputs)
-    return QuantizedMatrix(scheme, unpack_bits(pairs, 4), scales, row_scales=row_scales)
+    codes = layer.packed_by_input("weight", _BYTES, 4)
+    scales = layer.table("weight_scale", (FP8,), scheme.group_size)
+    row_scales = layer.scalar("weight_scale_2").repeat(layer.num_rows)
+    return QuantizedMatrix(scheme, codes, scales, row_scales=row_scales)
 
 
 def layer_tensors(matrix: QuantizedMatrix) -> dict[str, Tensor]:

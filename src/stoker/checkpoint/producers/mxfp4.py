@@ -2,8 +2,9 @@
 
 import torch
 
-from stoker.checkpoint.matrix import QuantizedMatrix, unpack_bits
-from stoker.checkpoint.producers.common import Settings, StoredLayer, StoredQuantization
+from stoker.checkpoint.matrix import QuantizedMatrix
+from stoker.checkpoint.producers.common import Settings, StoredQuantization
+from stoker.checkpoint.stored_layer import StoredLayer
 from stoker.core.schemes import SCHEMES
 
 _SCHEME = SCHEMES["mxfp4"]
@@ -17,7 +18,6 @@ def _read(layer: StoredLayer) -> QuantizedMatrix | None:
     """Under the names that `views.with_experts_apart` gives."""
     if not layer.has("weight_packed"):
         return None
-    pairs = layer.read("weight_packed", (torch.uint8,), layer.outputs, layer.inputs // 2)
-    groups = _SCHEME.num_groups(layer.inputs)
-    scales = layer.read("weight_scale", (torch.uint8,), layer.outputs, groups)
-    return QuantizedMatrix(_SCHEME, unpack_bits(pairs, 4), scales)
+    codes = layer.packed_by_input("weight_packed", (torch.uint8,), 4)
+    scales = layer.table("weight_scale", (torch.uint8,), _SCHEME.group_size)
+    return QuantizedMatrix(_SCHEME, codes, scales)
