@@ -4,6 +4,7 @@ It uses only the standard library, and calls pip only for what is missing or out
 """
 
 import json
+import platform
 import re
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PINS = ROOT / "scripts" / "pins.txt"
 TRITON_BESIDE_CPU_TORCH = "triton==3.6.0"
+# 77 MB. With its dependencies, pip would also fetch the build for CUDA 12.
+NIXL_WITHOUT_DEPENDENCIES = ["nixl==1.5.2", "nixl-cu13==1.5.2"]
 EDITABLE_BUILD_TOOLS = ["hatchling", "editables"]
 
 
@@ -60,6 +63,8 @@ def main() -> None:
         install_pinned([tool for tool in tools if name_of(tool) != "triton"])
         if sys.platform == "linux" and "triton" not in installed():
             pip_install(TRITON_BESIDE_CPU_TORCH)
+        if (sys.platform, platform.machine()) == ("linux", "x86_64") and "nixl" not in installed():
+            pip_install("--no-deps", *NIXL_WITHOUT_DEPENDENCIES)
     if not is_checkout_installed():
         install_pinned(EDITABLE_BUILD_TOOLS)
         pip_install("--no-deps", "--no-build-isolation", "--editable", str(ROOT))
