@@ -122,7 +122,7 @@ def free_drafts(monkeypatch):
     from stoker.worker import startup
 
     describe, free = startup.describe_drafting, {"cost": 0.0, "rows_per_step_time": 200}
-    free["waiting_cost"] = 0.0
+    free |= dict.fromkeys(("waiting_cost", "context_cost", "catch_up_cost"), 0.0)
     monkeypatch.setattr(
         startup, "describe_drafting", lambda *a: structs.replace(describe(*a), **free)
     )

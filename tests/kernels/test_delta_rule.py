@@ -32,9 +32,14 @@ def random_layer(ops, heads, value_dim, page_size, num_rows):
 
 
 def advance(ops, layer, rows, saves, inputs):
-    """`rows` are (start, length), each in its own slot. `saves` gives tokens their snapshots."""
+    """`rows` are (start, length), each in its own slot. `saves` gives tokens their snapshots.
+
+    A row with a snapshot after its first token is a draft.
+    """
     (starts, lengths), staging = np.array(rows, np.int32).T, Staging.for_steps(64, 64, DEVICE)
     plan = Plan(np.arange(len(rows), dtype=np.int32), starts, lengths, lengths > 0, starts)
+    firsts = enumerate(lengths.cumsum() - lengths)
+    plan.trees = {row: list(range(-1, lengths[row] - 1)) for row, at in firsts if at in saves}
     count, snapshots = int(lengths.sum()), np.full(len(inputs[0]), -1, np.int32)
     snapshots[list(saves)] = list(saves.values())
     work = ops.plan_attention(plan, StepSize(len(snapshots), len(rows), True), layer, staging)
@@ -66,8 +71,8 @@ def check(ops, heads, value_dim, page_size, rows, saves):
     [(torch.float16, Heads(2, 1, 16), 16, 64), (torch.float32, Heads(1, 1, 24), 40, 16)],
 )
 def test_results_states_and_snapshots_match_the_reference(dtype, heads, value_dim, page_size):
-    rows = [(0, 69), (63, 1), (61, 6), (5, 2), (0, 1)]
-    check(make_ops(dtype), heads, value_dim, page_size, rows, saves=[63, 69, 72, 77])
+    rows = [(0, 69), (63, 1), (61, 6), (5, 2), (0, 1), (7, 5)]
+    check(make_ops(dtype), heads, value_dim, page_size, rows, [63, 69, 72, 77, *range(79, 83)])
 
 
 def test_more_prompts_than_programs():
@@ -76,5 +81,6 @@ def test_more_prompts_than_programs():
 
 @pytest.mark.gpu
 def test_qwens_sizes():
-    rows = [(0, 1000), (63, 1), (100, 300), *[(7, 1)] * 20]
-    check(make_ops(torch.bfloat16), Heads(32, 16, 128), 128, 64, rows, saves=[959, 1000, 1300])
+    rows = [(0, 1000), (63, 1), (100, 300), (9, 4), *[(7, 1)] * 20]
+    saves = [959, 1000, *range(1300, 1304)]
+    check(make_ops(torch.bfloat16), Heads(32, 16, 128), 128, 64, rows, saves)

@@ -21,6 +21,7 @@ from stoker import (
 from tests.support.adapters import save_adapter
 from tests.support.folders import edit_json
 from tests.support.oracle import generate, load_oracle, oracle_logits, start_llm
+from tests.support.vision import IMAGE_ID, random_picture, save_vision_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -80,6 +81,20 @@ def test_other_families_take_an_adapter_on_every_layer(tmp_path, family):
     with start_llm(tmp_path / "base", enable_lora=True) as llm:
         got = llm.generate(PROMPT, SCORED, False, LoRARequest("a", 1, tmp_path / "adapter"))
     torch.testing.assert_close(got.context_logits, oracle_logits(model, PROMPT), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["llava", "qwen2_5_vl"])
+def test_an_adapter_on_a_vision_models_text_layers_equals_peft(kind, byte_llama, tmp_path):
+    model, image = save_vision_model(kind, tmp_path / "base", byte_llama), random_picture(0, 20, 20)
+    targets = r".*language_model.*_proj|lm_head"
+    model.oracle = save_adapter(
+        None, tmp_path / "a", seed=0, oracle=model.oracle, target_modules=targets
+    ).base_model.model
+    prompt = {"prompt_token_ids": [7, IMAGE_ID, 8, 9], "multi_modal_data": {"image": [image]}}
+    with start_llm(model.folder, tokenizer=model.folder, enable_lora=True) as llm:
+        got = llm.generate(prompt, SCORED, False, LoRARequest("a", 1, tmp_path / "a"))
+    wanted = model.logits(got.prompt_token_ids, [image])
+    torch.testing.assert_close(got.context_logits, wanted, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("quantization", ["fp8", "int8_wo"])

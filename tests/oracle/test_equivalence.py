@@ -1,6 +1,7 @@
 """Any combination of scheduling features gives the plain path's tokens, under any sampling.
 
-A new feature that must not change the output joins `draw_engine` or `draw_params`.
+A new feature that must not change the output joins `draw_engine` or `draw_params`, and the matrix
+that `test_features` covers.
 """
 
 import random
@@ -126,7 +127,7 @@ def plain(tiny_llama, scripted, tmp_path_factory):
 def test_every_combination_gives_the_plain_tokens(tiny_llama, scripted, plain, free_drafts):
     draft = DraftTargetDecodingConfig(speculative_model_dir=tiny_llama)
     num_pauses = num_cached_tokens = num_accepted = num_drafted = 0
-    for seed in range(24):
+    for seed in range(14):
         rng = random.Random(seed)
         settings = draw_engine(rng, draft)
         prompts, params, expected = map(list, zip(*rng.sample(plain, 8), strict=True))
@@ -139,24 +140,24 @@ def test_every_combination_gives_the_plain_tokens(tiny_llama, scripted, plain, f
             num_cached_tokens += llm.stats().total_cached_tokens
             num_accepted += llm.stats().total_accepted_tokens
             num_drafted += llm.stats().total_drafted_tokens
-    assert 300 < num_accepted < num_drafted - 300
-    assert num_pauses > 10
-    assert num_cached_tokens > 200
+    assert 150 < num_accepted < num_drafted - 150
+    assert num_pauses > 5
+    assert num_cached_tokens > 100
 
 
-@pytest.mark.parametrize("name", ["deepseek-v3", "gpt-oss", "llama4", "gemma4-shared", "qwen3.5"])
-def test_other_caches_give_the_plain_tokens(name, scripted, free_drafts, tmp_path):
-    """Latents, windows that give pages back, borrowed keys and states."""
+@pytest.mark.parametrize("name", ["gpt-oss", "llama4", "gemma4-shared"])
+def test_windows_that_give_pages_back_give_the_plain_tokens(name, scripted, free_drafts, tmp_path):
+    """Under beams and trees of drafts. It takes a roomy cache, which `test_features` never has."""
     config, rng = CONFIGS[name], random.Random(name)
     save_random_model(
         type(config).from_dict(config.to_dict() | {"vocab_size": VOCAB_SIZE}), tmp_path
     )
     stem = rng.choices(range(VOCAB_SIZE), k=32)
-    prompts = [draw_prompt(rng, stem) for _ in range(6)]
+    prompts = [draw_prompt(rng, stem) for _ in range(4)]
     options = [
         {"best_of": 2, "use_beam_search": True},
         {"n": 2, "temperature": 0.7},
-        *[{"max_tokens": 40}] * 4,
+        *[{"max_tokens": 40}] * 2,
     ]
     params = [
         SamplingParams(**{"max_tokens": 9, "seed": 1, "logprobs": 1} | each) for each in options
@@ -164,26 +165,16 @@ def test_other_caches_give_the_plain_tokens(name, scripted, free_drafts, tmp_pat
     start = partial(start_llm, tmp_path, tokenizer=scripted, max_seq_len=80)
     with start(max_batch_size=8, page_size=64, reuse=False) as llm:
         expected = run(llm, prompts, params, streaming=False)
-    drafts = (
-        None
-        if name == "qwen3.5"
-        else LookaheadDecodingConfig(
-            max_window_size=2, max_ngram_size=2, max_verification_set_size=2
-        )
+    trees = LookaheadDecodingConfig(
+        max_window_size=2, max_ngram_size=2, max_verification_set_size=2
     )
-    for settings in [
-        {"max_batch_size": 3, "page_size": 2, "cache_tokens": 160, "speculative_config": drafts},
-        {"max_batch_size": 6, "page_size": 4, "cache_tokens": 80},
-    ]:
-        with start(max_num_tokens=16, **settings) as llm:
-            results, stats = run(llm, prompts, params, streaming=False), llm.stats()
-            has_windows = llm.info.capacity.windows is not None
-        for got, wanted in zip(chain(*results), chain(*expected), strict=True):
-            assert got[0] == wanted[0], settings
-            assert got[1] == pytest.approx(wanted[1], abs=1e-3)
-        is_tight = settings["cache_tokens"] == 80
-        assert stats.total_cached_tokens and (stats.total_pauses or not is_tight)
-        assert has_windows == (not is_tight and name not in ("deepseek-v3", "qwen3.5"))
+    limits = {"max_num_tokens": 16, "max_batch_size": 3, "page_size": 2, "cache_tokens": 160}
+    with start(speculative_config=trees, **limits) as llm:
+        results = run(llm, prompts, params, streaming=False)
+        assert llm.info.capacity.windows and llm.stats().total_cached_tokens
+    for got, wanted in zip(chain(*results), chain(*expected), strict=True):
+        assert got[0] == wanted[0]
+        assert got[1] == pytest.approx(wanted[1], abs=1e-3)
 
 
 @pytest.mark.parametrize(("tp_size", "pp_size"), [(2, 1), (1, 2)])

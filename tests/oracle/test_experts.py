@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from stoker import KvCacheConfig, LoRARequest, NGramDecodingConfig, SamplingParams
+from stoker import KvCacheConfig, LoRARequest, SamplingParams
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError, ModelError
 from stoker.worker.startup import load_worker
@@ -102,7 +102,9 @@ def test_gpt_oss_experts_stay_in_mxfp4_and_equal_transformers_widened_ones(tmp_p
     [
         ("deepseek-v3", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]),
         ("llama4", ".*self_attn.._proj"),
-        ("qwen3.5", ".*(q_proj|in_proj_qkv|in_proj_z|out_proj)"),
+        ("qwen3.5", "all-linear"),
+        ("qwen3.5-moe", r".*(in_proj_b|shared_expert_gate|shared_expert\..*_proj)"),
+        ("gemma4-shared", "all-linear"),
     ],
 )
 def test_adapters_equal_peft(name, targets, tmp_path):
@@ -193,9 +195,7 @@ def test_settings_that_are_not_implemented_are_refused(name, changes, message, t
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        ("qwen3.5", {"speculative_config": NGramDecodingConfig()}, "recurrent layers"),
         ("deepseek-v3", {"kv_cache_config": KvCacheConfig(dtype="nvfp4")}, "cached in NVFP4"),
-        ("deepseek-v3", {"kv_cache_config": KvCacheConfig(max_attention_window=[9])}, "latent"),
         ("llama4", {"kv_cache_config": KvCacheConfig(max_attention_window=[9])}, "chunks of 12"),
     ],
 )

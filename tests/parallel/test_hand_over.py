@@ -30,7 +30,7 @@ def prompt(seed, length=43):
 
 
 def engine(model, role=None, dtype="auto", **settings):
-    on_host = 2**20 if role == "context" else None
+    on_host = 2**20 if role else None
     cache = KvCacheConfig(max_tokens=96, tokens_per_block=4, dtype=dtype, host_cache_size=on_host)
     limits = {"device": "cpu", "kv_cache_config": cache, "server_role": role}
     return closing(start_engine(EngineConfig(model=model, **limits | settings)))
@@ -128,7 +128,6 @@ def test_cancelling_a_transfer_frees_both_sides(three, num_steps):
     [
         ({"server_role": "both"}, "server_role must be one of"),
         ({"kv_cache_config": KvCacheConfig(enable_block_reuse=False)}, "needs block reuse"),
-        ({"kv_cache_config": KvCacheConfig(host_cache_size=1)}, "to context servers instead"),
     ],
 )
 def test_what_cannot_be_handed_over(settings, message):

@@ -13,7 +13,7 @@ from tests.support.fake_worker import CountingWorker, Transcript, fake_engine
 COSTS = {"cost": 0.08, "waiting_cost": 0.1, "rows_per_step_time": 160}
 
 
-def run(num_users, answer, num_tokens=600, num_pages=4096, page_size=64):
+def run(num_users, answer, num_tokens=600, num_pages=4096, page_size=64, prompt_length=1):
     """Each step's drafted tokens. `answer` gives the verdict on a wish, in the step it is made."""
     drafted, tables = [], {}
 
@@ -31,15 +31,20 @@ def run(num_users, answer, num_tokens=600, num_pages=4096, page_size=64):
                 end = plan.starts[row] + plan.lengths[row]
                 end += len(unheard[slot].token_ids) if slot in unheard else 0
                 end += plan.wishes[row].size if row in plan.wishes else 0
-                assert end <= num_tokens and (end - 1) // page_size in tables[slot]
+                assert end < prompt_length + num_tokens and (end - 1) // page_size in tables[slot]
             output = super()._run(plan)
             output.verdicts = {wish.slot: answer(wish) for wish in plan.wishes.values()}
             drafted.append(sum(wish.size for wish in plan.wishes.values()))
             return output
 
-    limits = {"max_batch_size": 256, "max_num_tokens": 1024, "max_seq_len": num_tokens + 1}
+    limits = {
+        "max_batch_size": 256,
+        "max_num_tokens": 1024,
+    }
+    limits["max_seq_len"] = prompt_length + num_tokens
     engine, _ = fake_engine(num_pages=num_pages, page_size=page_size, worker_class=Worker, **limits)
-    transcript = Transcript(engine).run([Request(i, [i], num_tokens) for i in range(num_users)])
+    requests = [Request(i, [i] * prompt_length, num_tokens) for i in range(num_users)]
+    transcript = Transcript(engine).run(requests)
     assert {len(tokens) for tokens in transcript.tokens.values()} == {num_tokens}
     assert engine.stats().num_used_pages == 0
     return drafted
@@ -91,6 +96,12 @@ def test_a_dear_drafter_is_tried_and_kept_only_if_it_pays(monkeypatch):
     assert 0 < sum(run(1, miss)) < 600 / 20
     monkeypatch.setitem(COSTS, "cost", 1.0)
     assert not any(run(1, hit))
+
+
+def test_a_drafter_reads_a_prompt_only_if_the_output_can_pay_for_that(monkeypatch):
+    monkeypatch.setitem(COSTS, "catch_up_cost", 0.04)
+    assert not any(run(1, hit, num_tokens=20, prompt_length=800))
+    assert len(run(1, hit, num_tokens=200, prompt_length=800)) < 200 / 5
 
 
 def test_a_full_batch_drafts_nothing():

@@ -1,4 +1,4 @@
-"""Random traffic with a host tier, or through a pipeline, gives the plain path's tokens."""
+"""Random traffic with a host tier, a pipeline, or states and drafts gives the plain tokens."""
 
 import random
 from collections import Counter
@@ -7,22 +7,25 @@ import pytest
 from msgspec import structs
 
 from stoker.core.layout import Layout
-from stoker.core.plan import LAST_SAMPLED
+from stoker.core.plan import LAST_SAMPLED, Verdict
 from stoker.core.request import Beams, Request
+from stoker.core.status import Drafting
+from stoker.worker.verification import Draft, with_drafts
 from tests.scheduler.test_properties import POLICIES, draw_request
 from tests.support.fake_worker import (
     FakeWorker,
     Transcript,
     assert_at_rest,
     fake_engine,
+    next_token,
     plain_output,
 )
 
 
-def worker_with(num_host_pages=0, num_stages=1, is_slow=lambda: False):
+def worker_with(num_host_pages=0, num_stages=1, is_slow=lambda: False, **more_capacity):
     class Worker(FakeWorker):
         def __init__(self, capacity, *more, **named):
-            capacity = structs.replace(capacity, num_host_pages=num_host_pages)
+            capacity = structs.replace(capacity, num_host_pages=num_host_pages, **more_capacity)
             super().__init__(capacity, *more, **named)
             self.info = structs.replace(self.info, layout=Layout(pp_size=num_stages))
             self.is_loading_pages, self.host, self.depths = is_slow, {}, Counter()
@@ -47,13 +50,47 @@ def worker_with(num_host_pages=0, num_stages=1, is_slow=lambda: False):
     return Worker
 
 
+def with_chains(kind, rng):
+    """Its drafts are right up to a random place. Only a sequence's state hears of the rest."""
+
+    class Worker(kind):
+        def _run(self, plan):
+            kept, guessed, verdicts = {}, {}, {}
+            for row, wish in plan.wishes.items():
+                tokens, request = list(wish.tokens), self._requests[wish.slot]
+                plan.token_ids[row], length = tokens[-1], len(tokens)
+                num_drafted = rng.choice([wish.size, rng.randint(0, wish.size)])
+                for _ in range((num_hits := rng.randint(0, num_drafted)) + 1):
+                    tokens.append(next_token(tokens, request))
+                kept[row] = tokens[length:]
+                guessed[row] = Draft.chain(kept[row][:-1] + [99] * (num_drafted - num_hits))
+                verdicts[wish.slot] = Verdict(kept[row][1:], num_drafted, num_hits < num_drafted)
+            output = super()._run(with_drafts(plan, guessed))
+            for row, tokens in kept.items():
+                output.token_ids[row] = tokens[0]
+                self._last_sampled[plan.slots[row]] = tokens[-1]
+            output.verdicts = verdicts
+            return output
+
+    return Worker
+
+
+def worker_with_states(rng):
+    costs = {"cost": 0, "waiting_cost": 0, "rows_per_step_time": 999}
+    drafting = Drafting(max_depth=5, max_size=5, max_step_tokens=rng.choice([1, 12]), **costs)
+    states = {"num_snapshots": rng.choice([1, 3, 9]), "num_host_snapshots": rng.choice([1, 4, 99])}
+    return with_chains(worker_with(rng.choice([9, 200]), drafting=drafting, **states), rng)
+
+
+@pytest.mark.parametrize("has_states", [False, True])
 @pytest.mark.parametrize("policy", POLICIES)
-def test_random_traffic(policy):
-    num_restored = 0
-    for seed in range(8):
+def test_random_traffic(policy, has_states):
+    num_restored = num_accepted = 0
+    for seed in range(12):
         rng = random.Random(seed)
         size, stages = rng.choice([1, 2, 4]), rng.choice([1, 1, 2, 4])
         kind = worker_with(rng.choice([1, 9, 200]), stages, lambda rng=rng: rng.random() < 0.6)
+        kind = worker_with_states(rng) if has_states else kind
         limits = {"max_seq_len": 40, "max_num_tokens": rng.choice([8, 40]), "page_size": size}
         pages = int(40 // size * rng.choice([1, 2]))
         engine, _ = fake_engine(**limits, num_pages=pages, policy=policy, worker_class=kind)
@@ -71,8 +108,19 @@ def test_random_traffic(policy):
         for request in requests:
             assert transcript.result(request.id) == plain_output(request, 40), seed
         num_restored += engine.stats().total_restored_tokens
+        num_accepted += engine.stats().total_accepted_tokens
         assert_at_rest(engine)
-    assert num_restored > 50
+    assert num_restored > 50 and (num_accepted > 100) == has_states
+
+
+def test_the_next_turn_begins_from_a_state_that_a_draft_passed():
+    engine, _ = fake_engine(worker_class=worker_with_states(random.Random(0)))
+    for first in range(6):
+        output, _ = Transcript(engine).run([Request(0, [first] * 5, 21)]).result(0)
+        transcript = Transcript(engine).run([turn := Request(0, [first] * 5 + output, 3)])
+        assert transcript.result(0) == plain_output(turn, 64)
+        assert transcript.finishes[0].num_cached_tokens == 24
+    assert engine.stats().total_accepted_tokens > 20
 
 
 def test_others_decode_while_a_prefix_comes_back():

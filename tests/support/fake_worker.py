@@ -110,7 +110,7 @@ class FakeWorker(CountingWorker):
         for slot, request in plan.admitted:
             assert not any(slot in step for step in self._named), "slot reused while in flight"
             self._requests[slot], self._tables[slot] = request, {}
-            self._window_tables[slot], self._states[slot] = {}, None
+            self._window_tables[slot] = {}
             self._last_sampled.pop(slot, None)
         for slot, index, page in plan.page_updates.tolist():
             assert 0 <= page < capacity.num_pages
@@ -184,16 +184,19 @@ class FakeWorker(CountingWorker):
 
     def _check_states(self, plan, contexts):
         capacity, states, after_each = self.info.capacity, self._states, []
-        states |= {slot: states[snapshot] for snapshot, slot in plan.state_copies}
+        copied = {target: states[source] for source, target in plan.state_copies}
+        states |= {slot: None for slot, _ in plan.admitted} | copied
         for slot, start, context in contexts:
             assert not start or states[slot] == context[:start], "a state is of another prefix"
             states[slot] = context
             after_each += [(context[: at + 1], context) for at in range(start, len(context))]
         assert len({snapshot for _, snapshot in plan.snapshots}) == len(plan.snapshots)
+        rows = np.repeat(np.arange(len(plan.slots)), plan.lengths)
         for token, snapshot in plan.snapshots:
-            assert 0 <= snapshot - capacity.max_batch_size < capacity.num_snapshots
+            assert capacity.max_batch_size <= snapshot < capacity.num_states
             states[snapshot], whole = after_each[token]
-            assert states[snapshot] == whole or len(states[snapshot]) % capacity.page_size == 0
+            is_last = states[snapshot] == whole or len(states[snapshot]) % capacity.page_size == 0
+            assert is_last or rows[token] in plan.trees
 
     def _place(self, slot, position):
         index, offset = divmod(position, self.info.capacity.page_size)

@@ -211,8 +211,6 @@ class EngineConfig:
         _store(self, "server_role", _check.choice("server_role", role, ("context", "generation")))
         if not self.kv_cache_config.enable_block_reuse:
             raise ConfigError("--server_role needs block reuse, by which pages are handed over.")
-        if role == "generation" and self.kv_cache_config.host_cache_size:
-            raise ConfigError("Give kv_cache_host_memory_bytes to context servers instead.")
 
     def _check_ranks(self) -> None:
         for name in PARALLEL_SIZES[2:]:

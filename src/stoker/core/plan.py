@@ -61,10 +61,12 @@ class Plan:
     # The same two for the pages of `Capacity.windows`.
     window_updates: Ints | None = None
     window_copies: list[tuple[int, int]] = field(default_factory=list)
-    # Snapshots and the slots that they go to, before the step runs.
+    # As `page_copies`, among the states that `Capacity` numbers.
     state_copies: list[tuple[int, int]] = field(default_factory=list)
     # Indexes among the step's tokens, and the snapshots that take the state after them.
     snapshots: list[tuple[int, int]] = field(default_factory=list)
+    # By row, for each wish: the first of a run of states that keep what its draft may take back.
+    draft_states: dict[int, int] = field(default_factory=dict)
     host_copies: list[HostCopy] = field(default_factory=list)  # In order, before all other work.
     adapter_units: dict[int, tuple[int, ...]] = field(default_factory=dict)  # For admitted slots.
     adapter_loads: list[tuple[tuple[int, ...], Any]] = field(

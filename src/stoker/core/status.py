@@ -15,6 +15,7 @@ class Drafting(Struct, frozen=True, kw_only=True):
     waiting_cost: float  # The time lost because a step must wait for the one before it.
     rows_per_step_time: int  # So many more rows double a step's time.
     context_cost: float = 0.0  # What each token of its context adds to a row with drafts.
+    catch_up_cost: float = 0.0  # For each token that the drafter has to take before it can draft.
 
 
 class Windows(Struct, frozen=True, kw_only=True):
@@ -38,6 +39,12 @@ class Capacity(Struct, frozen=True, kw_only=True):
     windows: Windows | None = None
     num_snapshots: int = 0  # Of recurrent layers' states. They are numbered after the slots.
     num_host_pages: int = 0
+    num_host_snapshots: int = 0  # They are numbered after all the device's states.
+
+    @property
+    def num_states(self) -> int:
+        """On the device: one for each slot, then each snapshot, then each of a step's drafts."""
+        return self.max_samples + self.num_snapshots
 
     @property
     def max_samples(self) -> int:

@@ -2,7 +2,7 @@
 
 from stoker.layers.alibi import alibi_slopes
 from stoker.layers.block import Block, Mlp, SharedExpert
-from stoker.layers.decoder import Embedding, Family, split_heads
+from stoker.layers.decoder import DraftLayer, Embedding, Family, split_heads
 from stoker.layers.formats import reorder_outputs
 from stoker.layers.rotary import read_rotary
 from stoker.layers.settings import Settings
@@ -11,6 +11,7 @@ from stoker.ops.operands import Norm
 
 __all__ = [
     "Block",
+    "DraftLayer",
     "Embedding",
     "Family",
     "Mlp",

@@ -4,6 +4,7 @@ Each adapted layer has a bank, which holds every unit's two matrices for it. Whe
 merged, each part has its own rows in both matrices, and zeros for the other parts' outputs.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from stoker.checkpoint.peft import PeftFolder
 from stoker.checkpoint.weights import Weights
 from stoker.core.errors import ConfigError, ModelError
 from stoker.core.lora import UNIT_RANK
+from stoker.layers.block import Block
 from stoker.layers.decoder import Decoder, Embedding
 from stoker.ops.operands import Activations, Bank, Batch, Linear, Origin
 from stoker.ops.reference import ReferenceOps
@@ -39,11 +41,22 @@ class _Shape:
     num_inputs: int
 
 
-def _shapes(model: Decoder) -> dict[Layer, _Shape]:
+def _short_name(module: str) -> str:
+    """transformers' releases nest the text model of a multimodal one in different ways."""
+    return re.sub(r"^((language_)?model\.)+", "", module)
+
+
+def _plain_gates(block: Block) -> list[Linear]:
+    """Those that are applied as any linear layer is. Routers and latents' expansions are not."""
+    return [gate for gate in block.gates if gate.reader == "any"]
+
+
+def _shapes(model: Decoder, has_gates: bool) -> dict[Layer, _Shape]:
     vocab_size, hidden_size = model.embedding.tokens.shape
     name = model.embedding.names[0].removesuffix(".weight")
     shapes: dict[Layer, _Shape] = {model.embedding: _Shape(Origin({name: hidden_size}), vocab_size)}
-    for linear in [*(x for block in model.blocks for x in block.linears), model.head]:
+    gates = [x for block in model.blocks for x in _plain_gates(block) if has_gates]
+    for linear in [*(x for block in model.blocks for x in block.linears), *gates, model.head]:
         assert linear.origin is not None
         if not linear.num_experts:
             shapes[linear] = _Shape(linear.origin, linear.num_inputs)
@@ -51,9 +64,11 @@ def _shapes(model: Decoder) -> dict[Layer, _Shape]:
 
 
 class Banks:
-    def __init__(self, model: Decoder, targets: Sequence[str]) -> None:
-        self._shapes = _shapes(model)
-        self._modules = {name: x for x, s in self._shapes.items() for name in s.origin.widths}
+    def __init__(self, model: Decoder, targets: Sequence[str], has_gates: bool = False) -> None:
+        self._shapes = _shapes(model, has_gates)
+        self._modules = {
+            _short_name(name): x for x, s in self._shapes.items() for name in s.origin.widths
+        }
         # transformers 5 gives every family's head this name, whatever its checkpoint has.
         self._modules.setdefault("lm_head", model.head)
         self._adapted = self._choose_layers(targets) if targets else list(self._shapes)
@@ -115,15 +130,17 @@ class Banks:
     def _read_part(
         self, folder: PeftFolder, module: str, down: Tensor, up: Tensor
     ) -> tuple[Layer, Tensor, Tensor]:
-        if (layer := self._modules.get(module)) is None:
+        if (layer := self._modules.get(_short_name(module))) is None:
             raise ModelError(
-                f"The adapter changes {module}, which this model does not have, or cannot adapt."
+                f"The adapter changes {module}, which this model does not have, or cannot adapt. "
+                "Routed experts, their router, latent attention's kv_b_proj and the encoder of "
+                "images take no adapter. Merge such an adapter into its model with PEFT."
             )
         if layer not in self._adapted:
             raise ModelError(f"The adapter changes {module}. Add that to lora_target_modules.")
         shape, rank = self._shapes[layer], folder.rank_of(module)
         widths = shape.origin.widths
-        part = module if module in widths else next(iter(widths))
+        part = {_short_name(x): x for x in widths}.get(_short_name(module), next(iter(widths)))
         wanted = [(rank, shape.num_inputs), (widths[part], rank)]
         if [down.shape, up.shape] != wanted:
             raise ModelError(
@@ -142,7 +159,7 @@ class Banks:
     def _check_unchanged_base(self, name: str, stored: Weights) -> None:
         """PEFT also saves an adapted embedding or head itself, in case it was resized."""
         module = name.removeprefix("base_model.model.").removesuffix(".weight")
-        layer = self._modules.get(module.removesuffix(".base_layer"))
+        layer = self._modules.get(_short_name(module.removesuffix(".base_layer")))
         if layer is not None and stored.read(name).shape == self._like.shape:
             base, rows = self._base_rows(layer)
             is_readable = not base.is_meta and base.itemsize > 1 and base.is_floating_point()
@@ -170,7 +187,9 @@ class Banks:
     def _choose_layers(self, targets: Sequence[str]) -> list[Layer]:
         chosen = set()
         for target in targets:
-            endings = tuple(f".{name}" for name in _TENSORRT_NAMES.get(target, (target,)))
+            endings = tuple(
+                f".{_short_name(name)}" for name in _TENSORRT_NAMES.get(target, (target,))
+            )
             found = {x for name, x in self._modules.items() if f".{name}".endswith(endings)}
             if not found:
                 names = sorted({name.rpartition(".")[2] for name in self._modules})

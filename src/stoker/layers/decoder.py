@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -106,6 +106,25 @@ class Decoder:
             logits.div_(self.logit_cap).tanh_().mul_(self.logit_cap)
 
 
+class DraftLayer(NamedTuple):
+    """For multi-token prediction: a block that takes a hidden state and the token after it."""
+
+    pair_norms: tuple[Norm, Norm]  # For the token's embedding, and for the state.
+    projection: Linear  # Of that pair.
+    block: Block
+    norm: Norm  # Before the model's own head.
+
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        return self.projection, *self.block.linears, *self.block.gates
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        """All its weights but those of linear layers."""
+        norms = (*self.pair_norms, self.norm)
+        own = {name: x for norm in norms for name, x in norm.named_tensors().items()}
+        return own | self.block.named_tensors()
+
+
 class Family(ABC):
     """Reads a config, then builds a decoder's parts one at a time from a source of weights."""
 
@@ -148,6 +167,10 @@ class Family(ABC):
 
     @abstractmethod
     def final_norm(self, source: Source) -> Norm: ...
+
+    def draft_layer(self, source: Source) -> DraftLayer | None:
+        """None if the family has none, or these weights leave it out."""
+        return None
 
     def head(self, source: Source, embedding: Embedding) -> Linear:
         """A stored head that differs from the embedding is used, even if the config says tied."""

@@ -36,6 +36,10 @@ class Source(ABC):
     def stores_linear(self, name: str) -> bool:
         return False
 
+    def can_give(self, name: str) -> bool:
+        """For a linear layer that a checkpoint may leave out."""
+        return self.stores_linear(name)
+
     def refuse_left_overs(self, unused_prefixes: tuple[str, ...]) -> None:  # noqa: B027
         """Called once a whole model has been read."""
 
@@ -149,6 +153,9 @@ class RandomSource(Source):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self._generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+
+    def can_give(self, name: str) -> bool:
+        return True
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         if self._generator is None:

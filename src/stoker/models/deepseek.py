@@ -6,7 +6,7 @@ V2 weighs experts by a softmax. V3 uses a sigmoid, and a learned bias that only 
 import torch
 
 from stoker.core.errors import ModelError
-from stoker.layers import Block, Mlp, Norm, Settings, Source, read_rotary
+from stoker.layers import Block, DraftLayer, Mlp, Norm, Settings, Source, read_rotary
 from stoker.layers.latent_block import LatentBlock
 from stoker.layers.rotary import yarn_score_gain
 from stoker.models.llama import Llama
@@ -105,6 +105,18 @@ class DeepseekV2(Llama):
             mlp_norm=self.norm(source, f"{layer}.post_attention_layernorm", hidden),
             **mlp._asdict(),
         )
+
+    def draft_layer(self, source: Source) -> DraftLayer | None:
+        layer, hidden = f"model.layers.{self.num_layers}", self.hidden_size
+        if not (self.num_draft_layers and source.can_give(f"{layer}.eh_proj")):
+            return None
+        token_norm, state_norm, last_norm = (
+            self.norm(source, f"{layer}.{name}", hidden)
+            for name in ("enorm", "hnorm", "shared_head.norm")
+        )
+        projection = source.linear({f"{layer}.eh_proj": hidden}, 2 * hidden)
+        block = self.block(source, self.num_layers)
+        return DraftLayer((token_norm, state_norm), projection, block, last_norm)
 
     def experts(self, source: Source, layer: str) -> Mlp:
         name, count, is_sigmoid = f"{layer}.mlp", self.num_experts, self.scoring == "sigmoid"

@@ -1,4 +1,4 @@
-"""DeepSeek's layer for multi-token prediction, which its checkpoint holds after the last block.
+"""A model's own layer for multi-token prediction, as DeepSeek V3 and Qwen3.5 have.
 
 It has the interface of an EAGLE draft: it pairs the target's last hidden state with the next
 token's embedding, and uses the target's head.
@@ -9,11 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stoker.core.errors import ModelError
-from stoker.layers import Family, Norm, Source
-from stoker.layers.block import Block, normed
+from stoker.layers import DraftLayer, Norm
+from stoker.layers.block import normed
 from stoker.layers.decoder import Decoder
-from stoker.models.deepseek import DeepseekV2
 from stoker.models.eagle import EagleModel
 from stoker.ops.operands import Activations, Batch
 from stoker.ops.reference import ReferenceOps
@@ -45,33 +43,14 @@ class MtpModel(EagleModel):
         return ops.add_norm(delta, residual, self.norm)[0]  # type: ignore[return-value]
 
 
-def mtp_block(family: Family, source: Source) -> Block:
-    """It has yet to get its RoPE table and its fusions, as any of a family's blocks has."""
-    if not (isinstance(family, DeepseekV2) and family.num_draft_layers):
-        raise ModelError("It has no layer for multi-token prediction (num_nextn_predict_layers).")
-    return family.block(source, family.num_layers)
-
-
-def load_mtp(
-    family: Family, source: Source, block: Block, target: Decoder, ops: ReferenceOps
-) -> MtpModel:
-    """`block` is from `mtp_block`, in its final formats."""
-    assert isinstance(family, DeepseekV2)
-    layer, hidden = f"model.layers.{family.num_layers}", family.hidden_size
-    token_norm, state_norm, last_norm = (
-        family.norm(source, f"{layer}.{name}", hidden)
-        for name in ("enorm", "hnorm", "shared_head.norm")
-    )
-    model = MtpModel(
+def as_draft_model(layer: DraftLayer, target: Decoder) -> MtpModel:
+    return MtpModel(
         target.embedding,
-        [block],
-        last_norm,
+        [layer.block],
+        layer.norm,
         target.head,
-        projection=source.linear({f"{layer}.eh_proj": hidden}, 2 * hidden),
+        projection=layer.projection,
         sources=[target.norm],
-        source_width=hidden,
-        pair_norms=(token_norm, state_norm),
+        source_width=target.embedding.tokens.shape[1],
+        pair_norms=layer.pair_norms,
     )
-    for linear in (*block.linears, *block.gates, model.projection):
-        ops.prepare(linear)
-    return model

@@ -11,7 +11,16 @@ from torch import Tensor
 
 from stoker.checkpoint.views import renamed, with_experts_apart
 from stoker.checkpoint.weights import Weights
-from stoker.layers import Block, Mlp, Norm, Settings, Source, reorder_outputs, split_heads
+from stoker.layers import (
+    Block,
+    DraftLayer,
+    Mlp,
+    Norm,
+    Settings,
+    Source,
+    reorder_outputs,
+    split_heads,
+)
 from stoker.models.llama import Llama
 from stoker.ops.operands import Activations, Batch, DeltaRule, Linear
 
@@ -84,9 +93,18 @@ class Qwen3_5(Llama):
     def block(self, source: Source, index: int) -> Block:
         if self.is_recurrent[index]:
             return self._delta_block(source, f"{self.base_prefix}layers.{index}")
-        block = GatedBlock(**vars(super().block(source, index)))
-        block.head_norms = self.head_norms(source, block)
-        return block
+        return self._gated_block(source, f"{self.base_prefix}layers.{index}")
+
+    def draft_layer(self, source: Source) -> DraftLayer | None:
+        if not source.can_give("mtp.fc"):
+            return None
+        token_norm, state_norm, last_norm = (
+            self.norm(source, f"mtp.{name}", self.hidden_size)
+            for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+        )
+        projection = source.linear({"mtp.fc": self.hidden_size}, 2 * self.hidden_size)
+        block = self._gated_block(source, "mtp.layers.0")
+        return DraftLayer((token_norm, state_norm), projection, block, last_norm)
 
     def qkv(self, source: Source, name: str, inputs: int) -> Linear:
         """As stored, each head's query is followed by its gate."""
@@ -96,6 +114,12 @@ class Qwen3_5(Llama):
         pairs = rows[: 2 * queries].view(-1, 2, self.heads.dim)
         order = torch.cat([pairs[:, 0].flatten(), rows[2 * queries :], pairs[:, 1].flatten()])
         return reorder_outputs(source.linear(widths, inputs, bias=self.qkv_bias), order)
+
+    def _gated_block(self, source: Source, layer: str) -> Block:
+        norm = self.norm(source, f"{layer}.input_layernorm", self.hidden_size)
+        block = GatedBlock(**vars(self.layer(source, layer, norm, qkv_inputs=self.hidden_size)))
+        block.head_norms = self.head_norms(source, block)
+        return block
 
     def _delta_block(self, source: Source, layer: str) -> Block:
         name, hidden, heads = f"{layer}.linear_attn", self.hidden_size, self.delta_heads

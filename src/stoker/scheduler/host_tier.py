@@ -16,11 +16,13 @@ from stoker.core.status import Capacity
 from stoker.scheduler.pages import PagePool
 from stoker.scheduler.prefix import PrefixIndex
 from stoker.scheduler.sequence import Sequence
+from stoker.scheduler.snapshots import Snapshots
 
 
 class TieredPool(PagePool):
-    def __init__(self, capacity: Capacity, index: PrefixIndex) -> None:
-        super().__init__(capacity.num_pages, index)
+    def __init__(self, capacity: Capacity, index: PrefixIndex, snapshots: Snapshots | None) -> None:
+        super().__init__(capacity.num_pages, index, snapshots)
+        self._snapshots = snapshots
         self.is_loading: Callable[[], bool] = lambda: False  # The worker's word.
         self.total_loaded_pages = 0
         self._page_size = capacity.page_size
@@ -28,7 +30,8 @@ class TieredPool(PagePool):
         self._blank_places = list(reversed(range(capacity.num_host_pages)))
         # What two steps can take. Any more would be held twice for long.
         two_steps = 2 * -(-capacity.max_num_tokens // capacity.page_size)
-        self._num_saved_ahead = min(two_steps, capacity.num_host_pages // 4)
+        self._most_saved_ahead = capacity.num_host_pages // 4
+        self._num_saved_ahead = min(two_steps, self._most_saved_ahead)
         self._copies: list[HostCopy] = []
         self._has_allocated = False
         self._awaited: Sequence | None = None  # The one whose pages are on their way.
@@ -39,9 +42,19 @@ class TieredPool(PagePool):
         self._has_allocated = True
         return super().allocate()
 
+    def allocate_for_loan(self, count: int) -> list[int] | None:
+        """A copy that waits for the next step would come too late, so they are saved ahead."""
+        if self._copies:
+            return None
+        self._num_saved_ahead = min(max(self._num_saved_ahead, 2 * count), self._most_saved_ahead)
+        self._has_allocated = True
+        return [PagePool.allocate(self) for _ in range(count)]
+
     def forget(self, page: int) -> None:
-        if (place := self._saved.pop(self._index.key_of(page), None)) is not None:
+        if (place := self._saved.pop(key := self._index.key_of(page), None)) is not None:
             self._blank_places.append(place)
+        if self._snapshots:
+            self._snapshots.forget_on_host(key)
         super().forget(page)
 
     def restore(self, sequence: Sequence, may_wait: bool, may_load: bool) -> bool:
@@ -54,6 +67,8 @@ class TieredPool(PagePool):
         cached = index.match(sequence)
         while (key := index.wanted_key(sequence, len(cached) + len(keys)) or b"") in self._saved:
             keys.append(key)
+        while keys and self._snapshots and keys[-1] not in self._snapshots.on_host:
+            keys.pop()  # It could not go on from there.
         num_needed = -(-sequence.length // self._page_size) - self.count_in_use(cached)
         if not keys or num_needed > self.num_free:
             return False
@@ -88,7 +103,7 @@ class TieredPool(PagePool):
     def _save(self, page: int) -> None:
         if (key := self._index.key_of(page)) in self._saved:
             self._saved.move_to_end(key)
-        elif self._blank_places or self._saved:
+        elif key and (self._blank_places or self._saved):
             blank = self._blank_places
             place = self._saved[key] = blank.pop() if blank else self._saved.popitem(False)[1]
             self._copies.append(HostCopy(False, page, place))

@@ -40,7 +40,9 @@ class Loans:
         if num_pages - table.pool.count_in_use(cached) + len(table.sequences) > table.pool.num_free:
             return None
         table.pool.share(cached)
-        blank = [table.pool.allocate() for _ in range(num_pages - len(cached))]
+        if (blank := table.pool.allocate_for_loan(num_pages - len(cached))) is None:
+            table.pool.release(cached)
+            return None
         return Loan(sequence, cached + blank, len(cached))
 
     def end(self, loan: Loan, *, is_filled: bool = False) -> None:

@@ -37,11 +37,15 @@ class PagePool:
             page = self._blank.pop()
         else:
             page, _ = self._idle.popitem(last=False)
-            self._index.remove(page)
             if self._twins:
-                self._twins.drop(page)
+                self._twins.evict(page)
+            self._index.remove(page)
         self._num_holders[page] = 1
         return page
+
+    def allocate_for_loan(self, count: int) -> list[int] | None:
+        """Pages that are written at once, and not by a step. None if that must wait."""
+        return [self.allocate() for _ in range(count)]
 
     def share(self, pages: list[int]) -> None:
         """Hold pages that the index supplied."""

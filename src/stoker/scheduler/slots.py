@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.core.lora import Adapter
-from stoker.core.plan import Ints, Plan
+from stoker.core.plan import Ints, Plan, Verdict
 from stoker.core.request import Request
 from stoker.core.status import Capacity
 from stoker.scheduler.adapters import AdapterUnits
@@ -19,7 +19,8 @@ from stoker.scheduler.host_tier import TieredPool
 from stoker.scheduler.pages import PagePool
 from stoker.scheduler.prefix import PrefixIndex
 from stoker.scheduler.sequence import Sequence
-from stoker.scheduler.twins import twins_for
+from stoker.scheduler.snapshots import Snapshots
+from stoker.scheduler.twins import WindowPages
 
 Indexes = NDArray[np.intp]
 
@@ -29,9 +30,12 @@ class SlotTable:
         self.adapters = adapters
         num_slots = capacity.max_batch_size
         self.page_size = capacity.page_size
-        self._twins = twins_for(capacity)
+        snapshots = Snapshots(capacity) if capacity.num_snapshots else None
+        self._twins = snapshots or (WindowPages(capacity) if capacity.windows else None)
         self.index = PrefixIndex(capacity.page_size, reuse_pages, self._twins)
-        self.tier = TieredPool(capacity, self.index) if capacity.num_host_pages else None
+        if self._twins:
+            self._twins.key_of = self.index.key_of
+        self.tier = TieredPool(capacity, self.index, snapshots) if capacity.num_host_pages else None
         self.pool = self.tier or PagePool(capacity.num_pages, self.index, self._twins)
         self.free_slots = list(range(num_slots))  # A heap.
         self.sequences: dict[int, Sequence] = {}
@@ -94,14 +98,14 @@ class SlotTable:
         if self._twins:
             num_shared = len(self.index.match(sequence)) * self.page_size
             branch = num_shared if self.index.is_indexed(sequence) else -1
-            original = None if source is None else self._twins.twin_of(source)
+            self._twins.begin(slot, cached, source)
         num_pages = self.pages_for(sequence.length)
         pages = cached + [self.pool.allocate() for _ in range(num_pages - len(cached))]
         for index, page in enumerate(pages):
             self._page_updates += (slot, index, page)
         self._admitted.append((slot, sequence.resumed_request()))
         if self._twins:
-            self._twins.seat(sequence, pages, num_cached, original, branch)
+            self._twins.seat(sequence, pages, num_cached, branch)
         if source is not None:
             self._page_copies.append((source, pages[-1]))
         if (adapter := sequence.request.adapter) is not None:
@@ -139,10 +143,12 @@ class SlotTable:
                 self.grow(np.array([slot]))
         return min(num_tokens, len(self.pages[slot]) * self.page_size - num_computed)
 
-    def accept(self, slot: int, num_tokens: int) -> None:
-        self.num_computed[slot] += num_tokens
-        self.length[slot] += num_tokens
+    def accept(self, slot: int, verdict: Verdict) -> None:
+        self.num_computed[slot] += len(verdict.token_ids)
+        self.length[slot] += len(verdict.token_ids)
         self.decoding[slot] &= self.length[slot] < self.limit[slot]
+        if self._twins:
+            self._twins.accept(slot, verdict)
 
     def advance(self, slots: Indexes, ends: Ints) -> NDArray[np.bool_]:
         """Count a planned step's rows as computed. Returns which of them sample."""

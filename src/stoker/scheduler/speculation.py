@@ -24,6 +24,7 @@ _RECOVERY = 0.004  # For each step without drafts, so that a sequence tries agai
 _FREE_MISSES, _MAX_HALVINGS = 2, 2  # Each further round in a row without a hit halves that.
 # A drafter that keeps finding nothing is asked only at every so many steps, the same for all.
 _PATIENCE, _NAP_STEPS = 3, 8
+_HORIZON = 128  # Drafts must win back the drafter's catching up within so many tokens.
 
 
 def _first_guess_for(drafting: Drafting) -> float:
@@ -47,6 +48,7 @@ class Speculation:
         self._weights = np.zeros_like(self._chances)  # How many trials each chance rests on.
         self._num_blanks = np.zeros(capacity.max_batch_size, np.int32)
         self._num_misses = np.zeros_like(self._num_blanks)
+        self._num_taken = np.zeros_like(self._num_blanks)  # Where its latest draft ended.
         self._may_draft = np.zeros(capacity.max_batch_size, np.bool_)
         self._num_steps = 0
         self._ended_outputs: deque[tuple[bytes, array[int]]] = deque(maxlen=_MAX_SEQUENCES)
@@ -55,7 +57,7 @@ class Speculation:
         slot = sequence.slot
         self._chances[slot] = 0.9 if sequence.request.draft_ids else self._usual_chance
         self._weights[slot], self._num_blanks[slot], self._num_misses[slot] = 2, 0, 0
-        self._may_draft[slot] = sequence.may_draft
+        self._may_draft[slot], self._num_taken[slot] = sequence.may_draft, 0
 
     def retire(self, sequence: Sequence) -> None:
         if sequence.output_length and sequence.request.fork is None:
@@ -92,6 +94,7 @@ class Speculation:
             room = table.make_room(slot, min(taken + size + self._may_overlap, left), may_grow)
             if (size := min(size, room - taken)) > 0:
                 plan.wishes[row] = Wish(slot, sequence.tokens, min(depth, size), size)
+                self._num_taken[slot] = table.length[slot] + size
                 budget -= size
         self._sizes = {wish.slot: wish.size for wish in plan.wishes.values()}
         plan.ended_outputs = list(self._ended_outputs)
@@ -107,7 +110,7 @@ class Speculation:
         for slot, verdict in verdicts.items():
             if sequence := self._table.sequences.get(slot):
                 num_hits = len(verdict.token_ids)
-                self._table.accept(slot, num_hits)
+                self._table.accept(slot, verdict)
                 self._learn(slot, verdict)
                 sequence.num_drafted_tokens += verdict.num_drafted
                 sequence.num_accepted_tokens += num_hits
@@ -125,10 +128,18 @@ class Speculation:
         times = 1 + num_tokens * row_time + depths * (drafting.cost + len(slots) * row_time)
         yields = (self._chances[slots, None] ** depths).cumsum(1)
         overheads = drafting.waiting_cost + drafting.context_cost * self._table.length[slots, None]
+        if drafting.catch_up_cost:
+            overheads = overheads + yields * self._catch_up_per_token(slots)[:, None]
         best = (yields / (times + overheads * (depths > 0))).argmax(1)
         if drafting.waiting_cost and self._num_steps % _NAP_STEPS:
             best *= self._num_blanks[slots] < _PATIENCE
         return best * self._may_draft[slots]
+
+    def _catch_up_per_token(self, slots: Indexes) -> np.ndarray:
+        lengths = self._table.length[slots]
+        num_behind = (lengths - self._num_taken[slots]).clip(0)
+        num_ahead = (self._table.limit[slots] - lengths).clip(1, _HORIZON)
+        return self._drafting.catch_up_cost * num_behind / num_ahead
 
     def _tree_size(self, depth: int, num_sequences: int) -> int:
         """A tree grows only into rows that cost little."""

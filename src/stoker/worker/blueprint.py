@@ -108,18 +108,13 @@ def read_blueprint(config: EngineConfig, config_path: Path | None = None) -> Blu
 
 
 def _check_features_fit(config: EngineConfig, family: Family) -> None:
-    if family.has_states and config.speculative_config:
+    if family.has_states and config.server_role:
         raise ConfigError(
-            "Speculative decoding does not work with this model, whose recurrent layers cannot "
-            "take back a wrong draft."
-        )
-    if family.has_states and config.moves_pages:
-        raise ConfigError(
-            "This model's recurrent layers keep states, which can go neither to host memory nor "
-            "to another server. Leave kv_cache_host_memory_bytes and --server_role unset."
+            "Disaggregated serving hands over pages, and not the states of this model's recurrent "
+            "layers. Leave --server_role unset."
         )
     if family.has_latents and config.kv_cache_config.max_attention_window:
-        raise ConfigError("max_attention_window_size does not work with latent attention.")
+        raise ConfigError("Latent attention takes no window. Unset max_attention_window_size.")
 
 
 def check_cache_fits(kv_cache_dtype: str, family: Family) -> None:

@@ -57,6 +57,17 @@ def most_window_pages(capacity: Capacity, size: int, num_pinned: int) -> int:
     return beyond_two + num_slots * (2 + -(-num_pinned // page_size))
 
 
+def with_states_for_drafts(capacity: Capacity) -> Capacity:
+    """Each drafted token takes the place of a snapshot. A state follows one path, so no trees."""
+    if not (capacity.num_snapshots and (drafting := capacity.drafting)):
+        return capacity
+    count = min(drafting.max_step_tokens, capacity.num_snapshots // 2)
+    drafting = structs.replace(drafting, max_step_tokens=count, max_size=drafting.max_depth)
+    return structs.replace(
+        capacity, num_snapshots=capacity.num_snapshots - count, drafting=drafting
+    )
+
+
 class Caches:
     """Every layer's, with the dtype of each."""
 
@@ -74,22 +85,22 @@ class Caches:
         ]
         return sum(x.nbytes for x in tensors)
 
-    def fit_states(self, budget_bytes: int, max_batch_size: int) -> tuple[int, int]:
-        """How many sequences can run, and how many snapshots there is room for beside them."""
-        count = int(budget_bytes * _STATES_SHARE) // max(self.state_bytes, 1)
-        if count < 2:
+    def fit_states(self, budget_bytes: int, max_batch_size: int, drafts: bool) -> tuple[int, int]:
+        """How many sequences can run, and how many more states there is room for beside them."""
+        count, num_uses = int(budget_bytes * _STATES_SHARE) // max(self.state_bytes, 1), 1 + drafts
+        if count <= num_uses:
             raise ConfigError(
                 f"A sequence's state takes {describe_bytes(self.state_bytes)}, and the cache has "
                 f"only {describe_bytes(budget_bytes)}. Free some memory, or raise "
                 "--free_gpu_memory_fraction."
             )
-        num_slots = min(max_batch_size, count * 3 // 4)
+        num_slots = min(max_batch_size, count * 3 // 4, count - num_uses)
         if num_slots < max_batch_size:
             log.info(
                 "At most %d sequences run at once, since the state of each takes %s.",
                 *(num_slots, describe_bytes(self.state_bytes)),
             )
-        return num_slots, min(count - num_slots, 2 * num_slots + 16)
+        return num_slots, min(count - num_slots, num_uses * (2 * num_slots + 16))
 
     def give_back_windows(self, capacity: Capacity, layers: list[Attention]) -> Capacity:
         """Gives these layers fewer pages, if that is enough, and the other layers what is saved."""
@@ -119,7 +130,7 @@ class Caches:
             layer.cache = (
                 layer.donor.cache if layer.donor else torch.empty(shape, dtype=dtype, device=device)
             )
-        num_rows = capacity.max_batch_size + capacity.num_snapshots
+        num_rows = capacity.num_states
         for layer in self._recurrent:
             states, recent = layer.state_shapes
             layer.states = torch.empty(num_rows, *states, device=device)

@@ -22,16 +22,25 @@ log = logging.getLogger(__name__)
 STAGING_BYTES = 2**27  # On the device, where a page's layers are put side by side.
 
 
-def count_host_pages(size_bytes: int, page_bytes: int, num_ranks: int) -> int:
+def divide_host_memory(
+    size_bytes: int, page_bytes: int, state_bytes: int, num_ranks: int
+) -> tuple[int, int]:
+    """Into pages and snapshots. Those of a model with states get half."""
     if size_bytes * num_ranks > 0.9 * (free := free_bytes(torch.device("cpu"))):
         size_bytes = min(size_bytes, free // 2 // num_ranks)
         log.warning(
             "The host has only %s free, so the KV cache takes %s there for each rank.",
             *map(describe_bytes, (free, size_bytes)),
         )
+    if size_bytes < 2 * state_bytes:
+        raise ConfigError(
+            f"kv_cache_host_memory_bytes is less than two recurrent states, of {state_bytes:,}."
+        )
+    num_snapshots = state_bytes and size_bytes // 2 // state_bytes
+    size_bytes -= num_snapshots * state_bytes
     if size_bytes < page_bytes:
         raise ConfigError(f"kv_cache_host_memory_bytes is less than one page, of {page_bytes:,}.")
-    return size_bytes // page_bytes
+    return size_bytes // page_bytes, num_snapshots
 
 
 class HostPages:
@@ -49,7 +58,7 @@ class HostPages:
         self._stream = None
         if history.is_cuda:
             self._stream = torch.cuda.Stream(self._device)
-            _pin(self, self._host, self._stream)
+            pin(self, self._host, self._stream)
         # Each batch's end, its pages, and whether it loads any.
         self._under_way: deque[tuple[Any, set[int], bool]] = deque()
 
@@ -66,6 +75,11 @@ class HostPages:
             for end, pages, _ in self._under_way:
                 if not pages.isdisjoint(used):
                     torch.cuda.current_stream().wait_event(end)
+
+    def finish_before_later_work(self) -> None:
+        """Another server's pages come in once the steps' stream is done, and may land anywhere."""
+        if self._under_way:
+            torch.cuda.current_stream().wait_event(self._under_way[-1][0])
 
     def _start(self, copies: list[HostCopy]) -> None:
         if self._stream is not None:
@@ -102,7 +116,7 @@ class HostPages:
         return pages, [x.unflatten(1, (len(cache), -1)).transpose(0, 1) for cache, x in parts]
 
 
-def _pin(owner: object, memory: Tensor, stream: torch.cuda.Stream) -> None:
+def pin(owner: object, memory: Tensor, stream: torch.cuda.Stream) -> None:
     """PyTorch's own pinned memory would round the size up to a power of two."""
     runtime = torch.cuda.cudart()
     if int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):

@@ -19,10 +19,10 @@ from stoker.worker import device as devices
 from stoker.worker import memory
 from stoker.worker.adapters import Adapters
 from stoker.worker.blueprint import Blueprint, read_blueprint
-from stoker.worker.caches import Caches
+from stoker.worker.caches import Caches, with_states_for_drafts
 from stoker.worker.drafters.costs import describe_drafting
 from stoker.worker.engine_kernels import adopt_tactics, install_kernels
-from stoker.worker.host_pages import STAGING_BYTES, count_host_pages
+from stoker.worker.host_pages import STAGING_BYTES, divide_host_memory
 from stoker.worker.loading import estimate_weight_bytes
 from stoker.worker.share import Share
 from stoker.worker.worker import Worker
@@ -93,15 +93,17 @@ def _load(blueprint: Blueprint, device: torch.device, make_ops: MakeOps, share: 
     caches = Caches(cache_dtypes, dtype)
     share.await_weights()
     capacity, workspace = _fit(config, family, model, weight_bytes, caches, share)
+    layers = [block.attention for block in model.blocks]
+    read_bytes = cost.layer_bytes + cost.head_bytes
     capacity = structs.replace(
         capacity,
-        drafting=drafter and describe_drafting(drafter, cost.layer_bytes + cost.head_bytes, device),
+        drafting=drafter and describe_drafting(drafter, read_bytes, layers, device),
         num_adapter_units=lora.num_units if lora else 0,
     )
-    capacity = share.agree(capacity)
+    capacity = share.agree(with_states_for_drafts(capacity))
     # Stages would not agree on which windows there are.
     if share.layout.pp_size == 1 and not config.moves_pages:
-        capacity = caches.give_back_windows(capacity, [block.attention for block in model.blocks])
+        capacity = caches.give_back_windows(capacity, layers)
         capacity = share.agree(_within_limits(capacity, config, family))
     caches.allocate(capacity, device)
     adapters = Adapters(banks, lora, capacity.max_batch_size) if banks and lora else None
@@ -153,11 +155,13 @@ def _fit(
     workspace = memory.workspace_bytes(model, max_num_tokens * num_lanes, max_batch_size)
     if config.speculative_config or config.lora_config:  # Their own graphs and unfused products.
         workspace += workspace // 2
-    page_bytes, num_host_pages = page_size * max(caches.token_bytes, 1), 0
+    page_bytes, num_host_pages, num_host_snapshots = page_size * max(caches.token_bytes, 1), 0, 0
     if host_bytes := config.kv_cache_config.host_cache_size:
         with_tokens = page_bytes + 4 * page_size
         on_host = min(share.layout.world_size, max(torch.cuda.device_count(), share.num_sharers))
-        num_host_pages = count_host_pages(host_bytes, with_tokens, on_host)
+        num_host_pages, num_host_snapshots = divide_host_memory(
+            host_bytes, with_tokens, caches.state_bytes, on_host
+        )
         workspace += STAGING_BYTES if device.type == "cuda" else 0
     budget = memory.cache_budget(
         config.kv_cache_config,
@@ -173,7 +177,8 @@ def _fit(
         )
     num_snapshots = 0
     if family.has_states:
-        max_batch_size, num_snapshots = caches.fit_states(budget, max_batch_size)
+        drafts = config.speculative_config is not None
+        max_batch_size, num_snapshots = caches.fit_states(budget, max_batch_size, drafts)
         budget -= (max_batch_size + num_snapshots) * caches.state_bytes
     capacity = Capacity(
         num_pages=max(budget // page_bytes, 1),
@@ -183,6 +188,7 @@ def _fit(
         max_seq_len=max_seq_len,
         num_snapshots=num_snapshots,
         num_host_pages=num_host_pages,
+        num_host_snapshots=num_host_snapshots,
     )
     return _within_limits(capacity, config, family), workspace
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from stoker.core.plan import NAN_ERROR, Plan, StepOutput
-from stoker.ops.operands import Attention, DeltaRule
+from stoker.ops.operands import Attention
 from stoker.ops.sampling import pack_settings
 from stoker.ops.staging import Download, upload
 from stoker.worker.drafters.base import Drafter
@@ -16,6 +16,7 @@ from stoker.worker.prompt_scores import PromptScorer, score_run
 from stoker.worker.rounds import Moves, Rounds
 from stoker.worker.runner import Runner
 from stoker.worker.scoring import BLOCK_ROWS
+from stoker.worker.states import States
 from stoker.worker.steering import Reports, Steering
 from stoker.worker.verification import Samples
 
@@ -40,10 +41,7 @@ class Stepper:
         paged = [layer for layer in layers if layer.num_parts and layer.donor is None]
         self._layers = [layer for layer in paged if not layer.gives_back_pages]
         self._windowed = [layer for layer in paged if layer.gives_back_pages]
-        recurrent = [layer for layer in layers if isinstance(layer, DeltaRule)]
-        self._states = [
-            x for each in recurrent for x in (each.states, each.recent) if x is not None
-        ]
+        self._states = States(layers, runner.capacity)
 
     def launch(self, plan: Plan) -> LaunchedStep:
         runner, rounds = self._runner, self._rounds
@@ -146,9 +144,7 @@ class Stepper:
         if plan.window_copies:
             self._copy_pages(plan.window_copies, self._windowed)
         if plan.state_copies:
-            sources, targets = upload(np.array(plan.state_copies, np.int64).T.copy(), device)
-            for rows in self._states:
-                rows.index_copy_(0, targets, rows.index_select(0, sources))
+            self._states.copy(plan.state_copies)
 
     def _copy_pages(self, pairs: list[tuple[int, int]], layers: list[Attention]) -> torch.Tensor:
         """Returns the sources and the targets, on the device."""

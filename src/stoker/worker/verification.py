@@ -3,10 +3,11 @@ path is followed for as long as a child holds the token that was sampled at its 
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import count
 
 import numpy as np
 
-from stoker.core.plan import Plan, Verdict
+from stoker.core.plan import Ints, Plan, Verdict
 from stoker.ops.staging import Download
 
 
@@ -34,7 +35,23 @@ def with_drafts(plan: Plan, drafts: dict[int, Draft]) -> Plan:
         lengths[row] += len(drafted)
     token_ids = np.concatenate([np.array(head, np.int32), plan.token_ids[rows[-1] + 1 :]])
     trees = {row: [-1, *drafts[row].parents] for row in rows}
-    return replace(plan, lengths=lengths, token_ids=token_ids, trees=trees)
+    drafted_plan = replace(plan, lengths=lengths, token_ids=token_ids, trees=trees)
+    if plan.draft_states:
+        drafted_plan.snapshots = _snapshots_with_drafts(plan, lengths)
+    return drafted_plan
+
+
+def _snapshots_with_drafts(plan: Plan, lengths: Ints) -> list[tuple[int, int]]:
+    """A drafted row keeps the state after each of its tokens. That of the last is in its slot."""
+    old_ends, ends = np.cumsum(plan.lengths), np.cumsum(lengths)
+    snapshots = [
+        (token + int((ends - old_ends)[old_ends.searchsorted(token, "right")]), state)
+        for token, state in plan.snapshots
+    ]
+    for row, first_state in plan.draft_states.items():
+        tokens = range(ends[row] - lengths[row], ends[row] - 1)
+        snapshots += zip(tokens, count(first_state))
+    return snapshots
 
 
 class Samples:

@@ -22,7 +22,7 @@ def _host_pages(runner: Runner, draft_layers: list[Attention]) -> HostPages | No
     if not (num_pages := runner.capacity.num_host_pages):
         return None
     layers = [block.attention for block in runner.model.blocks] + draft_layers
-    caches = [layer.cache for layer in layers if layer.donor is None]
+    caches = [layer.cache for layer in layers if layer.num_parts and layer.donor is None]
     return HostPages(caches, runner.tables.history, num_pages)
 
 
@@ -40,9 +40,7 @@ class Worker:
     @torch.inference_mode()
     def launch(self, plan: Plan) -> None:
         with torch.cuda.device(self._device) if self._on_gpu else thread_limit.applied():
-            if self._host_pages:
-                self._host_pages.before_step(plan)
-            self._in_flight.append(self.stepper.launch(plan))
+            self._in_flight.append(self._launch(plan))
 
     @torch.inference_mode()
     def collect(self) -> StepOutput:
@@ -54,11 +52,18 @@ class Worker:
         """On a rank other than the leader, which has no use for a step's results."""
         with torch.cuda.device(self._device) if self._on_gpu else thread_limit.applied():
             if isinstance(work, Plan):
-                if self._host_pages:
-                    self._host_pages.before_step(work)
-                self.stepper.launch(work)
+                self._launch(work)
             else:
                 self.stepper.move_tokens(work)
+
+    def _launch(self, plan: Plan) -> LaunchedStep:
+        if self._host_pages is None:
+            return self.stepper.launch(plan)
+        self._host_pages.before_step(plan)
+        step = self.stepper.launch(plan)
+        if self.info.server_role == "generation":
+            self._host_pages.finish_before_later_work()
+        return step
 
     def is_loading_pages(self) -> bool:
         return self._host_pages is not None and self._host_pages.is_loading()

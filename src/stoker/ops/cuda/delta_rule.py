@@ -28,11 +28,13 @@ class Rows(NamedTuple):
 def plan_rows(plan: Plan, size: StepSize, staging: Staging) -> Rows:
     tokens = np.cumsum(plan.lengths, dtype=np.int32) - plan.lengths
     rows = np.stack([tokens, plan.lengths, plan.slots, plan.starts], 1)
-    decodes = staging.put(rows[plan.lengths == 1], 2 * size.max_rows)
+    is_stepwise = plan.lengths == 1
+    is_stepwise[list(plan.trees)] = True  # A draft keeps the state after every token.
+    decodes = staging.put(rows[is_stepwise], 2 * size.max_rows)
     if not size.has_prompts:
         return Rows(decodes, None, 0)
     programs = min(size.max_rows, _MAX_PROMPT_PROGRAMS)
-    return Rows(decodes, staging.put(rows[plan.lengths > 1], size.max_rows + programs), programs)
+    return Rows(decodes, staging.put(rows[~is_stepwise], size.max_rows + programs), programs)
 
 
 def advance(gpu: Gpu, qkvz: Tensor, controls: Tensor, layer: DeltaRule, batch: Batch) -> Tensor:

@@ -40,6 +40,12 @@ def write_weights(
                 for linear, cut in cuts_of(block, place).items():
                     writer.add(dict(_layer_tensors(linear, cut, manifest)))
 
+    if draft := family.draft_layer(source):  # Whoever drafts reads it whole, in the first folder.
+        writer = next(iter(writers.values()))
+        writer.add(draft.named_tensors())
+        for linear in draft.linears:
+            writer.add(dict(_layer_tensors(linear, Cut(), manifest)))
+
     small = export.norm_tensors(family.final_norm(source)) | embedding.named_tensors()
     name, head = embedding.names[0], family.head(source, embedding)
     table = Linear(

@@ -81,7 +81,7 @@ class Quantizer:
         return sum(map(len, self._rows))
 
     def pieces(self) -> Iterator[Piece]:
-        """The embedding, each block, and the head."""
+        """The embedding, each block, and the head with any layer for drafting."""
         family, recipe = self.blueprint.family, self.recipe
         source = self.blueprint.open_source(self._device, torch.float32)
         embedding = family.embedding(source)
@@ -118,6 +118,10 @@ class Quantizer:
         piece = self._piece(norm_tensors(norm), {head: matrix})
         if head.weight is embedding.tokens:
             piece.tensors.pop(f"{family.head_name}.weight", None)
+        if draft := family.draft_layer(source):  # No calibration text reaches it, so it stays wide.
+            kept = self._piece(draft.named_tensors(), dict.fromkeys(draft.linears))
+            piece.tensors |= kept.tensors | draft.block.extras
+            piece.matrices |= kept.matrices
         source.refuse_left_overs(family.unused_prefixes)
         yield piece
 

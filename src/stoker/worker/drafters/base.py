@@ -17,6 +17,7 @@ class Drafter(ABC):
     max_size: int  # A draft's tokens. Above `max_depth`, drafts are trees.
     weight_bytes = 0
     bytes_per_depth = 0  # The weights that are read for each level of a draft.
+    catches_up = False  # It takes a sequence's tokens only once it is asked for a draft.
     layers_per_depth = num_target_layers = 0
 
     def __init__(self) -> None:

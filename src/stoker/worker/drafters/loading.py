@@ -14,7 +14,7 @@ from stoker.layers.decoder import Decoder
 from stoker.layers.settings import Settings
 from stoker.layers.source import CheckpointSource, RandomSource, Source
 from stoker.models.eagle import EagleModel, load_eagle
-from stoker.models.mtp import load_mtp, mtp_block
+from stoker.models.mtp import as_draft_model
 from stoker.ops.reference import ReferenceOps
 from stoker.worker.blueprint import Blueprint, read_blueprint
 from stoker.worker.drafters.base import ClientDrafter, Drafter
@@ -23,7 +23,7 @@ from stoker.worker.drafters.heads import Medusa, ReDrafter
 from stoker.worker.drafters.lookahead import LookaheadDrafter
 from stoker.worker.drafters.model import ModelDrafter
 from stoker.worker.drafters.ngram import NgramDrafter
-from stoker.worker.loading import load_decoder
+from stoker.worker.loading import keep_inputs_wide, load_decoder
 
 _MEDUSA_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
 _MEDUSA_TENSOR = re.compile(r"(medusa_head\.|)(\d+)\.(\d+)\.weight")
@@ -58,14 +58,23 @@ def _load(
 
 def _load_own_layer(blueprint: Blueprint, target: Decoder, ops: ReferenceOps) -> EagleModel:
     """As it is stored: too small a part of a step to be worth calibrating."""
-    source = blueprint.open_source(ops.device, ops.dtype)
     try:
-        block = mtp_block(blueprint.family, source)
-        block.attention.rotary = target.blocks[-1].attention.rotary
-        block.fuse()
-        return load_mtp(blueprint.family, source, block, target, ops)
+        layer = blueprint.family.draft_layer(blueprint.open_source(ops.device, ops.dtype))
     except ModelError as error:
         raise ModelError(f"This model cannot draft for itself. {error}") from None
+    if layer is None:
+        raise ModelError(
+            "This model cannot draft for itself: its files hold no layer for multi-token "
+            "prediction. If the original has one, build or quantize it again."
+        )
+    layer.block.attention.rotary = target.blocks[-1].attention.rotary
+    for linear in layer.linears:
+        if linear.num_experts or not ops.multiplies_fp4:
+            keep_inputs_wide(linear)
+    layer.block.fuse()
+    for linear in layer.linears:
+        ops.prepare(linear)
+    return as_draft_model(layer, target)
 
 
 def _load_trained(
@@ -127,7 +136,7 @@ def _load_model(name: str, target: Blueprint, ops: ReferenceOps) -> Decoder:
     draft = read_blueprint(EngineConfig(model=name, load_format=target.config.load_format))
     ours, theirs = draft.family, target.family
     if ours.has_states:
-        raise ModelError("Its recurrent layers cannot take back a wrong draft.")
+        raise ModelError("A draft model cannot have recurrent layers. Try the mode mtp or ngram.")
     if ours.vocab_size != theirs.vocab_size:
         raise ModelError(
             f"It has {ours.vocab_size} logits, and the target has {theirs.vocab_size}."

@@ -19,6 +19,8 @@ from stoker.worker.verification import Draft, Samples
 
 
 class ModelDrafter(Drafter):
+    catches_up = True
+
     def __init__(self, model: Decoder, max_depth: int) -> None:
         super().__init__()
         self._model = model

@@ -133,29 +133,32 @@ def delta_step(
     BLOCK_VALUES: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """For rows of one token. It reads and writes each state once, and that is all it costs."""
+    """For decodes and drafts. It reads and writes each state once, and that is all it costs."""
     row = rows + tl.program_id(0) * 4
-    token, slot, start = tl.load(row).to(tl.int64), tl.load(row + 2), tl.load(row + 3)
+    first_token, length = tl.load(row), tl.load(row + 1)
+    slot, start = tl.load(row + 2), tl.load(row + 3)
     values = tl.program_id(2) * BLOCK_VALUES + tl.arange(0, BLOCK_VALUES)[None, :]
     await_inputs(HOPPER)
-    if token < 0:
+    if first_token < 0:
         return
     at, inside = _state_at(states, slot, values, HEADS, KEY_DIM, VALUE_DIM)
-    state, tokens = tl.load(at, inside & (start > 0), 0.0), token + tl.zeros((1, 1), tl.int64)
-    q, k, v, strength, decay = _load_tokens(
-        filtered, controls, log_rates, step_bias, tokens, tokens >= 0, values,
-        HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM,
-    )  # fmt: skip
-    state *= tl.exp(decay)
-    state += k.T * (strength * (v - tl.sum(state * k.T, 0, keep_dims=True)))
+    state = tl.load(at, inside & (start > 0), 0.0)
+    for step in range(length):
+        token = (first_token + step).to(tl.int64)
+        tokens = token + tl.zeros((1, 1), tl.int64)
+        q, k, v, strength, decay = _load_tokens(
+            filtered, controls, log_rates, step_bias, tokens, tokens >= 0, values,
+            HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM,
+        )  # fmt: skip
+        state *= tl.exp(decay)
+        state += k.T * (strength * (v - tl.sum(state * k.T, 0, keep_dims=True)))
+        result = tl.sum(state * q.T, 0, keep_dims=True) * scale
+        target = out + (token * HEADS + tl.program_id(1)) * VALUE_DIM + values
+        tl.store(target, result, values < VALUE_DIM)
+        save = tl.load(snapshots + token)
+        if save >= 0:
+            tl.store(_state_at(states, save, values, HEADS, KEY_DIM, VALUE_DIM)[0], state, inside)
     tl.store(at, state, inside)
-    result = tl.sum(state * q.T, 0, keep_dims=True) * scale
-    tl.store(
-        out + (token * HEADS + tl.program_id(1)) * VALUE_DIM + values, result, values < VALUE_DIM
-    )
-    save = tl.load(snapshots + token)
-    if save >= 0:
-        tl.store(_state_at(states, save, values, HEADS, KEY_DIM, VALUE_DIM)[0], state, inside)
 
 
 @triton.jit
