@@ -1,6 +1,6 @@
 import anthropic
 import pytest
-from anthropic.types import Message, RawMessageStreamEvent
+from anthropic.types import Message, ModelInfo, RawMessageStreamEvent
 from pydantic import TypeAdapter
 
 from tests.support.scripted import CALLS, ENDLESS, PLAIN, THINK
@@ -130,3 +130,12 @@ def test_refusals_have_anthropics_shape(anthropic_client, fields, cause):
 def test_another_models_name(anthropic_client):
     with pytest.raises(anthropic.NotFoundError, match="Ask for 'm'"):
         anthropic_client.messages.count_tokens(model="other", messages=ask(PLAIN))
+
+
+def test_models_have_anthropics_shape_for_its_client(anthropic_client):
+    (card,) = anthropic_client.models.list()
+    assert card == anthropic_client.models.retrieve("m")
+    assert ModelInfo.model_validate(card.to_dict()).max_input_tokens == 4096
+    with pytest.raises(anthropic.NotFoundError) as caught:
+        anthropic_client.models.retrieve("other")
+    assert caught.value.body["error"]["type"] == "not_found_error"

@@ -216,3 +216,50 @@ def test_leaving_a_stream_cancels_every_prompt(scripted_server, openai_client):
         next(stream)
     wait_for(lambda: scripted_server.metrics()["cancelled"] == before + 3)
     assert scripted_server.metrics()["vllm:num_requests_running"] == 0
+
+
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
+BODIES = {
+    "chat/completions": {"messages": ask(PLAIN)},
+    "responses": {"input": ask(PLAIN)},
+    "messages": {"messages": ask(PLAIN), "max_tokens": 9},
+}
+
+
+@pytest.mark.parametrize(
+    ("route", "tool", "advice"),
+    [
+        ("chat/completions", {"function": {"name": "f", "input_schema": CITY}}, "key parameters"),
+        ("chat/completions", {"type": "funtion", "function": {"name": "f"}}, '"function": {"name"'),
+        ("chat/completions", {"name": "f", "input_schema": CITY}, '"function": {"name"'),
+        ("responses", TOOLS[0], '"function", "name": ...'),
+        ("responses", {"type": "Function", "name": "f"}, '"function", "name": ...'),
+        ("responses", {"type": "function", "name": "f", "params": CITY}, "key parameters"),
+        ("messages", TOOLS[0], '"input_schema"'),
+    ],
+)
+def test_a_tool_in_the_wrong_shape_is_refused_and_not_skipped(scripted_server, route, tool, advice):
+    status, _, text = scripted_server.fetch(f"/v1/{route}", BODIES[route] | {"tools": [tool]})
+    assert status == 400 and advice in json.loads(text)["error"]["message"]
+
+
+@pytest.mark.parametrize("route", BODIES)
+def test_stray_keys_of_tools_and_template_variables_are_reported(scripted_server, route):
+    fields = {"name": "f", "descripton": "Does it."}
+    shapes = {"responses": fields, "messages": fields | {"input_schema": CITY}}
+    body = BODIES[route] | {
+        "tools": [shapes.get(route, {"function": fields})],
+        "chat_template_kwargs": {"enable_thinking": False, "enable_thinkng": False},
+    }
+    status, headers, _ = scripted_server.fetch(f"/v1/{route}", body)
+    ignored = "tools[].descripton, chat_template_kwargs.enable_thinkng"
+    assert (status, headers["X-Stoker-Ignored-Fields"]) == (200, ignored)
+
+
+def test_a_schema_in_an_unusual_place_is_enforced_or_refused(chat):
+    schema = {"const": {"a": 1}}
+    beside = {"type": "json_object", "schema": schema}
+    _, text, _, _ = chat(ask(PLAIN), response_format=beside, temperature=0)
+    assert json.loads(text) == {"a": 1}
+    with pytest.raises(openai.BadRequestError, match="has the key 'const', and no schema"):
+        chat(ask(PLAIN), response_format={"type": "json_schema", "json_schema": schema})

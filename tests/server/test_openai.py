@@ -166,6 +166,26 @@ def test_bad_requests_get_an_error_in_openais_shape(server, path, body, status):
     assert json.loads(reply[2])["error"].keys() == {"message", "type", "param", "code"}
 
 
+@pytest.mark.parametrize(
+    ("path", "body", "advice"),
+    [
+        ("/chat/completions", {}, "The base URL ends in /v1"),
+        ("/v1/v1/messages", {}, "The base URL ends in /v1"),
+        ("/v1/chat/completion", {}, "Did you mean /v1/chat/completions?"),
+        ("/v1/models/", None, "Did you mean /v1/models?"),
+        ("/healthz", None, "Did you mean /health?"),
+        ("/v1", None, "a chat box at /"),
+        ("/v1/embeddings", {}, "Stoker generates text"),
+        ("/v1/completions", b"", "is empty"),
+        ("/v1/completions", b"'{prompt:a}'", "'{prompt:a}'"),
+        ("/v1/completions", '{"prompt": "a"}'.encode("utf-16"), "not UTF-8"),
+        ("/v1/chat/completions", {"functions": [{"name": "f"}]}, "Send each in tools"),
+    ],
+)
+def test_a_wrong_route_or_a_mangled_body_gets_advice(server, path, body, advice):
+    assert advice in json.loads(server.fetch(path, body)[2])["error"]["message"]
+
+
 def test_unknown_fields_are_reported_and_neutral_ones_pass(server):
     fields = {"prompt": "a", "max_tokens": 1, "n": 1, "logprobs": None, "novel": 1, "a\r\nb": 1}
     for _ in range(2):

@@ -38,6 +38,13 @@ class Conversation:
     def dialect(self, model: ServedModel) -> Dialect:
         return model.text.templates.dialect(has_tools=bool(self.toolbox.tools))
 
+    def set_variables(self, model: ServedModel, given: Json | None, unused: list[str]) -> None:
+        """A request's `chat_template_kwargs`. Those that the template never reads are reported."""
+        if given:
+            known = self.dialect(model).template.names
+            unused += [f"chat_template_kwargs.{name}" for name in given if name not in known]
+            self.variables = given
+
     def set_effort(self, model: ServedModel, effort: str, name: str, unused: list[str]) -> None:
         """`name` is the request's field, which is reported if the template has no use for it."""
         dialect = self.dialect(model)

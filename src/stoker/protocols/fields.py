@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
+from stoker.core.checks import quoted
 from stoker.core.errors import RequestError
 from stoker.protocols.job import Json
 
@@ -60,30 +61,57 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "lora_request": (),
     "disaggregated_params": (),
 }
+STATELESS = "Nothing is stored here, so send the whole conversation with each request"
+_INSTEAD = {
+    "functions": 'Send each in tools, as {"type": "function", "function": ...}',
+    "function_call": "Use tools and tool_choice",
+    "response_format": "Use text.format in Responses, and output_config.format in Messages",
+    "output_format": "Use output_config.format in Messages, and response_format in chat",
+    "previous_response_id": STATELESS,
+    "conversation": STATELESS,
+    "chat_template": "Start the server with --chat-template FILE",
+    "lora_request": "Name the adapter as the model",
+}
 # Objects whose own unknown fields are reported as well.
 _NESTED = ("stream_options", "reasoning", "text", "thinking", "output_config", "structured_outputs")
 
 _MAX_DEPTH = 128
 _TOO_DEEP = f"The request's body is nested too deeply: it may have {_MAX_DEPTH} levels."
+_NOT_UTF8 = "The request's body is not UTF-8."
 _CONTAINERS = {dict, list}
 
 _S = TypeVar("_S", bound=Struct)
 
 
 def decode_object(data: bytes) -> Json:
+    data = data.removeprefix(codecs.BOM_UTF8)
     try:
-        fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
+        fields = msgspec.json.decode(data)
     except UnicodeDecodeError:
-        raise RequestError("The request's body is not UTF-8.") from None
+        raise RequestError(_NOT_UTF8) from None
     except RecursionError:
         raise RequestError(_TOO_DEEP) from None
     except msgspec.DecodeError as error:
-        raise RequestError(f"The request's body is not valid JSON. {error}.") from None
+        raise RequestError(_why_not_json(data, error)) from None
     if not isinstance(fields, dict):
         raise RequestError("The request's body must be a JSON object.")
     if data.count(b"[") + data.count(b"{") > _MAX_DEPTH and _is_too_deep(fields):
         raise RequestError(_TOO_DEEP)
     return fields
+
+
+def _why_not_json(data: bytes, error: msgspec.DecodeError) -> str:
+    """Shows what arrived, since a shell may have changed it on the way."""
+    if not data.strip():
+        return "The request's body is empty. Send a JSON object."
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return _NOT_UTF8
+    problem = str(error).removeprefix("JSON is malformed: ")
+    if found := re.search(r"\(byte (\d+)\)", problem):
+        position = int(found[1])
+        around = data[max(position - 24, 0) : position + 24].decode(errors="replace")
+        problem += f", in {quoted(around)}"
+    return f"The request's body is not valid JSON: {problem}."
 
 
 def _is_too_deep(fields: Json) -> bool:
@@ -128,6 +156,12 @@ def read_item(value: Any, kind: type[_S], name: str) -> _S:
         raise _explain(error, name) from None
 
 
+def unknown_keys(value: Json, kind: type[Struct]) -> list[str]:
+    """Those that `read_item` passed over. Every prompt is cached, so `cache_control` is met."""
+    known = (*kind.__struct_fields__, "type", "cache_control")
+    return [key for key, each in value.items() if key not in known and each is not None]
+
+
 def type_of(item: object, name: str, default: str | None = None) -> str:
     """The `type` of an object that can be one of several kinds."""
     kind = (item.get("type") or default) if isinstance(item, dict) else None
@@ -149,7 +183,7 @@ def _refuse_unless_neutral(name: str, value: object) -> None:
     # Types count: `logprobs: 0` asks for logprobs, although 0 == False.
     if not any(type(value) is type(other) and value == other for other in neutral):
         instead = f", or send {msgspec.json.encode(neutral[0]).decode()}" if neutral else ""
-        raise unsupported(name, f"Leave it out{instead}")
+        raise unsupported(name, _INSTEAD.get(name, f"Leave it out{instead}"))
 
 
 def _explain(error: msgspec.ValidationError, parent: str) -> RequestError:

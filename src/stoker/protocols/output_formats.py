@@ -8,7 +8,7 @@ from stoker.core.checks import quoted
 from stoker.core.constraints import GuidedDecodingParams
 from stoker.core.errors import RequestError
 from stoker.guides.grammars import Part, part_for
-from stoker.protocols.fields import read_item, type_of, unsupported
+from stoker.protocols.fields import read_item, type_of, unknown_keys, unsupported
 from stoker.protocols.job import Json
 
 
@@ -28,7 +28,10 @@ class StructuredOutputs(Struct):
 
 
 class _Schema(Struct):
-    schema: Json = {}
+    schema: Json | None = None
+    name: Any = None
+    description: Any = None
+    strict: Any = None
 
 
 class _Regex(Struct):
@@ -53,20 +56,28 @@ def typed_format(value: Json | None, name: str) -> OutputFormat | None:
     kind = "text" if value is None else type_of(value, name)
     if value is None or kind == "text":
         return None
-    if kind == "json_object":
+    has_schema = value.get("schema") is not None or value.get("json_schema") is not None
+    if kind == "json_object" and not has_schema:  # llama.cpp's clients add one.
         return output_format(name, json_object=True)
     if kind == "regex":
         return output_format(name, regex=read_item(value, _Regex, name).regex)
     if kind == "ebnf":
         return output_format(name, grammar=read_item(value, _Ebnf, name).ebnf)
-    if kind not in ("json_schema", "json"):
+    if kind not in ("json_schema", "json", "json_object"):
         advice = "Use text, json_object, json_schema, regex or ebnf"
         raise unsupported(name, advice, f"The {name} type {quoted(kind)}")
-    if value.get("json_schema") is not None:
-        return output_format(name, json=read_item(value["json_schema"], _Schema, name).schema)
-    if value.get("schema") is None:
-        raise RequestError(f"{name} has the type {kind}, but no schema.", name)
-    return output_format(name, json=read_item(value, _Schema, name).schema)
+    if not has_schema:
+        problem = f"{name} has the type {kind}, but no schema. For any object, use json_object."
+        raise RequestError(problem, name)
+    holder = value if value.get("json_schema") is None else value["json_schema"]
+    schema = read_item(holder, _Schema, name).schema
+    if schema is None and (strays := unknown_keys(holder, _Schema)):
+        raise RequestError(
+            f"{name}.json_schema has the key {quoted(strays[0])}, and no schema. It must look like "
+            '{"name": ..., "schema": {...}}.',
+            name,
+        )
+    return output_format(name, json=schema or {})
 
 
 def only_format(*formats: OutputFormat | None) -> OutputFormat | None:

@@ -28,10 +28,10 @@ class TokenizeBody(Struct, kw_only=True):
             conversation = Conversation(
                 messages=self.messages,
                 toolbox=read_toolbox(self.tools, "auto", unused, is_parallel=True, is_nested=True),
-                variables=self.chat_template_kwargs,
                 add_generation_prompt=self.add_generation_prompt,
                 continue_final_message=self.continue_final_message,
             )
+            conversation.set_variables(model, self.chat_template_kwargs, unused)
             text, add_special_tokens = conversation.render(model), bool(self.add_special_tokens)
         else:
             raise RequestError("Send either prompt or messages.", "prompt")

@@ -1,17 +1,24 @@
 """The tools that a request offers. Whatever their protocol and kind, the model sees functions."""
 
+import difflib
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from msgspec import Struct
 
 from stoker.core.checks import Checks, quoted
 from stoker.core.errors import RequestError
+from stoker.protocols.fields import read_item, unknown_keys
 from stoker.protocols.job import Json
 from stoker.text.answers.parts import FREE_TEXT_PARAMETER
 
 _NAME = re.compile(r"[\w.\-/:]{1,128}")
 
 _check = Checks(RequestError)
+
+_S = TypeVar("_S", bound=Struct)
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,17 @@ class Toolbox:
     def callable_tools(self) -> dict[str, Tool]:
         return self.tools if self._only is None else {self._only: self.tools[self._only]}
 
+    def read(self, fields: Any, kind: type[_S], where: str) -> _S:
+        """A tool's own fields. Reports the others, but for a schema, without which it is wrong."""
+        tool = read_item(fields, kind, where)
+        for key in unknown_keys(fields, kind):
+            is_schema = isinstance(fields[key], dict) and "properties" in fields[key]
+            if is_schema and key != "output_schema" and getattr(tool, "parameters", {}) is None:
+                problem = f"{where} has its schema under {quoted(key)}. Call that key parameters."
+                raise RequestError(problem, f"{where}.parameters")
+            self._unused.append(f"tools[].{key}")
+        return tool
+
     def add(self, tool: Tool, where: str) -> None:
         name = full_name(tool.name, tool.namespace)
         if not _NAME.fullmatch(name):
@@ -50,7 +68,7 @@ class Toolbox:
         about = "The tool's whole input, as plain text."
         if grammar:
             about += f" It must follow this grammar:\n{grammar}"
-            self.skip("format")
+            self._unused.append("tools.format")
         parameters = {
             "type": "object",
             "properties": {FREE_TEXT_PARAMETER: {"type": "string", "description": about}},
@@ -58,9 +76,13 @@ class Toolbox:
         }
         self.add(Tool(name, description, parameters, namespace, takes_free_text=True), where)
 
-    def skip(self, what: str) -> None:
-        """Reports something that only the API's own vendor can run or enforce."""
-        self._unused.append(f"tools.{what}")
+    def skip_hosted(self, entry: Json, where: str, shape: str) -> None:
+        """Reports a tool that only the API's vendor can run. A client's own must have `shape`."""
+        kind = entry["type"]
+        is_misspelt = difflib.get_close_matches(kind.lower(), ("function", "custom"), 1, 0.8)
+        if is_misspelt or "function" in entry or "input_schema" in entry:
+            raise wrong_shape(where, shape)
+        self._unused.append(f"tools.{kind}")
 
     def choose(self, mode: str, allowed: Collection[str] | None = None) -> None:
         """With `none` the model is shown no tools, since nothing else would stop it calling one."""
@@ -96,6 +118,10 @@ class Toolbox:
             }
             for name, tool in self.tools.items()
         ]
+
+
+def wrong_shape(where: str, shape: str) -> RequestError:
+    return RequestError(f"On this route, {where} must look like {shape}.", where)
 
 
 def full_name(name: str, namespace: str | None) -> str:

@@ -26,8 +26,6 @@ _NO_EFFECT = frozenset(
         "prompt_cache_retention",
         "cache_control",
         "prediction",
-        "num_draft_tokens",
-        "use_draft_logits",
         "verbosity",
         "text.verbosity",
         "include",
@@ -46,31 +44,40 @@ _NO_EFFECT = frozenset(
         # Only under a grammar.
         "stop",
         "ignore_eos",
+        # Only with beams, or only without.
+        *("temperature", "top_k", "top_p", "min_p", "seed", "length_penalty", "early_stopping"),
     }
 )
 
 
 class UnusedFields:
     def __init__(self) -> None:
-        self._logged: set[str] = set()
+        self._logged: set[tuple[str, str | None]] = set()
 
-    def report(self, names: Sequence[str]) -> dict[str, str]:
-        """Logs the names that are new, and returns the headers for the response."""
+    def report(self, names: Sequence[str], reason: str | None = None) -> dict[str, str]:
+        """Logs the names that are new, and returns the headers for the response.
+
+        Without a `reason` for all of them, each name tells its own.
+        """
         if not names:
             return {}
         safe_names = [
-            quote(name[:_MAX_NAME_LENGTH], safe="")[:_MAX_NAME_LENGTH]
+            quote(name[:_MAX_NAME_LENGTH], safe="[]")[:_MAX_NAME_LENGTH]
             for name in list(dict.fromkeys(names))[:_MAX_NAMES_IN_HEADER]
         ]
         for name in safe_names:
-            if name not in self._logged and len(self._logged) < _MAX_NAMES_LOGGED:
-                self._logged.add(name)
-                _log(name)
+            if (name, reason) not in self._logged and len(self._logged) < _MAX_NAMES_LOGGED:
+                self._logged.add((name, reason))
+                _log(name, reason)
         return {HEADER: ", ".join(safe_names)}
 
 
-def _log(name: str) -> None:
-    if name in _NO_EFFECT:
+def _log(name: str, reason: str | None) -> None:
+    if reason:
+        logger.warning("Ignoring the request field '%s': %s.", name, reason)
+    elif name.startswith("chat_template_kwargs."):
+        _log(name, "the chat template has no such variable")
+    elif name in _NO_EFFECT:
         logger.info("The request field '%s' makes no difference here.", name)
     elif name == "tools.format":
         logger.warning("A custom tool's grammar is shown to the model, but is not enforced.")

@@ -1,5 +1,7 @@
 """The status and body for each failure, in the shape of the protocol that the route belongs to."""
 
+import difflib
+
 from aiohttp import web
 
 from stoker.core.checks import quoted
@@ -17,7 +19,7 @@ def response_for(error: Exception, request: web.Request) -> web.Response:
         status = triton.status_of(error)[0] if isinstance(error, StokerError) else status
         body = encode_json({"error": sendable(message)})
     else:
-        protocol = anthropic if "/v1/messages" in request.path else openai
+        protocol = anthropic if is_from_anthropic_client(request) else openai
         body = encode_json(protocol.error_body(status, message, error))
     response = web.Response(status=status, body=body, content_type="application/json")
     if isinstance(error, web.HTTPMethodNotAllowed):
@@ -31,6 +33,26 @@ def response_for(error: Exception, request: web.Request) -> web.Response:
 
 def is_triton_route(request: web.Request) -> bool:
     return request.path.split("/")[1:2] == ["v2"]
+
+
+def is_from_anthropic_client(request: web.Request) -> bool:
+    """Both APIs have /v1/models, where only a header tells their clients apart."""
+    return "/v1/messages" in request.path or "anthropic-version" in request.headers
+
+
+def _advice_on_route(request: web.Request) -> str:
+    path = request.path[:200]
+    known = {resource.canonical for resource in request.app.router.resources()}
+    if f"/v1{path}" in known or path.startswith("/v1/v1/"):
+        return "The base URL ends in /v1 for OpenAI's clients, and has no /v1 for Anthropic's."
+    if near := difflib.get_close_matches(path, known, 1, 0.82):
+        return f"Did you mean {near[0]}?"
+    if "/v1/completions" not in known:
+        return "This port has only /metrics and /health."
+    return (
+        "Stoker generates text, at /v1/chat/completions, /v1/completions, /v1/responses and "
+        "/v1/messages, and has a chat box at /."
+    )
 
 
 def _explain(error: Exception, request: web.Request) -> tuple[int, str]:
@@ -54,16 +76,8 @@ def _explain(error: Exception, request: web.Request) -> tuple[int, str]:
             return 500, str(error)
         case web.HTTPNotFound() if is_triton_route(request):
             return 404, f"Not Found: there is no route {quoted(request.path)}."
-        case web.HTTPNotFound() if request.path.startswith("/v1/") and "/v1/v1" not in request.path:
-            return 404, (
-                f"There is no route {quoted(request.path)}. Stoker generates text, at "
-                "/v1/chat/completions, /v1/completions, /v1/responses and /v1/messages."
-            )
         case web.HTTPNotFound():
-            return 404, (
-                f"There is no route {quoted(request.path)}. The base URL ends in /v1 for OpenAI's "
-                "clients, and has no /v1 for Anthropic's."
-            )
+            return 404, f"There is no route {quoted(request.path)}. {_advice_on_route(request)}"
         case web.HTTPMethodNotAllowed():
             allowed = " or ".join(sorted(error.allowed_methods))
             return 405, f"{quoted(request.path)} takes only {allowed}."

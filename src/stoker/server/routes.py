@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
 from time import perf_counter
 
@@ -22,7 +23,7 @@ from stoker.protocols.tokens import DetokenizeBody, TokenizeBody
 from stoker.protocols.unused_fields import UnusedFields
 from stoker.server.access.quotas import sender_for
 from stoker.server.encoding import compute
-from stoker.server.errors import is_triton_route
+from stoker.server.errors import is_from_anthropic_client, is_triton_route
 from stoker.server.gate import caller_of
 from stoker.server.metrics.counters import OUTCOMES
 from stoker.server.models.directory import Directory
@@ -74,12 +75,16 @@ class Routes:
     async def _list_models(self, request: web.Request) -> web.Response:
         await self._directory.wait_until_started()
         routes = [*self._offered().values(), *map(self._directory.find, self._directory.adapters)]
-        cards = list(map(self._model_card, routes))
-        return _json_response({"object": "list", "data": cards}, {})
+        cards = [self._model_card(route, request) for route in routes]
+        listing: Json = {"object": "list", "data": cards}
+        if is_from_anthropic_client(request):
+            ids = [card["id"] for card in cards] or [None]
+            listing |= {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
+        return _json_response(listing, {})
 
     async def _get_model(self, request: web.Request) -> web.Response:
         await self._directory.wait_until_started()
-        return _json_response(self._model_card(self._find(request.match_info["name"])), {})
+        return _json_response(self._model_card(self._find(request.match_info["name"]), request), {})
 
     async def _generate(
         self, kind: type[GenerationBody], request: web.Request
@@ -166,8 +171,17 @@ class Routes:
         name = route.adapter.lora_name if route.adapter else name
         return ServedModel.of(name, route.engine.text, route.engine.info)
 
-    def _model_card(self, route: Route) -> Json:
+    def _model_card(self, route: Route, request: web.Request) -> Json:
         model = self._served_model(route)
+        if is_from_anthropic_client(request):
+            return {
+                "id": model.name,
+                "type": "model",
+                "lifecycle": "active",
+                "display_name": model.name,
+                "created_at": datetime.fromtimestamp(self._settings.start_time, UTC),
+                "max_input_tokens": model.context,
+            }
         return {
             "id": model.name,
             "object": "model",

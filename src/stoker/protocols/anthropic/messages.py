@@ -8,7 +8,7 @@ from stoker.protocols.anthropic.content import Message, chat_messages
 from stoker.protocols.anthropic.reply import MessageReply
 from stoker.protocols.body import GenerationBody
 from stoker.protocols.conversation import Conversation
-from stoker.protocols.fields import read_item, type_of
+from stoker.protocols.fields import type_of
 from stoker.protocols.job import Job, Json, ServedModel, encode_json
 from stoker.protocols.output_formats import typed_format
 from stoker.protocols.toolbox import Tool, Toolbox
@@ -58,9 +58,9 @@ class _PromptBody(GenerationBody, kw_only=True):
             messages=chat_messages(self.system, turns, unused),
             images=images,
             toolbox=self._toolbox(unused),
-            variables=self.chat_template_kwargs,
             continue_final_message=self.messages[-1].role == "assistant",
         )
+        conversation.set_variables(model, self.chat_template_kwargs, unused)
         config = self.output_config or _OutputConfig()
         own_format = typed_format(config.format, "output_config.format")
         conversation.output_format = self.output_format(own_format)
@@ -84,10 +84,11 @@ class _PromptBody(GenerationBody, kw_only=True):
         toolbox = Toolbox(unused)
         for index, entry in enumerate(self.tools):
             where = f"tools[{index}]"
-            if (kind := type_of(entry, where, "custom")) != "custom":
-                toolbox.skip(kind)  # Anthropic runs it, or keeps its schema in its own models.
+            if type_of(entry, where, "custom") != "custom":
+                # Anthropic runs it, or keeps its schema in its own models.
+                toolbox.skip_hosted(entry, where, '{"name": ..., "input_schema": {...}}')
                 continue
-            tool = read_item(entry, _Tool, where)
+            tool = toolbox.read(entry, _Tool, where)
             examples = [f"Example: {encode_json(each).decode()}" for each in tool.input_examples]
             description = "\n".join([tool.description, *examples])
             toolbox.add(

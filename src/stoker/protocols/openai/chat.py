@@ -53,11 +53,11 @@ class ChatBody(ChoicesBody, kw_only=True):
             messages=model.text.inline_images(self.messages, "messages", images),
             images=images,
             toolbox=toolbox,
-            variables=self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             output_format=self.answer_format(),
         )
+        conversation.set_variables(model, self.chat_template_kwargs, unused)
         if self.reasoning_effort is not None:
             conversation.set_effort(model, self.reasoning_effort, "reasoning_effort", unused)
         if (budget := self.thinking_token_budget) is not None:

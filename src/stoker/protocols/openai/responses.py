@@ -8,7 +8,7 @@ from stoker.core.checks import quoted
 from stoker.core.errors import RequestError
 from stoker.protocols.body import GenerationBody, token_limit
 from stoker.protocols.conversation import Conversation, add_call, add_text, assistant_turn
-from stoker.protocols.fields import read_item, type_of, unsupported
+from stoker.protocols.fields import STATELESS, read_item, type_of, unsupported
 from stoker.protocols.job import Job, Json, ServedModel
 from stoker.protocols.openai.responses_reply import ResponsesReply
 from stoker.protocols.openai.tools import read_toolbox
@@ -20,7 +20,6 @@ from stoker.text.messages import text_of
 
 # Traces of what OpenAI ran on its own side, in a conversation that began there.
 _HOSTED_ITEMS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_list_tools")
-_STATELESS = "Nothing is stored here, so send the whole conversation as input"
 
 
 class _Reasoning(Struct):
@@ -121,16 +120,16 @@ class ResponsesBody(GenerationBody, kw_only=True):
             messages=messages,
             images=images,
             toolbox=toolbox,
-            variables=self.chat_template_kwargs,
             output_format=self.output_format(own_format),
         )
+        conversation.set_variables(model, self.chat_template_kwargs, unused)
         if self.reasoning and self.reasoning.effort is not None:
             conversation.set_effort(model, self.reasoning.effort, "reasoning.effort", unused)
         return conversation
 
     def _check_options(self, unused: list[str]) -> None:
         if self.prompt is not None:
-            raise unsupported("prompt.id", _STATELESS, "A stored prompt")
+            raise unsupported("prompt.id", STATELESS, "A stored prompt")
         if "message.output_text.logprobs" in self.include:
             raise unsupported("include", what="Including logprobs")
         if self.include:
@@ -172,5 +171,5 @@ def _add_item(
     elif kind in _HOSTED_ITEMS:
         unused.append(f"tools.{kind}")
     else:
-        advice = _STATELESS if kind == "item_reference" else "Leave it out"
+        advice = STATELESS if kind == "item_reference" else "Leave it out"
         raise unsupported(where, advice, f"{where}, of the type {quoted(kind)},")

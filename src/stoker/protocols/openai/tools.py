@@ -4,10 +4,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from stoker.core.errors import RequestError
 from stoker.protocols.fields import read_item, type_of
 from stoker.protocols.job import Json
-from stoker.protocols.toolbox import Tool, Toolbox, full_name
+from stoker.protocols.toolbox import Tool, Toolbox, full_name, wrong_shape
 
 
 class _Function(Struct):
@@ -76,26 +75,31 @@ def _add_tools(
     for index, entry in enumerate(tools):
         kind, fields, where = _unwrap(entry, f"{name}[{index}]", is_nested)
         if kind == "function":
-            function = read_item(fields, _Function, where)
+            function = toolbox.read(fields, _Function, where)
             about = (function.name, function.description, function.parameters, namespace)
             toolbox.add(Tool(*about, is_strict=function.strict), where)
         elif kind == "custom":
-            custom = read_item(fields, _Custom, where)
+            custom = toolbox.read(fields, _Custom, where)
             grammar = (custom.format.grammar or custom.format).definition if custom.format else ""
             toolbox.add_free_text(custom.name, custom.description, grammar, where, namespace)
         elif kind == "namespace" and namespace is None:
             group = read_item(fields, _Namespace, where)
             _add_tools(toolbox, group.tools, f"{where}.tools", group.name, is_nested)
         else:
-            toolbox.skip(kind)
+            toolbox.skip_hosted(entry, where, _shape("function", is_nested))
 
 
 def _unwrap(entry: Any, where: str, is_nested: bool) -> tuple[str, Any, str]:
     """Its type, its fields, and where errors should say that they are."""
     kind = type_of(entry, where, "function")
-    if is_nested and kind in ("function", "custom", "allowed_tools"):
-        if kind not in entry and "name" in entry:
-            shape = f'{{"type": "{kind}", "{kind}": {{"name": ...}}}}'
-            raise RequestError(f"In chat, {where} must look like {shape}.", f"{where}.{kind}")
-        return kind, entry.get(kind), f"{where}.{kind}"
-    return kind, entry, where
+    if kind not in ("function", "custom", "allowed_tools"):
+        return kind, entry, where
+    wanted, other = (kind, "name") if is_nested else ("name", kind)
+    if other in entry and wanted not in entry:
+        raise wrong_shape(where, _shape(kind, is_nested))
+    return (kind, entry.get(kind), f"{where}.{kind}") if is_nested else (kind, entry, where)
+
+
+def _shape(kind: str, is_nested: bool) -> str:
+    fields = f'"{kind}": {{"name": ...}}' if is_nested else '"name": ...'
+    return f'{{"type": "{kind}", {fields}}}'

@@ -218,7 +218,8 @@ class Service:
         if any(row.scalar(f"{GUIDE}_type") and row.words("stop_words") for row in rows):
             unused.append("stop")  # It could only cut a grammar's output short.
         unused += [name for name in _IDLE_INPUTS if any(row.scalar(name) for row in rows)]
-        return timeout_us / 1e6, self._unused_fields.report(unused)
+        reason = f"{quoted(route.model.spec.name)} declares no such input, or has no use for it"
+        return timeout_us / 1e6, self._unused_fields.report(unused, reason)
 
     @contextlib.contextmanager
     def _stoppable(self, key: tuple[str, str, str]) -> Iterator[asyncio.Future[None]]:
