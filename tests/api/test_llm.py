@@ -1,3 +1,5 @@
+import copy
+import pickle
 import subprocess
 import sys
 
@@ -32,6 +34,15 @@ def test_text_and_ids_give_the_same_and_share_a_prefix(llm):
     (by_ids,) = llm.generate([by_text.prompt_token_ids], params)
     assert by_text.outputs[0].text == by_ids.outputs[0].text == FOX_11
     assert (by_text.prompt, by_ids.prompt, by_ids.cached_tokens) == (FOX, None, 16)
+
+
+def test_results_pickle_and_copy_without_their_engine(llm):
+    result = llm.generate(FOX, SamplingParams(max_tokens=11, logprobs=1), use_tqdm=False)
+    saved = pickle.dumps(result)
+    assert len(saved) < 5000
+    for kept in (pickle.loads(saved), copy.deepcopy(result)):
+        assert (kept.prompt, kept.finished, kept.outputs[0].text) == (FOX, True, FOX_11)
+        assert kept.outputs[0].logprobs == result.outputs[0].logprobs
 
 
 def test_chat(llm):

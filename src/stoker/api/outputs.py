@@ -6,7 +6,8 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Self
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Self
 
 from stoker.api.generation import Generation, TextReader
 from stoker.api.logprobs import Logprob, as_logits, as_logprobs
@@ -28,7 +29,17 @@ class RequestMetrics:
     finish_time: float | None
 
 
-class CompletionOutput:
+class _View:
+    """Pickles and copies as its present values. What it is a view of holds the whole engine."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        public = {name: getattr(self, name) for name in dir(self) if not name.startswith("_")}
+        return SimpleNamespace, (), {name: x for name, x in public.items() if not callable(x)}
+
+
+class CompletionOutput(_View):
     """One continuation. A streaming one moves on with each iteration, and holds still between."""
 
     __slots__ = (
@@ -159,7 +170,7 @@ class CompletionOutput:
         self._has_shown_end = self._is_last
 
 
-class RequestOutput:
+class RequestOutput(_View):
     """One request. Iterate over it, with `for` or `async for`, to follow it as it streams."""
 
     __slots__ = ("_cancel", "_choices", "_has_shown_end", "outputs", "prompt")

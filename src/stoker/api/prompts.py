@@ -46,9 +46,11 @@ def plain_prompt(prompt: Any) -> Any:
     if hasattr(prompt, "tolist"):
         prompt = prompt.tolist()
     if not isinstance(prompt, str | list | tuple | range):
+        is_message = isinstance(prompt, Mapping) and "role" in prompt
+        advice = " Give messages to `chat`." if is_message else ""
         raise RequestError(
             "A prompt must be text, a list of token ids, or a dict of either 'prompt' or "
-            f"'prompt_token_ids', not {quoted(prompt)}.",
+            f"'prompt_token_ids', not {quoted(prompt)}.{advice}",
             "prompt",
         )
     return prompt
