@@ -66,10 +66,11 @@ def test_generate_continues_text_when_there_is_no_template(tmp_path):
 def test_chat_keeps_its_history_until_cleared(tmp_path):
     template = save_foxes_model(tmp_path) / "first.jinja"
     template.write_text("{{ messages[0].content }}")
-    lines = ["red", "fox", "/clear", "red " * 64, "", "fox", "/exit", "red"]
+    lines = ["red", "fox", "/clear", "red " * 64, "", "/help", "/claer", "fox", "/clear"]
+    lines += ['"""red', "", "red fox", '"""', "/exit", "red"]
     flags = ("--chat-template", template, "--max-seq-len", 64)
     answers = stoker("chat", tmp_path, *flags, input="\r\n".join(lines))
-    assert answers.splitlines() == [" foxes run", " foxes run", "es run"]
+    assert answers.splitlines() == [" foxes run", " foxes run", "es run", "es run"]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import sys
 
 from stoker.cli.answer import (
@@ -16,6 +17,12 @@ from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError, RequestError
 
 logger = logging.getLogger(__name__)
+
+_FENCE = '"""'
+_HELP = (
+    f"/clear starts afresh, {_FENCE} opens and closes several lines, Ctrl-C stops an answer, "
+    "and /exit or Ctrl-D leaves."
+)
 
 
 @with_sampling_flags
@@ -41,11 +48,15 @@ def chat(
         if sys.stdin.isatty():
             with contextlib.suppress(ImportError):
                 import readline  # noqa: F401 (importing it gives input() editing and history)
-            logger.info("/clear starts afresh, Ctrl-C stops an answer, /exit or Ctrl-D leaves.")
+            logger.info(_HELP)
         messages = list(opening)
-        while (line := _read_line()) not in (None, "/exit", "/quit"):
+        while (line := _next_turn()) not in (None, "/exit", "/quit", "/bye"):
             if line == "/clear":
                 messages = list(opening)
+            elif line in ("/help", "/?"):
+                logger.info(_HELP)
+            elif re.fullmatch(r"/\w+", line):
+                logger.error("There is no command %s. %s", line, _HELP)
             elif line:
                 asked = [*messages, {"role": "user", "content": line}]
                 try:
@@ -58,9 +69,31 @@ def chat(
                 messages = [*asked, {"role": "assistant", "content": result.outputs[0].text}]
 
 
-def _read_line() -> str | None:
+def _next_turn() -> str | None:
+    """A Ctrl-C that comes just after an answer has ended must not lose the conversation."""
     try:
-        return input("> " if sys.stdin.isatty() else "").removeprefix("\ufeff").strip()
+        return _read_turn()
+    except KeyboardInterrupt:
+        if not sys.stdin.isatty():
+            raise
+        print()
+        return "/help"
+
+
+def _read_turn() -> str | None:
+    """A line, or all those between two fences. None at the end of the input."""
+    line = _read_line("> ")
+    if line is None or not line.lstrip().startswith(_FENCE):
+        return line and line.strip()
+    lines = [line.lstrip().removeprefix(_FENCE)]
+    while not lines[-1].rstrip().endswith(_FENCE) and (line := _read_line(". ")) is not None:
+        lines.append(line)
+    return "\n".join(lines).rstrip().removesuffix(_FENCE).strip("\n")
+
+
+def _read_line(prompt: str) -> str | None:
+    try:
+        return input(prompt if sys.stdin.isatty() else "").removeprefix("\ufeff").rstrip("\r")
     except EOFError:
         return None
     except UnicodeDecodeError:
