@@ -44,3 +44,8 @@ def test_a_missing_extra_is_named(module, extra, line, byte_llama, tmp_path, mon
 def test_a_mode_that_needs_a_draft_model_says_so():
     with pytest.raises(StokerError, match="eagle needs a --draft_model"):
         stoker("chat", "a/b", "--speculative-decoding-mode", "eagle")
+
+
+def test_a_port_that_another_flag_has_by_default_is_named(tmp_path):
+    with pytest.raises(StokerError, match="--port and --grpc-port are both 8001"):
+        stoker("serve", "--model-repository", tmp_path, "--port", 8001)

@@ -14,7 +14,7 @@ from tritonclient.utils import np_to_triton_dtype
 
 from stoker.core.config import EngineConfig
 from stoker.server.repository.folders import Repository
-from stoker.server.repository.writing import fill_template, replace_file
+from stoker.server.repository.placeholders import fill_templates, replace_file
 from stoker.server.settings import RepositoryOptions
 from tests.support.servers import Server
 from tests.support.texts import save_successor_weights, word_tokenizer
@@ -157,7 +157,7 @@ def append(path, text):
 
 def fill(root, name, values):
     path = root / name / "config.pbtxt"
-    replace_file(path, fill_template(path, values))
+    replace_file(path, fill_templates(path, values)[path])
 
 
 def make_repository(folder):

@@ -1,5 +1,9 @@
 """Reading and writing repositories, with no server."""
 
+import shlex
+import shutil
+from pathlib import Path
+
 import pytest
 from typer.testing import CliRunner
 
@@ -198,6 +202,20 @@ def test_fill_takes_fill_templates_arguments(tmp_path):
     for substitutions, message in (("left:2", "no placeholder 'left'"), ("dir", "not NAME:VALUE")):
         with pytest.raises(ConfigError, match=message):
             stoker("repository", "fill", path, substitutions)
+
+
+def test_the_command_in_the_error_fills_in_a_whole_repository(tmp_path):
+    root = shutil.copytree(Path(__file__).with_name("template"), tmp_path / "my models")
+    model, untouched = save_counting_model(tmp_path / "model"), root / "llmapi" / "config.pbtxt"
+    written = untouched.stat().st_mtime_ns
+    with pytest.raises(ModelError, match="tokenizer_dir is not filled in") as caught:
+        read_models(root, "preprocessing")
+    *command, pairs = shlex.split(str(caught.value).partition("Run: stoker ")[2])
+    stoker(*command, pairs.replace("MODEL", str(model)))
+    kinds = ["preprocessing", "engine", "postprocessing"]
+    names = ["preprocessing", "tensorrt_llm", "postprocessing"]
+    assert [read_models(root, name)[0].kind for name in names] == kinds
+    assert untouched.stat().st_mtime_ns == written
 
 
 def test_init_writes_a_repository_that_keeps_the_engines_flags(tmp_path):

@@ -1,6 +1,7 @@
 """`stoker quantize`. Its flags are those of TensorRT-LLM's quantize.py."""
 
 import logging
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -115,4 +116,5 @@ def quantize(
         )
     print(f"Wrote {size} of {qformat} weights to {output_dir}.")
     if model == model_dir:
-        print(f"To see what that cost: stoker verify {output_dir} --reference {model_dir}")
+        command = shlex.join(["stoker", "verify", str(output_dir), "--reference", str(model_dir)])
+        print(f"To see what that cost: {command}")

@@ -9,6 +9,7 @@ import typer
 from stoker.cli.command import Command
 from stoker.cli.options import TokenizerFlag, with_engine_flags
 from stoker.core.config import EngineConfig
+from stoker.core.errors import ConfigError
 
 app = typer.Typer(no_args_is_help=True, help="Write and fill in Triton's model repositories.")
 
@@ -32,19 +33,21 @@ def init(
 
 @app.command(cls=Command)
 def fill(
-    path: Annotated[Path, typer.Argument(metavar="FILE", help="A config.pbtxt.")],
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A config.pbtxt, or a repository.")],
     substitutions: Annotated[
         str, typer.Argument(metavar="NAME:VALUE[,...]", help="Write a value's comma as \\,")
     ],
     in_place: Annotated[
-        bool, typer.Option("--in-place", "-i", help="Change the file, and print nothing.")
+        bool, typer.Option("--in-place", "-i", help="Change the files, and print nothing.")
     ] = False,
 ) -> None:
-    """Fill in a config's ${placeholders}, as fill_template.py does."""
-    from stoker.server.repository.writing import fill_template, replace_file
+    """Fill in ${placeholders}, as fill_template.py does."""
+    from stoker.server.repository.placeholders import fill_templates, replace_file
 
-    text = fill_template(path, substitutions)
-    if in_place:
-        replace_file(path, text)
-    else:
-        print(text, end="")
+    if path.is_dir() and not in_place:
+        raise ConfigError(f"{path} is a folder. Give -i to change the configs in it.")
+    for config_path, text in fill_templates(path, substitutions).items():
+        if in_place:
+            replace_file(config_path, text)
+        else:
+            print(text, end="")

@@ -15,6 +15,16 @@ BACKLOG = 4096
 _MAX_OPEN_FILES = 65536
 
 
+def check_distinct(wanted: dict[str, Address | None]) -> None:
+    """By flag. Left to the system, a clash would look like another program's."""
+    flags: dict[tuple[str, int], str] = {}
+    for flag, address in wanted.items():
+        if address and address.port:
+            first = flags.setdefault((address.host, address.port), flag)
+            if first != flag:
+                raise ConfigError(f"{first} and {flag} are both {address.port}. Change one.")
+
+
 def listen(wanted: Address, port_flag: str) -> socket.socket:
     listener = _bind(wanted, port_flag)
     listener.listen(BACKLOG)

@@ -21,7 +21,14 @@ from stoker.core.extras import require_extra, require_triton_extra
 from stoker.core.lora import Adapter
 from stoker.engine.children import Child, describe_exit, on_exit, start_child, stop_children
 from stoker.engine.wire import Batching, private_folder
-from stoker.server.listener import allow_many_connections, listen, reserve, target_of, tls_context
+from stoker.server.listener import (
+    allow_many_connections,
+    check_distinct,
+    listen,
+    reserve,
+    target_of,
+    tls_context,
+)
 from stoker.server.models.engines import EXIT_SECONDS, EnginePool
 from stoker.server.settings import RepositoryOptions, ServerOptions, ServerSettings
 
@@ -87,6 +94,9 @@ class _Supervisor:
             require_extra("--otlp-traces-endpoint", "otel", *modules)
         if options.http_tls:
             tls_context(options.http_tls)
+        check_distinct(
+            {"--port": options.http, "--grpc-port": options.grpc, "--metrics-port": options.metrics}
+        )
         for number in (signal.SIGINT, signal.SIGTERM):  # Until the event loop takes them over.
             signal.signal(number, lambda *_: sys.exit(0))
         allow_many_connections()

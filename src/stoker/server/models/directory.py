@@ -72,7 +72,7 @@ class Directory:
         if self.is_starting:
             return "The model is still loading."
         if not self._has_loaded_all:
-            return "A model has failed to load. The server's log has the cause."
+            return "A model or one of its steps is not loaded. The server's log has the cause."
         if any(model.replicas and not model.working_replicas for model in self.every_model()):
             return "An engine has died, and is being started again."
         return self._hub_problem or self.why_not_live()

@@ -6,7 +6,6 @@ A name is only ever looked up among the folders' entries, so none can reach outs
 import contextlib
 import logging
 import os
-import shlex
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ from stoker.server.repository.engine_spec import find_weights, read_engines
 from stoker.server.repository.model_folder import CONFIG_NAME
 from stoker.server.repository.model_yaml import read_model_yaml
 from stoker.server.repository.parameters import Notes, Parameters, note_no_effect, set_parameters
+from stoker.server.repository.placeholders import how_to_fill
 from stoker.server.settings import RepositoryOptions
 from stoker.text.model_text import TextSource
 
@@ -232,10 +232,7 @@ def _may_be_model(path: Path) -> bool:
 
 def _read_text_step(kind: Kind, parameters: Parameters, folder: Path) -> dict[str, Any]:
     if (named := parameters.text("tokenizer_dir")) is None:
-        raise ModelError(
-            f"tokenizer_dir is not filled in. Run: stoker repository fill -i "
-            f"{shlex.quote(str(folder / CONFIG_NAME))} tokenizer_dir:FOLDER"
-        )
+        raise ModelError(f"tokenizer_dir is not filled in. {how_to_fill(folder, 'tokenizer_dir')}")
     tokenizer = str(resolve_model(weights.locate(named, folder), weights=False))
     if kind == "preprocessing":
         keeps = parameters.flag("add_special_tokens")

@@ -10,6 +10,7 @@ from pathlib import Path
 from stoker.checkpoint.manifest import WEIGHTS
 from stoker.core.errors import ModelError
 from stoker.server.repository.parameters import Notes
+from stoker.server.repository.placeholders import how_to_fill
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin", f"{WEIGHTS}*.safetensors")
 _MAX_DEPTH = 3  # Also ends any loop of links.
@@ -33,9 +34,8 @@ def choose_model(version_folder: Path, named: str | None, notes: Notes) -> str:
     refuse_nvidia_engines(Path(named).expanduser() if named else version_folder)
     if not named:
         raise ModelError(
-            f"gpt_model_path is not filled in, and {version_folder} holds no model. Run: stoker "
-            f"repository fill -i {shlex.quote(str(version_folder.parent / 'config.pbtxt'))} "
-            "engine_dir:FOLDER"
+            f"gpt_model_path is not filled in, and {version_folder} holds no model. "
+            + how_to_fill(version_folder.parent, "engine_dir")
         )
     return named
 

@@ -1,13 +1,10 @@
-"""Writes a repository for a model, and fills in the placeholders of NVIDIA's templates."""
+"""Writes a repository for a model."""
 
 import os
-import re
 from pathlib import Path
 
 import yaml
 
-from stoker.checkpoint.files import read_text
-from stoker.core.checks import quoted
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError
 from stoker.core.extras import require_triton_extra
@@ -16,11 +13,6 @@ from stoker.server.repository import model_yaml
 from stoker.server.repository.model_folder import CONFIG_NAME
 from stoker.server.repository.weights import refuse_nvidia_engines
 from stoker.text.model_text import ModelText, TextSource
-
-# fill_template.py fills these in even when it is not asked to.
-_DEFAULT_VALUES = {"max_queue_size": "0", "max_queue_delay_microseconds": "0"}
-_PLACEHOLDER = r"\$(?:\{(\w+)\}|(\w+))"
-_PIECES = re.compile(rf'#.*|"(?:[^"\\\n]|\\.)*"|{_PLACEHOLDER}')
 
 
 def write_repository(
@@ -63,50 +55,6 @@ def write_repository(
             path.write_text(yaml.safe_dump(arguments), encoding="utf-8")
     except OSError as error:
         raise ConfigError(f"Cannot write {error.filename}: {error.strerror}.") from None
-
-
-def fill_template(path: Path, substitutions: str) -> str:
-    """Inside a string, a value is escaped, so that it reads back as it was given."""
-    text, values = read_text(path), _read_substitutions(substitutions)
-    present = {braced or bare for braced, bare in re.findall(_PLACEHOLDER, text)}
-    for name in values:
-        if name not in present:
-            left = ", ".join(sorted(present)) or "none"
-            raise ConfigError(f"{path} has no placeholder {quoted(name)}. It has: {left}.")
-    values = _DEFAULT_VALUES | values
-
-    def fill_piece(piece: re.Match[str]) -> str:
-        def fill(match: re.Match[str]) -> str:
-            value = values.get(match[1] or match[2], match[0])
-            return re.sub(r'["\\]', r"\\\g<0>", value) if piece[0][0] == '"' else value
-
-        return re.sub(_PLACEHOLDER, fill, piece[0])
-
-    return _PIECES.sub(fill_piece, text)
-
-
-def replace_file(path: Path, text: str) -> None:
-    """In one step, since a server may be polling it."""
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.new")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.chmod(path.stat().st_mode)
-        draft.replace(path)
-    except OSError as error:
-        raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
-
-
-def _read_substitutions(text: str) -> dict[str, str]:
-    values = {}
-    for escaped in filter(str.strip, re.findall(r"(?:\\.|[^,\\])+", text, re.DOTALL)):
-        name, colon, value = re.sub(r"\\(.)", r"\1", escaped).partition(":")
-        if not colon or not value.strip().isprintable():
-            raise ConfigError(
-                f"{quoted(escaped)} is not NAME:VALUE on one line. Write a value's comma as \\,"
-            )
-        values[name.strip()] = value.strip()
-    return values
 
 
 def _portable(model: str) -> str:
