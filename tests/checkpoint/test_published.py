@@ -13,6 +13,7 @@ from stoker.checkpoint.stored_layer import StoredLayer
 from stoker.core.errors import ModelError
 from stoker.ops.reference import ReferenceOps
 from tests.support.commands import error, logits_of, stoker
+from tests.support.families import save_calm_model
 from tests.support.folders import edit_json, edit_weights, edited_copy
 
 FIXTURES = Path(__file__).with_name("published")
@@ -110,6 +111,44 @@ def test_gptq_settings_in_a_file_of_their_own_and_true_zero_points(tmp_path):
     edit_weights(folder, lambda t: [x.add_(0x11111111) for k, x in t.items() if "qzeros" in k])
     ids, _ = recorded(source.name)
     assert torch.equal(logits_of(folder, ids), logits_of(source, ids))
+
+
+@pytest.mark.parametrize(
+    ("family", "activation", "layer"),
+    [
+        ("falcon-7b", "act", "dense_4h_to_h"),
+        ("bloom", "gelu_impl", "dense_4h_to_h"),
+        ("gptj", "act", "fc_out"),
+    ],
+)
+def test_autoawq_has_an_ungated_activation_divide_by_its_factors(
+    family, activation, layer, tmp_path
+):
+    """Every code is 1 and every zero point 0, so the layer's scales are its weights."""
+    plain = save_calm_model(family, tmp_path / "plain")
+    mlp, generator = "transformer.h.1.mlp", torch.Generator().manual_seed(0)
+    scales, factors = torch.randn(8, 64, generator=generator) / 50, torch.linspace(0.5, 4, 256)
+    weight = (scales.repeat_interleave(32, 0).T / factors).contiguous()
+    edit_weights(plain, lambda tensors: tensors.update({f"{mlp}.{layer}.weight": weight}))
+
+    def quantize(tensors):
+        del tensors[f"{mlp}.{layer}.weight"]
+        tensors[f"{mlp}.{layer}.qweight"] = torch.full((256, 8), 0x11111111, dtype=torch.int32)
+        tensors[f"{mlp}.{layer}.qzeros"] = torch.zeros(8, 8, dtype=torch.int32)
+        tensors |= {f"{mlp}.{layer}.scales": scales, f"{mlp}.{activation}.scales": factors}
+
+    folder = edited_copy(plain, tmp_path / "awq")
+    edit_weights(folder, quantize)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "awq", "group_size": 32})
+    assert error(logits_of(folder), logits_of(plain)) < 1e-5
+
+
+def test_targets_that_spell_layers_otherwise(tmp_path):
+    source = FIXTURES / "compressed-tensors-w4a16"
+    settings = json.loads((source / "config.json").read_text())["quantization_config"]
+    settings["config_groups"]["group_0"]["targets"] = [r"re:model\.language_model\..*_proj"]
+    edit_json(edited_copy(source, tmp_path) / "config.json", quantization_config=settings)
+    assert torch.equal(logits_of(tmp_path, [1, 2]), logits_of(source, [1, 2]))
 
 
 @pytest.mark.parametrize(

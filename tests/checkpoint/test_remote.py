@@ -8,10 +8,12 @@ from zlib import crc32
 
 import fsspec
 import pytest
+import torch
 
 from stoker import LLM
 from stoker.checkpoint.remote import mirror
 from stoker.core.errors import ModelError
+from tests.support.commands import logits_of, stoker
 
 
 def test_a_copy_follows_its_source_and_fetches_only_changes(tmp_path, monkeypatch):
@@ -31,6 +33,16 @@ def test_a_copy_follows_its_source_and_fetches_only_changes(tmp_path, monkeypatc
     store.pipe(f"{url}/../escaped", b"1")
     with pytest.raises(ModelError, match="cannot be a file's"):
         mirror(url)
+
+
+@pytest.mark.parametrize("command", ["build", "convert"])
+def test_a_bucket_may_hold_any_kind_of_model(command, tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    store, folder = fsspec.filesystem("memory"), tmp_path / "model"
+    monkeypatch.setattr(fsspec.core, "url_to_fs", lambda url, **_: (store, f"/{command}"))
+    stoker(command, tiny_llama, "--output_dir", folder, "--device", "cpu")
+    store.put(str(folder), f"/{command}", recursive=True)
+    assert torch.equal(logits_of("s3://bucket/model"), logits_of(folder))
 
 
 class FakeBucket(BaseHTTPRequestHandler):

@@ -1,11 +1,12 @@
 """A model that cannot run gets one message that names the cause."""
 
 import pytest
+import torch
 
 from stoker import LLM, SamplingParams
 from stoker.core.errors import ConfigError, ModelError, RequestError
 from tests.support.folders import edit_json, edit_weights, edited_copy
-from tests.support.oracle import generate, start_llm
+from tests.support.oracle import generate, start_llm, stoker_logits
 
 
 @pytest.fixture
@@ -20,6 +21,7 @@ def folder(tiny_llama, tmp_path):
         ({"architectures": None, "model_type": "mamba"}, "'mamba'.*not supported"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not supported"),
         ({"hidden_act": "mish"}, "hidden_act 'mish' is not supported"),
+        ({"is_causal": False}, "sets is_causal to False"),
         ({"hidden_size": None}, "lacks hidden_size"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers must be"),
         ({"num_key_value_heads": 3}, "4 attention heads do not fit 3"),
@@ -48,6 +50,23 @@ def test_a_missing_tensor(folder):
     edit_weights(folder, lambda tensors: tensors.pop("lm_head.weight"))
     with pytest.raises(ModelError, match=r"lack the tensor lm_head\.weight"):
         start_llm(folder)
+
+
+@pytest.mark.parametrize("name", ["mlp.down_proj.bias", "self_attn.sinks", "mlp.act.scales"])
+def test_a_left_over_tensor(folder, name):
+    edit_weights(folder, lambda tensors: tensors.update({f"model.layers.0.{name}": torch.ones(64)}))
+    with pytest.raises(ModelError, match=f"{name}, for which config.json has no place"):
+        start_llm(folder)
+
+
+def test_left_overs_that_make_no_difference(tiny_llama, folder):
+    extras = {
+        "mlp.down_proj.bias": torch.zeros(64),  # As AutoGPTQ saves.
+        "self_attn.rotary_emb.inv_freq": torch.ones(8),
+        "self_attn.prob_scale": torch.ones(1),
+    }
+    edit_weights(folder, lambda t: t.update({f"model.layers.0.{k}": x for k, x in extras.items()}))
+    assert torch.equal(stoker_logits(folder, [1, 2, 3]), stoker_logits(tiny_llama, [1, 2, 3]))
 
 
 def test_a_truncated_file(folder):

@@ -4,21 +4,32 @@ import random
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText
 
 from stoker import SamplingParams
-from tests.support.families import CONFIGS, phi3_long, save_random_model
+from tests.support.families import CONFIGS, WITH_VISION, phi3_long, save_random_model, with_vision
 from tests.support.folders import edit_json, edited_copy
-from tests.support.oracle import assert_greedy, generate, oracle_logits, start_llm, stoker_logits
+from tests.support.oracle import (
+    assert_greedy,
+    generate,
+    load_oracle,
+    oracle_logits,
+    start_llm,
+    stoker_logits,
+)
+from tests.support.vision import qwen_vl
 
 PROMPTS = [random.Random(length).choices(range(128), k=length) for length in (1, 9, 70)]
+
+
+def assert_same_logits(folder, oracle):
+    expected = oracle_logits(oracle, PROMPTS[-1])
+    torch.testing.assert_close(stoker_logits(folder, PROMPTS[-1]), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_logits_and_tokens_equal_transformers(name, tmp_path):
     oracle = save_random_model(CONFIGS[name], tmp_path)
-    expected = oracle_logits(oracle, PROMPTS[-1])
-    torch.testing.assert_close(stoker_logits(tmp_path, PROMPTS[-1]), expected, atol=1e-3, rtol=0)
+    assert_same_logits(tmp_path, oracle)
     with start_llm(tmp_path, page_size=8, max_num_tokens=32) as llm:
         for prompt, output in zip(PROMPTS, generate(llm, PROMPTS, 12), strict=True):
             assert_greedy(oracle, prompt, output)
@@ -36,25 +47,47 @@ def test_long_rope_follows_the_context(context, length, tmp_path):
         assert_greedy(oracle, prompt, generate(llm, [prompt], 12)[0])
 
 
-TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-TOWER |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
-ADAPTER = dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 16)
+@pytest.mark.parametrize("model_type", WITH_VISION)
+def test_the_text_model_of_one_with_vision(model_type, tmp_path):
+    assert_same_logits(tmp_path, save_random_model(with_vision(model_type), tmp_path))
+
+
+@pytest.mark.parametrize("model_type", ["llava", "qwen3_5"])
+def test_a_head_that_only_the_outer_config_ties(model_type, tmp_path):
+    config = with_vision(model_type, tie_word_embeddings=True)
+    assert_same_logits(tmp_path, save_random_model(config, tmp_path))
 
 
 @pytest.mark.parametrize(
-    ("name", "model_type", "settings"),
+    "config",
     [
-        ("gemma3", "gemma3", {"vision_config": TOWER, "mm_tokens_per_image": 4}),
-        ("gemma4-shared", "gemma4", {"vision_config": TOWER | {"num_key_value_heads": 2}}),
-        ("llama4", "llama4", {"vision_config": TOWER | ADAPTER}),
-        ("qwen3.5", "qwen3_5", {"vision_config": TOWER | {"depth": 1, "out_hidden_size": 64}}),
+        *(CONFIGS[name] for name in ("mixtral", "qwen3-moe", "deepseek-v3", "neox-parallel")),
+        with_vision("gemma3", tie_word_embeddings=False),
+        with_vision("llava"),
+        qwen_vl()[0],
     ],
+    ids=lambda config: config.model_type,
 )
-def test_the_text_model_of_one_with_vision(name, model_type, settings, tmp_path):
-    config = AutoConfig.for_model(model_type, text_config=CONFIGS[name].to_dict(), **settings)
-    oracle = save_random_model(config, tmp_path, AutoModelForImageTextToText)
-    expected = oracle_logits(oracle, PROMPTS[-1])
-    torch.testing.assert_close(stoker_logits(tmp_path, PROMPTS[-1]), expected, atol=1e-3, rtol=0)
+def test_weights_under_the_names_that_transformers_has_in_memory(config, tmp_path):
+    assert_same_logits(tmp_path, save_random_model(config, tmp_path, save_original_format=False))
+
+
+PHI3_FACTORS = {"short_factor": [1.0] * 8, "long_factor": list(range(2, 10))}
+
+
+@pytest.mark.parametrize(
+    ("config", "remove", "changes"),
+    [
+        (phi3_long(32), ["rope_parameters"], {"rope_scaling": {"type": "yarn"} | PHI3_FACTORS}),
+        (CONFIGS["gpt-oss"], ["rope_parameters"], {}),
+        (CONFIGS["rope-linear"], [], {"rope_scaling": {}}),
+    ],
+    ids=["LongRoPE called yarn", "gpt-oss's default", "an empty rope_scaling"],
+)
+def test_other_spellings_of_rope(config, remove, changes, tmp_path):
+    save_random_model(config, tmp_path)
+    edit_json(tmp_path / "config.json", remove=remove, **changes)
+    assert_same_logits(tmp_path, load_oracle(tmp_path))
 
 
 @pytest.mark.parametrize("name", ["rope-linear", "rope-llama3", "rope-yarn"])

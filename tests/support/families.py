@@ -3,7 +3,14 @@
 import shutil
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, GPTNeoXConfig, LlamaConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GPT2Config,
+    GPTNeoXConfig,
+    LlamaConfig,
+)
 
 COMMON = {"vocab_size": 128, "initializer_range": 0.2, "bos_token_id": None, "eos_token_id": None}
 SHAPE = {
@@ -200,9 +207,29 @@ CONFIGS = {
     "bloom-six-heads": bloom(hidden_size=96, n_head=6),
 }
 
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+_TOWER |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+_ADAPTER = dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 16)
+# By `model_type`: the text model, and the encoder's settings.
+WITH_VISION = {
+    "gemma3": ("gemma3", _TOWER),
+    "gemma4": ("gemma4-shared", _TOWER | {"num_key_value_heads": 2}),
+    "llama4": ("llama4", _TOWER | _ADAPTER),
+    "llava": ("llama", _TOWER | {"model_type": "clip_vision_model"}),
+    "qwen3_5": ("qwen3.5", _TOWER | {"depth": 1, "out_hidden_size": 64}),
+}
+
+
+def with_vision(model_type, **changes):
+    name, tower = WITH_VISION[model_type]
+    parts = {"text_config": CONFIGS[name].to_dict(), "vision_config": dict(tower)}
+    own = {"mm_tokens_per_image": 4} if model_type == "gemma3" else {}
+    return AutoConfig.for_model(model_type, **parts | own | changes)
+
 
 @torch.no_grad()
-def save_random_model(config, folder, kind=AutoModelForCausalLM):
+def save_random_model(config, folder, **saving):
+    kind = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = kind.from_config(config, attn_implementation="eager").eval()
@@ -216,7 +243,7 @@ def save_random_model(config, folder, kind=AutoModelForCausalLM):
                 config.model_type == "gemma4_text" and "q_norm" in name
             ):  # Nothing else scales scores.
                 weight.div_(4)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, **saving)
     return model
 
 

@@ -76,7 +76,7 @@ def _llava():
     )
 
 
-def _qwen():
+def qwen_vl():
     tower = _TOWER | {"depth": 2, "num_heads": 2, "out_hidden_size": 64, "window_size": 16}
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
     config = AutoConfig.for_model(
@@ -93,7 +93,7 @@ def _qwen():
 
 @torch.no_grad()
 def save_vision_model(kind, folder, tokenizer_from):
-    config, processor = _llava() if kind == "llava" else _qwen()
+    config, processor = _llava() if kind == "llava" else qwen_vl()
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()

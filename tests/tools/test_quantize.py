@@ -203,7 +203,7 @@ def test_a_hub_data_set_is_streamed(byte_llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(load_dataset=load_dataset))
     assert len(rows_of(byte_llama, "cnn_dailymail", num_rows=3)) == 3
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(ConfigError, match=r"stoker\[datasets\]"):
+    with pytest.raises(ConfigError, match=r"pip install .*\[datasets\]"):
         rows_of(byte_llama, "owner/name")
 
 

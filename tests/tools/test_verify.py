@@ -8,6 +8,7 @@ from stoker.core.errors import ConfigError, ModelError
 from stoker.tools.bench.endpoint import ServerError
 from stoker.tools.verify import remote
 from tests.support.commands import stoker
+from tests.support.families import save_random_model, with_vision
 from tests.support.folders import edit_json, edit_weights, edited_copy
 from tests.support.oracle import load_oracle, oracle_logits
 
@@ -41,6 +42,16 @@ def test_a_model_agrees_with_transformers(tiny_llama, verify):
     assert report["first_divergence"] is report["worst_stage"] is None
     assert "transformers" in report["reference_runs_on"]
     assert "passed" in text
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "llava"])
+def test_a_model_with_an_encoder_of_images(model_type, tmp_path, verify):
+    config = with_vision(model_type)
+    config.text_config.vocab_size = 256
+    save_random_model(config, tmp_path / "model")
+    _, report = verify(tmp_path / "model", "--max_tokens", 0)
+    assert list(report["stage_errors"]) == ["embedding", "layer 0", "layer 1", "head"]
+    assert report["worst_stage"] is None
 
 
 def test_the_figures_are_those_of_two_models_in_transformers(tiny_llama, tmp_path, verify):

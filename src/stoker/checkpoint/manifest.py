@@ -16,6 +16,7 @@ from msgspec import Meta, Struct
 
 from stoker.checkpoint import signing
 from stoker.checkpoint.files import read_bytes, read_json
+from stoker.checkpoint.remote import is_remote, mirror
 from stoker.core.errors import ModelError
 from stoker.core.layout import Layout
 from stoker.core.schemes import Scheme
@@ -99,7 +100,7 @@ class EngineFolder:
 
 def open_engine(model: str | Path, verify_key: str | None = None) -> EngineFolder | None:
     """None if `model` is no engine. Checks all but the hashes of the weights, which take time."""
-    folder = Path(os.path.expanduser(model))
+    folder = _local_folder(model)
     if not os.path.isfile(folder / MANIFEST):
         if os.path.isfile(folder / SIGNATURE) or os.path.isdir(folder / WEIGHTS):
             raise ModelError(f"{folder / MANIFEST} is missing. {_REBUILD}")
@@ -109,6 +110,8 @@ def open_engine(model: str | Path, verify_key: str | None = None) -> EngineFolde
                 "Make one with `stoker build --sign-key`, or leave out --verify-key."
             )
         return None
+    if is_remote(str(model)):
+        mirror(str(model))
     if verify_key is None:
         content = msgspec.json.encode(read_json(folder / MANIFEST))
     else:
@@ -133,7 +136,7 @@ def weights_of(rank: int) -> str:
 
 def built_layout(model: str) -> Layout | None:
     """None if `model` is no engine. It checks nothing else, so it is quick."""
-    path = Path(os.path.expanduser(model)) / MANIFEST
+    path = _local_folder(model) / MANIFEST
     if not os.path.isfile(path):
         return None
     return _parse(msgspec.json.encode(read_json(path)), path).layout
@@ -159,6 +162,12 @@ def seal(folder: Path, manifest: Manifest, signer: signing.Signer | None) -> Non
     (folder / MANIFEST).write_bytes(content)
     if signer is not None:
         (folder / SIGNATURE).write_bytes(signer(content))
+
+
+def _local_folder(model: str | Path) -> Path:
+    """Of a bucket, a copy that may still lack the weights."""
+    name = str(model)
+    return mirror(name, weights=False) if is_remote(name) else Path(os.path.expanduser(name))
 
 
 def _parse(content: bytes, path: Path) -> Manifest:

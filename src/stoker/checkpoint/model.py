@@ -64,17 +64,23 @@ def open_model(
     if tensorrt_llm.is_checkpoint(config):
         translated, quantization = tensorrt_llm.read_config(path, config)
         division = tensorrt_llm.read_division(path, config)
-        opener = partial(tensorrt_llm.open_weights, folder, division, quantization)
-        kind = "TensorRT-LLM checkpoint"
-        return StoredModel(kind, folder, translated, quantization, opener, layout=division.layout)
-    return StoredModel(
-        HUGGING_FACE,
-        folder,
-        config,
-        read_quantization(folder, config),
-        lambda: open_weights(resolve_model(model, revision)),
-        layout=_noted_layout(path, config),
-    )
+
+        def open_ranks() -> Weights:
+            return tensorrt_llm.open_weights(resolve_model(model, revision), division, quantization)
+
+        kind, layout = "TensorRT-LLM checkpoint", division.layout
+        return StoredModel(kind, folder, translated, quantization, open_ranks, layout=layout)
+    quantization = read_quantization(folder, config)
+    opener = partial(_open_published_weights, model, revision, quantization)
+    noted = _noted_layout(path, config)
+    return StoredModel(HUGGING_FACE, folder, config, quantization, opener, layout=noted)
+
+
+def _open_published_weights(
+    model: str, revision: str | None, quantization: StoredQuantization | None
+) -> Weights:
+    weights = open_weights(resolve_model(model, revision))
+    return quantization.rearrange(weights) if quantization and quantization.rearrange else weights
 
 
 def _noted_layout(path: Path, config: Settings) -> Layout | None:

@@ -1,6 +1,11 @@
-"""Shows a checkpoint's tensors under other names, without copying them."""
+"""Shows a checkpoint's tensors under other names, without copying them.
 
-from collections.abc import Callable
+transformers 5 names many tensors otherwise in memory than in published files, and folders are saved
+in both ways. A family asks for the published names.
+"""
+
+import re
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from torch import Tensor
@@ -12,12 +17,16 @@ _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _SUFFIXES = {"": "weight", "_bias": "bias", "_blocks": "weight_packed", "_scales": "weight_scale"}
 
 
-def renamed(weights: Weights, old_prefix: str, new_prefix: str) -> Weights:
-    def name_for(name: str) -> str:
-        return new_prefix + name.removeprefix(old_prefix) if name.startswith(old_prefix) else name
+def renamed(weights: Weights, renames: Mapping[str, str]) -> Weights:
+    """Each regular expression is replaced in every name, in turn."""
 
-    readers = {name_for(name): partial(weights.read, name) for name in weights.names()}
-    return Weights(weights.source, dict(readers))
+    def name_for(name: str) -> str:
+        for pattern, replacement in renames.items():
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    readers = {name_for(name): partial(weights.peek, name) for name in weights.names()}
+    return Weights(weights.source, readers)
 
 
 def with_experts_apart(

@@ -8,11 +8,12 @@ from typing import Any, ClassVar, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from stoker.checkpoint.views import renamed, with_experts_apart
 from stoker.checkpoint.weights import Weights
 from stoker.core.errors import ModelError
 from stoker.layers.block import Block
 from stoker.layers.rotary import Rotary
-from stoker.layers.settings import Settings
+from stoker.layers.settings import Settings, text_config
 from stoker.layers.source import Source
 from stoker.layers.vision import Vision
 from stoker.ops.operands import Activations, Batch, Heads, Linear, Norm, Origin
@@ -147,14 +148,22 @@ class Family(ABC):
     defaults: ClassVar[dict[str, Any]] = {}  # For keys that a config leaves out.
     unused_prefixes: tuple[str, ...] = ()  # Any other weight that is not read is an error.
     base_prefix: str  # Checkpoints saved without a head leave this off every name.
+    renames: Mapping[str, str] = {}  # From patterns in other spellings of its weights' names.
+    reads_text_config = False  # Its settings lie under that key, beside those of an encoder.
 
     @classmethod
     def settings_of(cls, config: dict[str, Any]) -> Settings:
-        return Settings(cls.defaults | config)
+        return Settings(cls.defaults | (text_config(config) if cls.reads_text_config else config))
 
     def rearrange(self, weights: Weights) -> Weights:
         """For checkpoints that do not store each layer under the name that the family asks for."""
-        return weights
+        if self.num_experts:
+            weights = self.experts_apart(weights)
+        return renamed(weights, self.renames) if self.renames else weights
+
+    def experts_apart(self, weights: Weights) -> Weights:
+        """With a name for each expert's layers, where one tensor stacks them all."""
+        return with_experts_apart(weights, self.num_experts)
 
     @abstractmethod
     def __init__(self, config: Settings) -> None: ...

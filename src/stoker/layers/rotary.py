@@ -57,7 +57,8 @@ def read_rotary(config: Settings, head_dim: int, *, theta: float, share: float =
     if kind == "proportional":  # It pairs dims as whole RoPE does, and the slow pairs stand still.
         frequencies[int(share * dim // 2) :] = 0
         return Rotary(frequencies / (rope.number("factor", 1) or 1), 1.0, context)
-    if kind in ("longrope", "su"):
+    # Phi-3's first configs called LongRoPE su, and then yarn.
+    if kind in ("longrope", "su") or (kind == "yarn" and "long_factor" in rope):
         return _long_rope(rope, frequencies, original, context)
     if kind not in ("linear", "llama3", "yarn"):
         raise ModelError(
@@ -90,7 +91,7 @@ def yarn_score_gain(config: Settings) -> float:
 
 
 def _rope_settings(config: Settings) -> tuple[Settings, str]:
-    rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     return rope, rope.text("rope_type", rope.text("type", "default"))
 
 

@@ -105,3 +105,9 @@ class Settings:
         if type(value) not in types:
             raise ModelError(f"config.json: {key} must be {wanted}, not {value!r}.")
         return value
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The text model's part of a multimodal config. Either part may say that the head is tied."""
+    text = Settings(config).get("text_config") or {}
+    return text | ({"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {})

@@ -2,17 +2,17 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from stoker.checkpoint.left_overs import refuse_left_overs
 from stoker.checkpoint.producers.common import LayerReader, StoredLayer, read_undeclared_fp8
 from stoker.checkpoint.weights import Weights
 from stoker.core.errors import ModelError
 from stoker.layers.formats import merge_linears, reorder_outputs, set_matrix
 from stoker.ops.operands import Activation, Attention, Heads, Linear, Norm, Origin, Router
-
-_MASKS = (".attn.bias", ".attention.bias")  # Causal masks, which older checkpoints saved.
 
 
 class Source(ABC):
@@ -42,6 +42,10 @@ class Source(ABC):
 
     def refuse_left_overs(self, unused_prefixes: tuple[str, ...]) -> None:  # noqa: B027
         """Called once a whole model has been read."""
+
+    def unused_tensors(self, prefixes: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:
+        """As they are stored, those under `prefixes` that have not been read."""
+        return iter(())
 
     def attention(self, name: str, heads: Heads, score_scale: float) -> Attention:
         return Attention(heads, score_scale, name=name)
@@ -187,19 +191,11 @@ class CheckpointSource(Source):
         )
 
     def refuse_left_overs(self, unused_prefixes: tuple[str, ...]) -> None:
-        left = [
-            name
-            for name in self._weights.unread()
-            if name.endswith((".weight", ".bias", ".qweight", ".weight_packed"))
-            and not name.endswith(_MASKS)
-            and not name.startswith((*unused_prefixes, "medusa_head."))
-        ]
-        if left:
-            more = f" and {len(left) - 3} more" if len(left) > 3 else ""
-            raise ModelError(
-                f"The weights hold {', '.join(left[:3])}{more}, for which config.json has no "
-                "place. Check that the config and the weights are of the same model."
-            )
+        refuse_left_overs(self._weights, unused_prefixes)
+
+    def unused_tensors(self, prefixes: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:
+        names = (name for name in self._weights.unread() if name.startswith(prefixes))
+        return ((name, self._weights.read(name)) for name in names)
 
     def _count_in(self, layer: str) -> int:
         return sum(name.rpartition(".")[0] == layer for name in self._weights.names())

@@ -4,10 +4,9 @@ Gemma 2 also norms each half's result, caps scores and logits, and gives some la
 Gemma 3 norms each head instead of capping it, and turns windowed layers by a RoPE of their own.
 """
 
-from typing import Any
-
 from stoker.layers import Block, Embedding, Norm, Settings, Source, read_rotary
 from stoker.models.llama import Llama
+from stoker.models.llava import LLAVA_RENAMES
 
 
 class Gemma(Llama):
@@ -92,7 +91,5 @@ class Gemma3WithVision(Gemma3):
 
     base_prefix, head_name = "language_model.model.", "language_model.lm_head"
     unused_prefixes = ("vision_tower.", "multi_modal_projector.")
-
-    @classmethod
-    def settings_of(cls, config: dict[str, Any]) -> Settings:
-        return super().settings_of(Settings(config).get("text_config") or {})
+    reads_text_config = True
+    renames = LLAVA_RENAMES

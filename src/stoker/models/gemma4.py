@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from stoker.checkpoint.views import with_experts_apart
-from stoker.checkpoint.weights import Weights
 from stoker.core.errors import ModelError
 from stoker.layers import Block, Embedding, Mlp, Norm, Settings, Source, read_rotary, split_heads
 from stoker.layers.gemma4_block import Gemma4Block, Infusion, LayerEmbeddings, SideExperts
@@ -81,9 +79,6 @@ class Gemma4(Llama):
             num_kv = own.count("num_key_value_heads", self.heads.num_kv)
             dim = own.count("head_dim", self.heads.dim)
         return split_heads(self.hidden_size, self.heads.num_query, num_kv, dim)
-
-    def rearrange(self, weights: Weights) -> Weights:
-        return with_experts_apart(weights, self.num_experts)
 
     def embedding(self, source: Source) -> Embedding:
         embedding = super().embedding(source)
@@ -177,7 +172,4 @@ class Gemma4WithVision(Gemma4):
         "model.embed_vision.",
         "model.embed_audio.",
     )
-
-    @classmethod
-    def settings_of(cls, config: dict[str, Any]) -> Settings:
-        return super().settings_of(Settings(config).get("text_config") or {})
+    reads_text_config = True

@@ -11,6 +11,7 @@ from stoker.ops.operands import Norm
 class GptNeox(Family):
     base_prefix = "gpt_neox."
     head_name = "embed_out"
+    renames = {r"^lm_head\.": "embed_out."}
 
     def __init__(self, config: Settings) -> None:
         self.vocab_size = config.count("vocab_size")

@@ -6,6 +6,13 @@ from stoker.layers import Block, Mlp, Settings, Source
 from stoker.models.llama import Llama
 from stoker.ops.operands import CLAMP
 
+_YARN = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "original_max_position_embeddings": 4096,
+    "truncate": False,
+}
+
 
 class GptOss(Llama):
     defaults = {
@@ -21,13 +28,15 @@ class GptOss(Llama):
     def __init__(self, config: Settings) -> None:
         if config.number("swiglu_limit", CLAMP) != CLAMP:
             config.refuse("swiglu_limit")
+        if not config.get("rope_scaling") and not config.get("rope_parameters"):
+            config = config.replace(rope_scaling=_YARN)
         super().__init__(config)
         self.windows = config.windows([index % 2 == 0 for index in range(self.num_layers)])
         self.num_experts = config.count("num_local_experts", 128)
         self.top_k = config.count("num_experts_per_tok", 4)
         self.activation, self.mlp_bias = "clamped_silu", True
 
-    def rearrange(self, weights: Weights) -> Weights:
+    def experts_apart(self, weights: Weights) -> Weights:
         return with_experts_apart(weights, self.num_experts, transposed=True, interleaved=True)
 
     def block(self, source: Source, index: int) -> Block:

@@ -5,7 +5,6 @@ positions, and sharpen their queries as it grows.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,7 +66,7 @@ class Llama4(Llama):
             config.number("attn_scale", 0.1),
         )
 
-    def rearrange(self, weights: Weights) -> Weights:
+    def experts_apart(self, weights: Weights) -> Weights:
         return with_experts_apart(weights, self.num_experts, transposed=True)
 
     def block(self, source: Source, index: int) -> Block:
@@ -104,7 +103,4 @@ class Llama4WithVision(Llama4):
 
     base_prefix, head_name = "language_model.model.", "language_model.lm_head"
     unused_prefixes = ("vision_model.", "multi_modal_projector.")
-
-    @classmethod
-    def settings_of(cls, config: dict[str, Any]) -> Settings:
-        return super().settings_of(Settings(config).get("text_config") or {})
+    reads_text_config = True

@@ -7,15 +7,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker.checkpoint.views import renamed
-from stoker.checkpoint.weights import Weights
 from stoker.core.errors import ModelError
 from stoker.layers import Embedding, Settings, Source
+from stoker.layers.settings import text_config
 from stoker.layers.vision import Vision
 from stoker.models.llama import Llama
 from stoker.ops.reference import ACTIVATIONS
 
 _TOWER, _PROJECTOR = "vision_tower.vision_model.", "multi_modal_projector."
+# From transformers 5's names to the published ones, which Gemma 3 shares.
+LLAVA_RENAMES = {
+    r"^model\.language_model\.": "language_model.model.",
+    r"^lm_head\.": "language_model.lm_head.",
+    r"^model\.(vision_tower|multi_modal_projector)\.": r"\1.",
+    r"^vision_tower\.(?!vision_model\.)": _TOWER,
+}
 
 
 class Clip(Vision):
@@ -96,12 +102,13 @@ class Llava(Llama):
         "num_attention_heads": 32,
     }
     base_prefix, head_name = "language_model.model.", "language_model.lm_head"
+    renames = LLAVA_RENAMES
 
     @classmethod
     def settings_of(cls, config: dict[str, Any]) -> Settings:
         layers = config.get("vision_feature_layer", -2)
         whole = config | {"feature_layers": layers if isinstance(layers, list) else [layers]}
-        return super().settings_of((Settings(config).get("text_config") or {}) | {"whole": whole})
+        return super().settings_of(text_config(config) | {"whole": whole})
 
     def __init__(self, config: Settings) -> None:
         super().__init__(config)
@@ -114,10 +121,6 @@ class Llava(Llama):
                 raise ModelError(
                     f"config.json: LLaVA is supported with {kind}, but not with {found}."
                 )
-
-    def rearrange(self, weights: Weights) -> Weights:
-        is_as_published = any(name.startswith(_TOWER) for name in weights.names())
-        return weights if is_as_published else renamed(weights, "vision_tower.", _TOWER)
 
     def embedding(self, source: Source) -> Embedding:
         embedding = super().embedding(source)

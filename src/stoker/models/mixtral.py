@@ -11,6 +11,12 @@ class Mixtral(Mistral):
         "rms_norm_eps": 1e-5,
         "rope_theta": 1e6,
     }
+    renames = {
+        r"\.mlp\.": ".block_sparse_moe.",
+        r"\.gate_proj\.": ".w1.",
+        r"\.down_proj\.": ".w2.",
+        r"\.up_proj\.": ".w3.",
+    }
 
     def __init__(self, config: Settings) -> None:
         super().__init__(config)

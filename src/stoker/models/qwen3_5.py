@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker.checkpoint.views import renamed, with_experts_apart
-from stoker.checkpoint.weights import Weights
 from stoker.layers import (
     Block,
     DraftLayer,
@@ -64,6 +62,7 @@ class DeltaBlock(Block):
 class Qwen3_5(Llama):
     defaults = {"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32768}
     unused_prefixes = ("model.visual.", "mtp.")
+    renames = {r"^model\.language_model\.": "model."}
     has_plain_blocks = False
 
     def __init__(self, config: Settings) -> None:
@@ -82,10 +81,6 @@ class Qwen3_5(Llama):
         )
         self.value_dim = config.count("linear_value_head_dim", 128)
         self.num_taps = config.count("linear_conv_kernel_dim", 4)
-
-    def rearrange(self, weights: Weights) -> Weights:
-        weights = renamed(weights, "model.language_model.", self.base_prefix)
-        return with_experts_apart(weights, self.num_experts)
 
     def norm(self, source: Source, name: str, width: int) -> Norm:
         return source.norm(name, width, self.eps, offset=1)
@@ -176,11 +171,8 @@ class Qwen3_5WithVision(Qwen3_5):
     """Its text model alone."""
 
     base_prefix = "model.language_model."
-
-    @classmethod
-    def settings_of(cls, config: dict[str, Any]) -> Settings:
-        tied = {"tie_word_embeddings": config.get("tie_word_embeddings")}
-        return super().settings_of(tied | (Settings(config).get("text_config") or {}))
+    renames = {}
+    reads_text_config = True
 
 
 class Qwen3_5MoeWithVision(Qwen3_5WithVision, Qwen3_5Moe):

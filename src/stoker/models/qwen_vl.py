@@ -17,6 +17,7 @@ from stoker.core.errors import ModelError
 from stoker.core.images import MAX_IMAGE_TOKENS, Image
 from stoker.core.plan import Ints
 from stoker.layers import Block, Embedding, Settings, Source
+from stoker.layers.settings import text_config
 from stoker.layers.vision import Vision
 from stoker.models.qwen import Qwen2
 from stoker.ops.operands import Activations, Batch
@@ -148,15 +149,15 @@ class AxesBlock(Block):
 
 class QwenVl(Qwen2):
     defaults = Qwen2.defaults | {"rope_theta": 1e6, "rms_norm_eps": 1e-5}
+    renames = {r"^model\.language_model\.": "model.", r"^model\.visual\.": "visual."}
 
     @classmethod
     def settings_of(cls, config: dict[str, Any]) -> Settings:
-        text = Settings(config).get("text_config") or {}
-        is_tied = bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings"))
-        return super().settings_of(config | text | {"tie_word_embeddings": is_tied})
+        """Published configs have the text model's settings at the top."""
+        return super().settings_of(config | text_config(config))
 
     def __init__(self, config: Settings) -> None:
-        key = "rope_scaling" if "rope_scaling" in config else "rope_parameters"
+        key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
         rope = config.section(key)
         if rope.text("rope_type", rope.text("type", "default")) == "mrope":
             config = config.replace(**{key: (config.get(key) or {}) | {"rope_type": "default"}})

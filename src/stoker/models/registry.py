@@ -73,7 +73,10 @@ def register_model(architecture: str, family: type[Family]) -> None:
 
 def find_family(config: dict[str, Any]) -> Family:
     family = _family_for(config)
-    return family(family.settings_of(config))
+    settings = family.settings_of(config)
+    if not settings.flag("is_causal", True):
+        raise ModelError("config.json sets is_causal to False, and Stoker's attention is causal.")
+    return family(settings)
 
 
 def _family_for(config: dict[str, Any]) -> type[Family]:

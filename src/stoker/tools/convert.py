@@ -103,6 +103,8 @@ def _spelled_out(config: dict[str, Any], family: Llama) -> dict[str, Any]:
     rope["type"] = rope.get("rope_type") or rope.get("type") or "default"
     if original := config.get("original_max_position_embeddings"):
         rope["original_max_position_embeddings"] = original
+    if share := config.get("partial_rotary_factor"):
+        rope.setdefault("partial_rotary_factor", share)
     is_plain = rope["type"] == "default" and rope.get("partial_rotary_factor", 1) == 1
     return config | {
         "num_key_value_heads": family.heads.num_kv,

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,11 +14,14 @@ from tqdm import tqdm
 
 from stoker.checkpoint.hub import resolve_model
 from stoker.checkpoint.model import StoredModel
+from stoker.checkpoint.stored_layer import FLOATS
 from stoker.checkpoint.vocabulary import vocabulary_file
 from stoker.checkpoint.writing import copy_text_files
 from stoker.core.config import DTYPES
 from stoker.core.errors import ConfigError
+from stoker.layers.settings import text_config
 from stoker.ops.operands import Attention, Norm
+from stoker.worker.blueprint import Blueprint
 from stoker.worker.memory import is_exhaustion
 
 log = logging.getLogger(__name__)
@@ -25,19 +29,29 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantized_by")
+_DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 5 renamed it.
 
 
-def stored_dtype(name: str, config: dict[str, Any]) -> torch.dtype:
-    if name == "auto":
-        name = str(config.get("dtype") or config.get("torch_dtype"))
-    return getattr(torch, name) if name in DTYPES[1:] else torch.float32
+def stored_dtype(name: str, blueprint: Blueprint) -> torch.dtype:
+    """For what is written unquantized. `auto` is what the config names, or the weights are in."""
+    config = blueprint.stored.config
+    parts = (config, text_config(config))
+    names = [name, *(part.get(key) for part in parts for key in _DTYPE_KEYS)]
+    if declared := [each for each in names if each in DTYPES[1:]]:
+        return getattr(torch, str(declared[0]))
+    if blueprint.config.load_format == "dummy":
+        return torch.float32
+    weights, sizes = blueprint.stored.open_weights(), Counter({torch.float32: 0})
+    for tensor in (weights.peek(each) for each in weights.names() if each.endswith(".weight")):
+        if tensor.dtype in FLOATS:
+            sizes[tensor.dtype] += tensor.numel()
+    return sizes.most_common(1)[0][0]
 
 
 def plain_config(stored: StoredModel, dtype: torch.dtype) -> dict[str, Any]:
     """The model's config, with nothing about quantization."""
     config = {key: value for key, value in stored.config.items() if key not in _QUANTIZATION_KEYS}
-    # transformers 5 renamed the key.
-    return config | dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
+    return config | dict.fromkeys(_DTYPE_KEYS, str(dtype).removeprefix("torch."))
 
 
 def copy_text(stored: StoredModel, tokenizer: str | None, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """AutoAWQ's GEMM layout, and GPTQ's. Both store a matrix transposed, in 32-bit words."""
 
+import re
 from functools import partial
 
 import torch
@@ -13,10 +14,15 @@ from stoker.checkpoint.producers.common import (
     with_group_size,
 )
 from stoker.checkpoint.stored_layer import FLOATS, StoredLayer
+from stoker.checkpoint.views import renamed
+from stoker.checkpoint.weights import Weights
 from stoker.core.schemes import Scheme
 
 _AWQ_NIBBLE_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]
 _WORDS = (torch.int32,)
+# Where an MLP has no gate to fold its factors into, AutoAWQ has its activation divide by them.
+_ACTIVATION_SCALES = re.compile(r"\.(act|gelu_impl)\.scales$")
+_LAYERS_AFTER_ACTIVATION = ("dense_4h_to_h", "fc_out", "c_proj", "down_proj")
 
 
 def read_awq_settings(settings: Settings) -> StoredQuantization:
@@ -27,7 +33,8 @@ def read_awq_settings(settings: Settings) -> StoredQuantization:
         raise UnsupportedError(f"{bits}-bit AWQ in the {version} layout{zeros}")
     size = settings.get("group_size", settings.get("q_group_size", 128))
     scheme = with_group_size(Scheme("int4", symmetric=False), size, "AWQ")
-    return StoredQuantization("int4_awq", "auto", (scheme,), partial(_read_awq, scheme))
+    read = partial(_read_awq, scheme)
+    return StoredQuantization("int4_awq", "auto", (scheme,), read, rearrange=_with_input_divisors)
 
 
 def read_gptq_settings(settings: Settings) -> StoredQuantization:
@@ -56,7 +63,20 @@ def _read_awq(scheme: Scheme, layer: StoredLayer) -> QuantizedMatrix | None:
 
     scales = layer.table("scales", FLOATS, scheme.group_size, transposed=True)
     codes, zeros = integers("qweight", 1), integers("qzeros", scheme.group_size)
-    return QuantizedMatrix(scheme, codes, scales, zeros)
+    matrix = QuantizedMatrix(scheme, codes, scales, zeros)
+    if layer.has("input_divisors"):
+        divisors = layer.read("input_divisors", FLOATS, layer.inputs)
+        matrix.input_gain = 1 / divisors[layer.columns].float()
+    return matrix
+
+
+def _with_input_divisors(weights: Weights) -> Weights:
+    """Names an activation's factors as part of the layer that reads it."""
+    for found in filter(None, map(_ACTIVATION_SCALES.search, weights.names())):
+        for layer in _LAYERS_AFTER_ACTIVATION:
+            if f"{found.string[: found.start()]}.{layer}.qweight" in weights:
+                return renamed(weights, {_ACTIVATION_SCALES.pattern: f".{layer}.input_divisors"})
+    return weights
 
 
 def _unpack_awq(words: Tensor, bits: int) -> Tensor:

@@ -9,6 +9,7 @@ from msgspec import structs
 
 from stoker.checkpoint.matrix import FP8, QuantizedMatrix
 from stoker.checkpoint.stored_layer import StoredLayer
+from stoker.checkpoint.weights import Weights
 from stoker.core.schemes import SCHEMES, Scheme
 
 Settings = dict[str, Any]
@@ -52,6 +53,8 @@ class StoredQuantization:
     is_deferred: bool = field(default=False, compare=False)
     only_experts: bool = field(default=False, compare=False)
     has_kv_scales: bool = field(default=True, compare=False)  # Or any that it holds are unusable.
+    # Gives `read` every tensor that it needs under its layer's name.
+    rearrange: Callable[[Weights], Weights] | None = field(default=None, compare=False)
 
 
 def runnable(scheme: Scheme, producer: str) -> Scheme:

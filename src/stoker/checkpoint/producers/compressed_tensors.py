@@ -118,6 +118,9 @@ def _read_targets(targets: object) -> list[str]:
 def _read_layer(groups: list[_Group], layer: StoredLayer) -> QuantizedMatrix | None:
     named = [g for g in groups if any(t and re.match(t, layer.name) for t in g.targets)]
     matching = named or [group for group in groups if "" in group.targets]
+    # Targets may spell layers as transformers does in memory. The tensors show what is quantized.
+    if not matching and len({group[1:] for group in groups}) == 1:
+        matching = groups
     if not matching:
         return None
     _, scheme, block_rows = matching[0]

@@ -65,7 +65,7 @@ def build_engine(config: EngineConfig, output_dir: Path, options: BuildOptions) 
             schemes=[],
             layers={},
         )
-        dtype = export.stored_dtype(config.dtype, blueprint.stored.config)
+        dtype = export.stored_dtype(config.dtype, blueprint)
         export.copy_text(blueprint.stored, options.tokenizer, folder)
         write_json(folder / "config.json", export.plain_config(blueprint.stored, dtype))
         write_weights(blueprint, device, dtype, manifest, folder)

@@ -58,7 +58,7 @@ class Quantizer:
                 "int4_gptq, a weight-only format, or one of FP8 or FP4."
             )
         self.recipe, self._device = recipe, choose_device(config.device)
-        self.dtype = stored_dtype(recipe.dtype, blueprint.stored.config)
+        self.dtype = stored_dtype(recipe.dtype, blueprint)
         if recipe.dtype == "auto" and self.dtype == torch.float32:
             self.dtype = torch.float16
         self._rows: list[list[int]] = []
@@ -123,6 +123,8 @@ class Quantizer:
             piece.tensors |= kept.tensors | draft.block.extras
             piece.matrices |= kept.matrices
         source.refuse_left_overs(family.unused_prefixes)
+        # Such as an encoder of images, without which other engines could not load the result.
+        piece.tensors |= source.unused_tensors(family.unused_prefixes)
         yield piece
 
     def _calibrate(

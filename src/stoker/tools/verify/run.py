@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from stoker.checkpoint.remote import is_remote
 from stoker.core.checks import Checks
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError, ModelError
@@ -103,7 +104,9 @@ class _LocalReference:
     has_same_layers: bool
 
     def start(self) -> StokerSide | TransformersSide:
-        return (TransformersSide if self.uses_transformers else StokerSide)(self.blueprint.config)
+        if self.uses_transformers:
+            return TransformersSide(self.blueprint)
+        return StokerSide(self.blueprint.config)
 
 
 def _choose_reference(
@@ -111,7 +114,7 @@ def _choose_reference(
 ) -> RemoteSide | _LocalReference:
     backend = _check.choice("--reference-backend", trial.backend, BACKENDS)
     name = trial.reference or model.config.model
-    if "://" in name:
+    if "://" in name and not is_remote(name):
         if backend != "auto":
             raise ConfigError("A URL runs its own model. Leave out --reference-backend.")
         endpoint = Endpoint(url=name, model=trial.served_model_name, api_key=trial.api_key)

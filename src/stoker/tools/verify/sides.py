@@ -21,6 +21,7 @@ from stoker.core.scores import Detail, Score
 from stoker.engine.loop import Engine
 from stoker.ops.fp8 import real_values
 from stoker.ops.reference import StepSize
+from stoker.worker.blueprint import Blueprint
 from stoker.worker.device import choose_device
 from stoker.worker.memory import free_bytes
 from stoker.worker.startup import load_worker
@@ -148,12 +149,15 @@ def import_transformers() -> Any:
 class TransformersSide:
     """In float32, on the GPU if it fits there."""
 
-    def __init__(self, config: EngineConfig) -> None:
-        transformers = import_transformers()
+    def __init__(self, blueprint: Blueprint) -> None:
+        config, transformers = blueprint.config, import_transformers()
         transformers.logging.disable_progress_bar()
         folder = resolve_model(config.model, config.revision)
+        loader = transformers.AutoModelForCausalLM
+        if "vision_config" in blueprint.stored.config:
+            loader = transformers.AutoModelForImageTextToText
         try:
-            model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            model, loading = loader.from_pretrained(
                 folder,
                 dtype=torch.float32,
                 attn_implementation="eager",  # The default drops Gemma 2's cap on scores.
@@ -178,7 +182,7 @@ class TransformersSide:
     @torch.inference_mode()
     def stages(self, ids: list[int], given: list[Tensor]) -> list[Tensor]:
         """As `StokerSide.stages`."""
-        modules = self._model.modules()
+        modules = self._model.get_decoder().modules()  # An encoder of images has layers too.
         layers = next(module for module in modules if isinstance(module, torch.nn.ModuleList))
         stages: list[Tensor] = []
 
