@@ -61,6 +61,8 @@ def test_generate_uses_the_chat_template_unless_raw(smollm):
 def test_generate_continues_text_when_there_is_no_template(tmp_path):
     (save_foxes_model(tmp_path) / "chat_template.jinja").unlink()
     assert stoker("generate", tmp_path, "red", "--max-seq-len", 64) == " foxes run\n"
+    piped = stoker("generate", tmp_path, "-", "--max-seq-len", 64, input="\ufeffred\r\n")
+    assert piped == " foxes run\n"
 
 
 def test_chat_keeps_its_history_until_cleared(tmp_path):

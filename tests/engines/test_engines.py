@@ -222,6 +222,11 @@ def test_a_key_refuses_what_was_altered(signed, alter, message):
         stoker("inspect", engine, "--verify-key", public)
 
 
+def test_replacing_a_signed_engine_without_its_key_is_reported(signed, byte_llama, caplog):
+    build(byte_llama, signed[0])
+    assert "The engine that this replaces was signed" in caplog.text
+
+
 def test_a_server_starts_no_process_for_an_engine_with_another_key(signed, tmp_path, monkeypatch):
     monkeypatch.setattr("stoker.server.supervisor.serve_model", pytest.fail)
     with pytest.raises(ModelError, match="another key"):

@@ -26,7 +26,7 @@ from stoker.core.config import KV_CACHE_DTYPES, QUANTIZATIONS, EngineConfig, KvC
 from stoker.core.errors import ConfigError
 from stoker.core.logs import show_logs
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _LOG_LEVELS = {
     **dict.fromkeys(("internal_error", "error"), logging.ERROR),
@@ -107,7 +107,7 @@ def build(
     if use_fp8 and quantization not in (None, "fp8"):
         raise ConfigError("Give only one of --use_fp8 and --quantization.")
     if checkpoint_dir is None and model_config is not None:
-        log.warning("With --model_config and no --checkpoint_dir, the weights are random.")
+        logger.warning("With --model_config and no --checkpoint_dir, the weights are random.")
     model = checkpoint_dir or (model_config and str(model_config.resolve().parent))
     if not model:
         context.fail("Missing option '--checkpoint_dir'.")
@@ -128,6 +128,7 @@ def build(
         **layout_settings(tp_size, pp_size, ep_size, moe_tp_size),
     )
 
+    from stoker.checkpoint.manifest import SIGNATURE
     from stoker.tools.build.run import BuildOptions, build_engine, check_build
     from stoker.worker.memory import describe_bytes
 
@@ -138,7 +139,10 @@ def build(
         check_build(config, options)
         print("The model and the flags are fit to build. Nothing was written.")
         return
+    was_signed = (output_dir / SIGNATURE).exists()
     manifest = build_engine(config, output_dir, options)
+    if was_signed and not sign_key:
+        logger.warning("The engine that this replaces was signed. Give --sign-key to sign it too.")
     size = describe_bytes(sum(record.size_bytes for record in manifest.files.values()))
     ranks = f" for {manifest.layout}" if manifest.layout.world_size > 1 else ""
     print(f"Wrote {'a signed' if sign_key else 'an'} engine of {size}{ranks} to {output_dir}")
@@ -150,7 +154,7 @@ def _context_length(limits: dict[str, int | None]) -> int | None:
         return (prompt or _DEFAULT_INPUT_LEN) + output
     idle = [f"--{name}" for name in ("max_input_len", "max_output_len") if limits[name]]
     if idle:
-        log.info("No difference from %s: prompt and output share the context.", ", ".join(idle))
+        logger.info("No difference from %s: prompt and output share the context.", ", ".join(idle))
     return context
 
 
@@ -172,5 +176,5 @@ def _with_build_config(limits: dict[str, int | None], path: Path) -> dict[str, i
     known = {name for row in FOREIGN_FLAGS for name in row.names.split()}
     judge_values({k: str(v).lower() for k, v in values.items() if k in known}, FOREIGN_FLAGS)
     if others := sorted(values.keys() - known):
-        log.warning("Stoker has no such settings as these in %s: %s.", path, ", ".join(others))
+        logger.warning("Stoker has no such settings as these in %s: %s.", path, ", ".join(others))
     return {name: given or stored.get(name) for name, given in limits.items()}
