@@ -51,8 +51,9 @@ def test_vllms_line_starts_the_same_server(serve, caplog, tmp_path):
 
 def test_trtllm_serves_and_tritonservers_idle_flags_change_nothing(serve, caplog):
     assert serve("--backend pytorch a/b --log_level=info --max_beam_width 4") == serve("a/b")
-    idle = "--log-info=true --cache-config local,size=1 --id x"
-    assert serve(f"--model-repo=r {idle}") == serve("--model-repository r")
+    idle = "--log-info=true --cache-config local,size=1 --id x --multi-model --log-format default"
+    idle += " --allow-sagemaker false --reuse-grpc-port=0 --log-verbose"
+    assert serve(f"{idle} --model-repo=r") == serve("--model-repository r")
     assert "from --cache-config, --id:" in caplog.text
 
 
@@ -62,9 +63,12 @@ def test_trtllm_serves_and_tritonservers_idle_flags_change_nothing(serve, caplog
         ("--gpu-memory-utilization 0.8", "--free-gpu-memory-fraction"),
         ("--lora-modules a=b c=d", "Use --lora,"),
         ("--quantization awq", "files say what it is"),
+        ("--allow-sagemaker=true", "Use the routes under /v1"),
+        ("--api-key --log-requests", "--api-key needs a value"),
+        ("--strict-readiness --http_port=1", "the flag --http-port comes next"),
     ],
 )
-def test_a_flag_with_another_meaning_is_refused(serve, flag, advice):
+def test_a_flag_with_another_meaning_or_no_value_is_refused(serve, flag, advice):
     with pytest.raises(ConfigError, match=advice):
         serve(f"a/b {flag}")
 

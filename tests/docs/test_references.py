@@ -36,7 +36,7 @@ def commands_under(command):
 
 @pytest.fixture(scope="module")
 def flags():
-    known = {"--help", *OTHER_PROGRAMS_FLAGS, *borrowed_flags.RENAMED, *borrowed_flags._INSTEAD}
+    known = {"--help", *OTHER_PROGRAMS_FLAGS, *borrowed_flags.RENAMED, *borrowed_flags._REFUSED}
     for command in commands_under(typer.main.get_command(app)):
         known |= own_flags(command).keys() | flags_in(command.epilog or "")
     for row in borrowed_flags._IDLE:

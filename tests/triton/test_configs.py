@@ -238,7 +238,7 @@ def test_init_writes_a_repository_that_keeps_the_engines_flags(tmp_path):
         ((), "either a MODEL or --model-repository"),
         (("m", "--load-model", "x"), "--load-model needs --model-repository"),
         (("--model-repository=r", "--load-model=x"), "needs --model-control-mode explicit"),
-        (("m", "--trace-config=triton,file=t"), "--trace-config is not supported"),
+        (("m", "--trace-config=triton,file=t"), "Use --otlp-traces-endpoint"),
         (("m", "--allow-grpc=maybe"), "--allow-grpc must be true or false"),
         (("m", "--grpc-port=0", "--grpc-use-ssl=1"), "needs --grpc-server-cert"),
         (("m", "--http-restricted-api=infer:key=secret"), "^(?!.*secret).*inference"),

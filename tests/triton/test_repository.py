@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 import tritonclient.grpc as grpcclient
 import tritonclient.http as httpclient
@@ -36,6 +37,7 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(root):
     flags = ("--model-control-mode=explicit", "--load-model=ensemble", "--allow-hooks")
+    flags += ("--grpc-keepalive-permit-without-calls=true", "--grpc-max-connection-age=500")
     with TritonServer(f"--model-repository={root}", *flags, "--num-frontends", "2") as server:
         yield server
         assert "Traceback" not in server.log
@@ -74,6 +76,13 @@ def test_a_bls_model_accumulates_and_unloads(server, client):
         assert list(map(text_of, stream.ask("tensorrt_llm_bls", **ask))) == [" w2", " w2 w3"]
     client.unload_model("tensorrt_llm_bls", unload_dependents=True)
     assert not client.is_model_ready("tensorrt_llm_bls") and client.is_model_ready("ensemble")
+
+
+def test_a_grpc_connection_is_closed_at_its_greatest_age(server):
+    states, connectivity = [], grpc.ChannelConnectivity
+    with grpc.insecure_channel(server.grpc_target) as channel:
+        channel.subscribe(states.append, try_to_connect=True)
+        assert wait_for(lambda: connectivity.READY in states and states[-1] is connectivity.IDLE)
 
 
 def test_names_and_paths_from_the_network_stay_inside(server, client, root):

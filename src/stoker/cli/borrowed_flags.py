@@ -36,6 +36,7 @@ _VALUES = {
         "bf16": "bfloat16",
     },
     "--kv-cache-dtype": {"fp8_e4m3": "fp8"},
+    "--log-format": {"default": "text"},
 }
 _STORED_FORMATS = ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "modelopt")
 
@@ -65,28 +66,65 @@ _IDLE = (
     _Idle(
         "--port",
         "the log has one level, and --log-requests adds a line for each request",
-        switches="--disable-log-requests --disable-log-stats",
-        valued="--log-level --uvicorn-log-level --log-info --log-warning --log-error",
+        switches="--disable-log-requests --disable-log-stats --log",
+        valued="--log-level --uvicorn-log-level --log-info --log-warning --log-error --log-verbose",
     ),
     _Idle(
         "--model-repository",
         "Stoker has no such part of tritonserver",
-        valued="--id --cache-config --response-cache-byte-size --rate-limit --rate-limit-resource "
-        "--model-load-thread-count --buffer-manager-thread-count --repoagent-directory "
-        "--grpc-infer-allocation-pool-size --grpc-infer-thread-count",
+        switches="--disable-auto-complete-config",
+        valued="--id --backend-config --backend-directory --repoagent-directory --host-policy "
+        "--strict-model-config --cache-config --cache-directory --response-cache-byte-size "
+        "--rate-limit --rate-limit-resource --model-load-thread-count --model-load-retry-count "
+        "--buffer-manager-thread-count --http-thread-count --grpc-infer-thread-count "
+        "--grpc-infer-allocation-pool-size --grpc-max-response-pool-size "
+        "--grpc-infer-response-compression-level --pinned-memory-pool-byte-size "
+        "--cuda-memory-pool-byte-size --cuda-virtual-address-size --enable-peer-access "
+        "--min-supported-compute-capability",
+    ),
+    _Idle(
+        "--model-repository",
+        "Stoker starts its own ranks",
+        switches="--multi-model --force --oversubscribe --no-mpi",
+        valued="--tritonserver --tensorrt-llm-model-name",
     ),
 )
-_INSTEAD = {
+# Each with a flag of the commands that know it, and what to do. To turn one off is no mistake.
+_REFUSED = {
     "--gpu-memory-utilization": (
         "--free-gpu-memory-fraction",
-        "which is the KV cache's share of what the weights leave, not of the whole card",
+        "Use --free-gpu-memory-fraction, which is the KV cache's share of what the weights leave, "
+        "not of the whole card",
     ),
-    "--lora-modules": ("--lora", "once for each NAME=PATH"),
-    "--speculative-config": ("--speculative-decoding-mode", "or --draft-model"),
-    "--swap-space": ("--kv-cache-host-memory-bytes", "in bytes"),
-    "--enable-expert-parallel": ("--ep-size", "with the number of ranks"),
-    "--data-parallel-size": ("--allow-routing", "on a server for each replica, and `stoker route`"),
+    "--lora-modules": ("--lora", "Use --lora, once for each NAME=PATH"),
+    "--speculative-config": ("--draft-model", "Use --speculative-decoding-mode, or --draft-model"),
+    "--swap-space": ("--kv-cache-host-memory-bytes", "Use --kv-cache-host-memory-bytes"),
+    "--enable-expert-parallel": ("--ep-size", "Use --ep-size, with the number of ranks"),
+    "--data-parallel-size": (
+        "--allow-routing",
+        "Use --allow-routing on a server for each replica, and `stoker route`",
+    ),
+    "--download-dir": ("--revision", "Set the variable HF_HUB_CACHE"),
+    "--hf-token": ("--revision", "Set the variable HF_TOKEN"),
+    "--trace-config": ("--port", "Use --otlp-traces-endpoint"),
+    "--model-config-name": ("--model-repository", "Copy that config to config.pbtxt"),
+    "--model-namespacing": ("--model-repository", "Give each model a name of its own"),
+    "--model-load-gpu-limit": ("--model-repository", "Give each model a gpu_memory_budget"),
+    "--allow-client-shm": ("--model-repository", "Send tensors in the request itself"),
+    **dict.fromkeys(
+        ("--reuse-http-port", "--reuse-grpc-port"),
+        ("--port", "Use --num-frontends, or `stoker route` over several servers"),
+    ),
+    **dict.fromkeys(
+        ("--http-header-forward-pattern", "--grpc-header-forward-pattern"),
+        ("--model-repository", "Send such a value as an input, which a hook can read"),
+    ),
+    **dict.fromkeys(
+        ("--allow-sagemaker", "--allow-vertex-ai"),
+        ("--model-repository", "Use the routes under /v1 and /v2"),
+    ),
 }
+_OFF = ("false", "off", "0")
 
 
 @dataclass
@@ -103,10 +141,12 @@ def translate(arguments: list[str], own: Mapping[str, bool]) -> Translation:
     while words and words[0] != "--":
         word = words.pop(0)
         written, equals, value = word.partition("=")
-        name = _own_spelling(written.replace("_", "-"), own)
+        name = _own_spelling(_dashed(written), own)
         if not word.startswith("-"):
             result.arguments.append(word)
         elif name in own and own[name] and (equals or words):
+            if not equals and (following := _dashed(words[0].partition("=")[0])) in own:
+                raise ConfigError(f"{name} needs a value, but the flag {following} comes next.")
             result.arguments += [name, _own_value(name, value if equals else words.pop(0))]
         elif name in own:
             result.arguments.append(name + equals + value)
@@ -116,8 +156,12 @@ def translate(arguments: list[str], own: Mapping[str, bool]) -> Translation:
             if name in row.valued.split() and not equals and words and words[0][:2] != "--":
                 del words[0]
             result.idle.setdefault(row.reason, []).append(name)
-        elif name in _INSTEAD and _INSTEAD[name][0] in own:
-            raise ConfigError(f"Stoker has no {name}. Use {', '.join(_INSTEAD[name])}.")
+        elif name in _REFUSED and _REFUSED[name][0] in own:
+            if (value if equals else "".join(words[:1])).lower() not in _OFF:
+                raise ConfigError(f"Stoker has no {name}. {_REFUSED[name][1]}.")
+            if not equals:
+                del words[0]
+            result.idle.setdefault("it is always off", []).append(name)
         else:
             result.arguments.append(word)
     result.arguments += words
@@ -126,6 +170,10 @@ def translate(arguments: list[str], own: Mapping[str, bool]) -> Translation:
 
 def is_idle(flag: str, own: Mapping[str, bool]) -> bool:
     return _idle_row(flag, own) is not None
+
+
+def _dashed(flag: str) -> str:
+    return flag.replace("_", "-")
 
 
 def _own_spelling(name: str, own: Mapping[str, bool]) -> str:

@@ -1,4 +1,4 @@
-"""Lays out `--help` by topic, since a command that starts an engine has from 50 to 110 flags."""
+"""Lays out `--help` by topic, since a command that starts an engine has 50 flags or more."""
 
 import re
 from typing import Any
@@ -33,6 +33,10 @@ _TOPICS = {
     "Triton's protocol": "grpc_port http_address grpc_address allow_http allow_grpc "
     "http_max_input_size grpc_use_ssl grpc_use_ssl_mutual grpc_server_cert grpc_server_key "
     "grpc_root_cert http_restricted_api grpc_restricted_protocol",
+    "gRPC's connections": "grpc_keepalive_time grpc_keepalive_timeout "
+    "grpc_keepalive_permit_without_calls grpc_http2_max_pings_without_data "
+    "grpc_http2_min_recv_ping_interval_without_data grpc_http2_max_ping_strikes "
+    "grpc_max_connection_age grpc_max_connection_age_grace",
 }
 _TOPIC_OF = {name: topic for topic, names in _TOPICS.items() for name in names.split()}
 _MOST_FLAGS_IN_ONE_LIST = 30

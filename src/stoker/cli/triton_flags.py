@@ -20,11 +20,18 @@ _REPOSITORY_ONLY = (
     *("model_control_mode", "load_model", "repository_poll_secs"),
     *("exit_on_error", "strict_readiness", "allow_hooks", "target_model"),
 )
-_NO_EFFECT = (
-    *("backend_config", "backend_directory", "disable_auto_complete_config", "strict_model_config"),
-    *("pinned_memory_pool_byte_size", "cuda_memory_pool_byte_size", "http_thread_count"),
-    "log_verbose",
-)
+_GRPC_ARGUMENTS = {
+    "grpc_keepalive_time": "grpc.keepalive_time_ms",
+    "grpc_keepalive_timeout": "grpc.keepalive_timeout_ms",
+    "grpc_keepalive_permit_without_calls": "grpc.keepalive_permit_without_calls",
+    "grpc_http2_max_pings_without_data": "grpc.http2.max_pings_without_data",
+    "grpc_http2_min_recv_ping_interval_without_data": (
+        "grpc.http2.min_ping_interval_without_data_ms"
+    ),
+    "grpc_http2_max_ping_strikes": "grpc.http2.max_ping_strikes",
+    "grpc_max_connection_age": "grpc.max_connection_age_ms",
+    "grpc_max_connection_age_grace": "grpc.max_connection_age_grace_ms",
+}
 
 
 def _flag(text: str, *names: str, **options: Any) -> Any:
@@ -39,7 +46,8 @@ def _port(text: str, default: int) -> Any:
     return _flag(text, min=0, max=65535, show_default=f"{default} with a repository, else off")
 
 
-_Idle = Annotated[list[str] | None, typer.Option(hidden=True)]
+def _count(text: str, low: int = 0) -> Any:
+    return _flag(text, min=low, max=2**31 - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,27 +101,32 @@ class TritonFlags:
     grpc_server_cert: Annotated[Path | None, _flag("PEM.", metavar="FILE")] = None
     grpc_server_key: Annotated[Path | None, _flag("PEM.", metavar="FILE")] = None
     grpc_root_cert: Annotated[Path | None, _flag("PEM; it signs clients.", metavar="FILE")] = None
+    grpc_keepalive_time: Annotated[int | None, _count("Milliseconds between pings.", 1)] = None
+    grpc_keepalive_timeout: Annotated[int | None, _count("Milliseconds to answer one.")] = None
+    grpc_keepalive_permit_without_calls: Annotated[
+        str | None, _truth("Allow pings on an idle connection.", "false")
+    ] = None
+    grpc_http2_max_pings_without_data: Annotated[int | None, _count("In a row; 0 is any.")] = None
+    grpc_http2_min_recv_ping_interval_without_data: Annotated[
+        int | None, _count("Milliseconds. A client's ping that comes sooner is a strike.")
+    ] = None
+    grpc_http2_max_ping_strikes: Annotated[
+        int | None, _count("More close a connection; 0 is any.")
+    ] = None
+    grpc_max_connection_age: Annotated[
+        int | None, _count("Milliseconds until a client must connect again.", 1)
+    ] = None
+    grpc_max_connection_age_grace: Annotated[
+        int | None, _count("Milliseconds that its open calls then get.")
+    ] = None
     http_restricted_api: Annotated[list[str] | None, _flag("API[,API]:HEADER=VALUE.")] = None
     grpc_restricted_protocol: Annotated[list[str] | None, _flag("API[,API]:KEY=VALUE.")] = None
     log_file: Annotated[Path | None, _flag("Append the log here.", metavar="FILE")] = None
-    log_verbose: _Idle = None
-    trace_config: _Idle = None
     target_model: Annotated[str | None, _flag("The model that --draft-model drafts for.")] = None
-    backend_config: _Idle = None
-    backend_directory: _Idle = None
-    strict_model_config: _Idle = None
-    pinned_memory_pool_byte_size: _Idle = None
-    cuda_memory_pool_byte_size: _Idle = None
-    http_thread_count: _Idle = None
-    disable_auto_complete_config: Annotated[bool, typer.Option(hidden=True)] = False
 
     def server_options(self, host: str, port: int, num_frontends: int | None) -> ServerOptions:
         from stoker.server.access.restrictions import read_restrictions
 
-        if self.trace_config:
-            raise ConfigError("--trace-config is not supported. Use --otlp-traces-endpoint.")
-        if idle := [_spelt(name) for name in _NO_EFFECT if getattr(self, name)]:
-            logger.info("These flags make no difference here: %s.", ", ".join(idle))
         http = Address(self.http_address or host, port) if self._is_on("allow_http", True) else None
         grpc = self._address("grpc", host, 8001)
         if not http and not grpc:
@@ -121,6 +134,8 @@ class TritonFlags:
         tls, grpc_rules = self._tls(), self.grpc_restricted_protocol or []
         if not grpc and (tls or grpc_rules):
             raise ConfigError("gRPC's security flags need gRPC to be on. Give --grpc-port.")
+        if (grpc_arguments := self._grpc_arguments()) and not grpc:
+            logger.info("gRPC is off, so the flags for its connections make no difference.")
         drain_seconds = self.exit_timeout_secs
         if drain_seconds is None:
             drain_seconds = 30 if self.model_repository else 20
@@ -132,6 +147,7 @@ class TritonFlags:
             drain_seconds=drain_seconds,
             max_input_bytes=self.http_max_input_size,
             grpc_tls=tls,
+            grpc_arguments=grpc_arguments,
             http_restrictions=read_restrictions(
                 "--http-restricted-api", self.http_restricted_api or []
             ),
@@ -175,6 +191,13 @@ class TritonFlags:
         if not self._is_on(f"allow_{service}", is_wanted):
             return None
         return Address(own_host or host, default_port if port is None else port)
+
+    def _grpc_arguments(self) -> dict[str, int]:
+        return {
+            argument: value if isinstance(value, int) else int(_read_truth(_spelt(name), value))
+            for name, argument in _GRPC_ARGUMENTS.items()
+            if (value := getattr(self, name)) is not None
+        }
 
     def _tls(self) -> Tls | None:
         is_mutual = self._is_on("grpc_use_ssl_mutual", False)

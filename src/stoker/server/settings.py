@@ -107,6 +107,7 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     max_input_bytes: int = 64 * 2**20  # Of a request in Triton's protocol.
     http_tls: Tls | None = None
     grpc_tls: Tls | None = None
+    grpc_arguments: dict[str, int] = {}  # gRPC's own, for keeping connections alive.
     http_restrictions: list[Restriction] = []
     grpc_restrictions: list[Restriction] = []
     metrics_options: MetricsOptions = MetricsOptions()

@@ -53,6 +53,7 @@ class GrpcServer:
                 # gRPC's default refuses a burst of new streams that Python has yet to take.
                 ("grpc.server.max_pending_requests", 2**16),
                 ("grpc.server.max_pending_requests_hard_limit", 2**16),
+                *self._options.grpc_arguments.items(),
             ]
         )
         handlers = {name: self._unary(name, *how) for name, how in self._calls().items()}
