@@ -81,21 +81,25 @@ def test_the_memory_that_windows_give_back_holds_more_context(tmp_path):
     assert few.weight_bytes + few.workspace_bytes + few.kv_cache_bytes <= budget
 
 
-def test_a_small_batch_fits_a_context_that_would_otherwise_shrink(tmp_path, caplog):
+def test_windows_fit_a_context_that_would_otherwise_shrink_whatever_the_batch(tmp_path):
     CONFIGS["mistral"].save_pretrained(tmp_path)
     edit_json(tmp_path / "config.json", max_position_embeddings=4096)
     config = EngineConfig(
         model=tmp_path, device="cpu", load_format="dummy", dtype="float32", max_num_tokens=64
     )
 
-    def context_with(max_batch_size):
-        sized = replace(config, max_batch_size=max_batch_size)
+    def capacity_with(**settings):
+        sized = replace(config, max_batch_size=64, kv_cache_config=KvCacheConfig(**settings))
         roomy = load_worker(sized).info
         budget = roomy.weight_bytes + roomy.workspace_bytes + 2**19
-        return load_worker(replace(sized, max_memory_bytes=budget)).info.capacity.max_seq_len
+        info = load_worker(replace(sized, max_memory_bytes=budget)).info
+        assert info.kv_cache_bytes <= 2**19
+        return info.capacity
 
-    assert context_with(1) == 4096 and "low enough --max_batch_size" not in caplog.text
-    assert context_with(64) == 1024 and "low enough --max_batch_size" in caplog.text
+    capacity = capacity_with()
+    assert capacity.max_seq_len == 4096
+    assert capacity.windows.num_pages * capacity.page_size >= 0.85 * 1024
+    assert capacity_with(max_tokens=1024).max_seq_len == 1024
 
 
 @pytest.mark.parametrize(

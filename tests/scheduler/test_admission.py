@@ -1,9 +1,12 @@
 """Who runs when: nobody blocks or starves, and stated lengths pack the cache."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from stoker.core.request import Request
+from stoker.core.status import PoolSize
 from stoker.scheduler.forecast import Forecast, OutputHistory
 from tests.support.fake_worker import CountingWorker, Transcript, fake_engine
 
@@ -122,16 +125,19 @@ def test_forecast_equals_a_step_by_step_count():
         lengths, remaining = rng.integers(1, 50, 7), rng.integers(1, 50, 7)
         delays = rng.integers(0, 4, 7)
         held = -(-lengths // page_size)
-        used = np.zeros(64, int)
+        used, most_each = np.zeros(64, int), int(rng.choice([0, 2, 5]))
         for length, delay, count in zip(lengths, delays, remaining, strict=True):
             positions = [length] * delay + list(range(length, length + count))
             positions.append(positions[-1])  # Its last step is still in flight.
-            used[: len(positions)] += -(-np.array(positions) // page_size)
+            used[: len(positions)] += (-(-np.array(positions) // page_size)).clip(
+                max=most_each or None
+            )
         peak = used[: len(positions)].max()
 
-        forecast = Forecast(
-            page_size,
-            held[:-1].sum(),
+        forecast_for = partial(
+            Forecast,
+            page_size=page_size,
+            min_used=0,
             lengths=lengths[:-1],
             delays=delays[:-1],
             remaining=remaining[:-1],
@@ -139,8 +145,8 @@ def test_forecast_equals_a_step_by_step_count():
             num_borrowed=np.zeros(6, int),
         )
         last = {"length": length, "delay": delay, "remaining": count, "num_borrowed": 0}
-        assert not forecast.add_within(peak - 1, **last)
-        assert forecast.add_within(peak, **last)
+        assert forecast_for(PoolSize(peak - 1, most_each)).use_with(**last) is None
+        assert forecast_for(PoolSize(peak, most_each)).use_with(**last).max() == peak
 
 
 def test_guesses_follow_the_outputs_that_went_further():

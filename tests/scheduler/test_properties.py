@@ -53,7 +53,7 @@ def draw_request(rng, request_id, stems, max_seq_len):
 
 
 def draw_twins(rng):
-    window = (rng.randint(1, 12), rng.choice([0, 0, 1, 5]), rng.choice([0, 0, 9]))
+    window = (rng.randint(1, 12), rng.choice([0, 0, 1, 5]), rng.choice([0, 1, 4, 9, 99]))
     return rng.choice([{"window": window}, {"num_snapshots": rng.choice([1, 3, 30])}])
 
 
@@ -95,7 +95,7 @@ def run_random_traffic(seed, policy):
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_random_traffic_gives_the_plain_output(policy):
-    runs = [run_random_traffic(seed, policy) for seed in range(100)]
+    runs = [run_random_traffic(seed, policy) for seed in range(120)]
     for half in (runs[0::2], runs[1::2]):
         assert sum(stats.total_cached_tokens for stats in half) > 500
     num_pauses = sum(stats.total_pauses for stats in runs)

@@ -48,3 +48,25 @@ def test_a_beam_still_computes_one_token_a_round(kind, reuse):
         Transcript(engine).run(requests).tokens == Transcript(fake_engine()[0]).run(requests).tokens
     )
     assert sum(worker.step_sizes) == 30 + 3 * 11
+
+
+def run_counted(requests, **settings):
+    limits = {"num_pages": 4000, "max_batch_size": 64, "max_num_tokens": 64, "max_seq_len": 256}
+    engine, worker = fake_engine(**limits, **settings)
+    transcript = Transcript(engine).run(requests)
+    assert all(transcript.result(each.id) == plain_output(each, 256) for each in requests)
+    return max(len(plan.slots) for plan in worker.plans), engine.stats().total_pauses
+
+
+@pytest.mark.parametrize("policy", ["max_utilization", "guaranteed_no_evict"])
+def test_a_pool_of_four_windows_runs_four_long_sequences_or_many_short_ones(policy):
+    settings = {"window": (32, 0, 27), "policy": policy, "reuse": False}  # 9 pages for each.
+    long = [Request(i, [i] * 100, 60) for i in range(12)]
+    short = [Request(i, [i] * 2, 6) for i in range(12)]
+    assert run_counted(long, **settings) == (4, 0)
+    assert run_counted(short, **settings) == (12, 0)
+
+
+def test_sequences_that_share_a_window_are_charged_for_it_once():
+    requests = [Request(i, [1] * 100 + [i], 3) for i in range(12)]
+    assert run_counted(requests, window=(32, 0, 27)) == (12, 0)

@@ -219,7 +219,7 @@ def fake_engine(
     window=None,
     num_snapshots=0,
 ):
-    """An engine and the worker behind it. `window` is its size, pinned tokens and spare pages."""
+    """An engine and its worker. `window` is a size, pinned tokens, and pages beyond one window."""
     capacity = Capacity(
         num_pages=num_pages,
         page_size=page_size,
@@ -229,10 +229,9 @@ def fake_engine(
         num_snapshots=num_snapshots,
     )
     if window:
-        from stoker.worker.caches import most_window_pages
-
         size, pinned, spare = window
-        count = most_window_pages(capacity, size, pinned) + spare
+        count = capacity.most_window_pages(size, pinned) + spare
+        count += 0 if chunk else -(-max_seq_len // page_size)
         capacity = structs.replace(
             capacity, windows=Windows(num_pages=count, size=size, num_pinned=pinned)
         )
@@ -286,7 +285,7 @@ def assert_at_rest(engine):
     assert Transcript(engine).run([longest]).result(-1) == plain_output(
         longest, capacity.max_seq_len
     )
-    num_requests = min(capacity.max_batch_size, capacity.num_pages)
+    num_requests = min(capacity.max_batch_size, *(pool.num_pages for pool in capacity.pools))
     engine.submit([Request(index, [7], max_tokens=1) for index in range(num_requests)])
     while not (deltas := engine.step()).finishes:
         pass

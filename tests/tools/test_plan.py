@@ -126,6 +126,21 @@ def test_kv_is_sized_for_groups_latents_and_windows():
     assert read_shape(config | {"sliding_window": 128}).kv_values(1000) == 32 * 128 * 2048
 
 
+def test_windows_make_room_for_more_long_sequences(tmp_path):
+    config = json.loads((LLAMA / "config.json").read_text())
+    config |= {"architectures": ["MistralForCausalLM"], "sliding_window": 1024}
+
+    def count(num_windowed, length):
+        kinds = ["sliding_attention"] * num_windowed + ["full_attention"] * (32 - num_windowed)
+        (tmp_path / "config.json").write_text(json.dumps(config | {"layer_types": kinds}))
+        return plan(tmp_path, "--input-len", length - 1, "--output-len", 1)["max_sequences"]
+
+    # Seven eighths of the layers give a quarter of their pages to the rest.
+    assert count(28, 8192) == pytest.approx(count(0, 8192) * (1 + 7 / 4), rel=0.03)
+    assert count(28, 256) == pytest.approx(count(0, 256) * 3 / 4, rel=0.01)
+    assert count(32, 8192) == pytest.approx(count(0, 17 * 64), rel=0.01)
+
+
 def test_gpt_oss_has_only_its_experts_in_four_bits():
     assert plan(LLAMA.with_name("gpt-oss-20b"))["weight_bytes"] == pytest.approx(
         19.11e9 * 17 / 32 + 1.805e9 * 2, rel=0.001

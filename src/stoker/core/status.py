@@ -19,11 +19,16 @@ class Drafting(Struct, frozen=True, kw_only=True):
 
 
 class Windows(Struct, frozen=True, kw_only=True):
-    """A second pool of pages, for layers that see only a window. It is enough for every slot."""
+    """A second pool of pages, for layers that see only a window. One window always fits."""
 
     num_pages: int
     size: int  # The widest of their windows.
     num_pinned: int  # A sequence's first tokens, which they never stop seeing.
+
+
+class PoolSize(Struct, frozen=True):
+    num_pages: int
+    most_each: int = 0  # That one sequence holds between steps, if it gives pages back.
 
 
 class Capacity(Struct, frozen=True, kw_only=True):
@@ -40,6 +45,21 @@ class Capacity(Struct, frozen=True, kw_only=True):
     num_snapshots: int = 0  # Of recurrent layers' states. They are numbered after the slots.
     num_host_pages: int = 0
     num_host_snapshots: int = 0  # They are numbered after all the device's states.
+
+    @property
+    def pools(self) -> list[PoolSize]:
+        """Every sequence needs pages of each."""
+        pools = [PoolSize(self.num_pages)]
+        if windows := self.windows:
+            most_each = self.most_window_pages(windows.size, windows.num_pinned)
+            pools.append(PoolSize(windows.num_pages, most_each))
+        return pools
+
+    def most_window_pages(self, size: int, num_pinned: int) -> int:
+        # A window moves a step late, so it reaches over one accepted draft and the next.
+        reach = size + 2 * (self.drafting.max_size if self.drafting else 0)
+        # A run of n positions straddles at most (n - 2) // page_size + 2 pages.
+        return (reach - 2) // self.page_size + 2 + -(-num_pinned // self.page_size)
 
     @property
     def num_states(self) -> int:

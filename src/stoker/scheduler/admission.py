@@ -54,7 +54,9 @@ class Admission:
         self._turns = Turns()
         reserved_tokens = int(capacity.num_pages * capacity.page_size * MAX_RESERVED_SHARE)
         self._horizon = min(max(reserved_tokens, MIN_HORIZON), MAX_HORIZON)
-        self._forecast: Forecast | None = None
+        self._pools = capacity.pools
+        self._fewest_pages = min(pool.num_pages for pool in self._pools)
+        self._forecasts: list[Forecast] = []  # For each pool, once this step has needed them.
 
     def new_sequence(self, request: Request) -> Sequence:
         prompt_length = len(request.prompt_ids)
@@ -84,7 +86,7 @@ class Admission:
     ) -> list[Sequence]:
         """Seat all that can start in this step, and take their tokens out of `budget`."""
         table, waiting = self._table, self.waiting
-        self._forecast = None
+        self._forecasts = []
         admitted: list[Sequence] = []
         aside: list[tuple[Sequence, bool]] = []  # Each with whether it awaits its turn.
         promised = {self._next_key(unfinished)} if unfinished else set()
@@ -164,33 +166,36 @@ class Admission:
         elders = np.flatnonzero(table.occupied & (table.arrival < head.arrival))
         if not elders.size:
             return False
-        forecast = self._look_ahead(elders, budget, min_used=0)
+        forecasts = self._look_ahead(elders, budget, [0, 0])
         num_borrowed = self._count_borrowed(table.match(head))
         return not (
-            self._is_safe_with(head, elders) and self._add_to(forecast, head, 0, num_borrowed)
+            self._is_safe_with(head, elders) and self._add_to(forecasts, head, 0, num_borrowed)
         )
 
     def _try_seat(self, sequence: Sequence, cached: list[int], budget: Budget) -> bool:
         table = self._table
-        num_pending = sequence.length - table.count_cached(sequence, cached)
+        start = table.count_cached(sequence, cached)
+        num_pending = sequence.length - start
         if num_pending > budget.num_tokens and not budget.may_split:
             return False
         num_new_pages = table.pages_for(sequence.length) - table.pool.count_in_use(cached)
         if num_new_pages > table.pool.num_free or self._lacks_units(sequence):
             return False
+        end = start + 1 if budget.may_split else sequence.length
+        if table.windows and not table.windows.has_room(cached, start, end):
+            return False
 
         num_borrowed = self._count_borrowed(cached)
-        maxima_fit = (
-            table.total_max_pages + table.max_pages_of(sequence) <= self._capacity.num_pages
-        )
-        if self._forecast is not None or not maxima_fit:
+        num_at_most = table.total_max_pages + table.max_pages_of(sequence)
+        if self._forecasts or num_at_most > self._fewest_pages:
             running = np.flatnonzero(table.occupied)
-            if self._forecast is None:
-                self._forecast = self._look_ahead(running, budget, table.pool.num_used)
+            if not self._forecasts:
+                used = [table.pool.num_used, table.windows.num_used if table.windows else 0]
+                self._forecasts = self._look_ahead(running, budget, used)
             delay = -(-max(0, num_pending - budget.num_tokens) // budget.tokens_per_step)
             if not (
                 self._is_safe_with(sequence, running)
-                and self._add_to(self._forecast, sequence, delay, num_borrowed)
+                and self._add_to(self._forecasts, sequence, delay, num_borrowed)
             ):
                 return False
 
@@ -198,7 +203,7 @@ class Admission:
         if sequence.request.sender:
             self._turns.start(sequence)
         table.seat(sequence, cached, num_borrowed)
-        budget.num_tokens -= min(num_pending, budget.num_tokens)
+        budget.num_tokens -= table.cover(sequence.slot, budget.num_tokens)
         return True
 
     def _count_borrowed(self, cached: list[int]) -> int:
@@ -207,13 +212,15 @@ class Admission:
 
     def _is_safe_with(self, sequence: Sequence, slots: Indexes) -> bool:
         table = self._table
-        return not self._never_pause or is_safe(
-            self._capacity.num_pages,
-            np.append(table.num_pages[slots], table.pages_for(sequence.length)),
-            np.append(table.max_pages[slots], table.max_pages_of(sequence)),
+        if not self._never_pause:
+            return True
+        held = np.append(table.num_pages[slots], table.pages_for(sequence.length))
+        maxima = np.append(table.max_pages[slots], table.max_pages_of(sequence))
+        return is_safe(self._capacity.num_pages, held, maxima) and all(
+            maxima.clip(max=pool.most_each).sum() <= pool.num_pages for pool in self._pools[1:]
         )
 
-    def _look_ahead(self, slots: Indexes, budget: Budget, min_used: int) -> Forecast:
+    def _look_ahead(self, slots: Indexes, budget: Budget, min_used: list[int]) -> list[Forecast]:
         table = self._table
         lengths = table.length[slots]
         remaining = np.minimum(table.limit[slots] - lengths, self._horizon)
@@ -223,19 +230,22 @@ class Admission:
             guesses = self.history.guess_remaining(output_lengths, table.arrival[slots])
             remaining = np.where(is_stated, remaining, np.minimum(remaining, guesses))
         delays = (lengths - table.num_computed[slots] - 1) // budget.tokens_per_step
-        num_held, num_borrowed = table.num_pages[slots], table.num_borrowed[slots]
-        return Forecast(
-            table.page_size,
-            max(min_used, int(num_held.sum() - num_borrowed.sum())),
-            lengths=lengths,
-            delays=np.minimum(delays, self._horizon),
-            remaining=remaining,
-            num_held=num_held,
-            num_borrowed=num_borrowed,
-        )
+        return [
+            Forecast(
+                pool,
+                table.page_size,
+                num_used,
+                lengths=lengths,
+                delays=np.minimum(delays, self._horizon),
+                remaining=remaining,
+                num_held=table.num_pages[slots],
+                num_borrowed=table.num_borrowed[slots],
+            )
+            for pool, num_used in zip(self._pools, min_used, strict=False)
+        ]
 
     def _add_to(
-        self, forecast: Forecast, sequence: Sequence, delay: int, num_borrowed: int
+        self, forecasts: list[Forecast], sequence: Sequence, delay: int, num_borrowed: int
     ) -> bool:
         remaining = min(sequence.limit - sequence.length, self._horizon)
         if not sequence.stated_output:
@@ -243,10 +253,14 @@ class Admission:
                 np.array([sequence.output_length]), np.array([sequence.arrival])
             )
             remaining = min(remaining, int(guess[0]))
-        return forecast.add_within(
-            self._capacity.num_pages,
-            length=sequence.length,
-            delay=min(delay, self._horizon),
-            remaining=remaining,
-            num_borrowed=num_borrowed,
-        )
+        delay, uses = min(delay, self._horizon), []
+        for forecast in forecasts:
+            used = forecast.use_with(
+                length=sequence.length, delay=delay, remaining=remaining, num_borrowed=num_borrowed
+            )
+            if used is None:
+                return False
+            uses.append(used)
+        for forecast, used in zip(forecasts, uses, strict=True):
+            forecast.adopt(used)
+        return True

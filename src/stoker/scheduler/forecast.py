@@ -9,6 +9,8 @@ from collections import deque
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.core.status import PoolSize
+
 Counts = NDArray[np.integer]
 
 FIRST_GUESS = 256  # Output tokens, until some request has finished.
@@ -44,7 +46,7 @@ class OutputHistory:
 
 
 class Forecast:
-    """Pages in use at each step from the one being planned (step 0) on.
+    """A pool's pages in use at each step from the one being planned (step 0) on.
 
     A sequence spends `delay` steps on its prompt, then samples a token a step, `remaining` times.
     Its pages come back one step after its last, which is still in flight while the next is planned.
@@ -52,8 +54,9 @@ class Forecast:
 
     def __init__(
         self,
+        pool: PoolSize,
         page_size: int,
-        num_used: int,
+        min_used: int,
         *,
         lengths: Counts,
         delays: Counts,
@@ -61,8 +64,12 @@ class Forecast:
         num_held: Counts,
         num_borrowed: Counts,
     ) -> None:
-        self._page_size = page_size
+        self._pool, self._page_size = pool, page_size
         final_pages = np.maximum(-(-(lengths + remaining - 1) // page_size), num_held)
+        if pool.most_each:
+            most = num_borrowed + pool.most_each
+            num_held, final_pages = np.minimum(num_held, most), np.minimum(final_pages, most)
+        num_used = max(min_used, int(num_held.sum() - num_borrowed.sum()))
         ends = delays + remaining + 1
         num_steps = (int(ends.max(initial=0)) // page_size + 2) * page_size
 
@@ -75,18 +82,21 @@ class Forecast:
         returned = np.bincount(ends, final_pages - num_borrowed, minlength=num_steps)
         self._used = num_used + (taken - returned.astype(np.int64)).cumsum()
 
-    def add_within(
-        self, num_pages: int, *, length: int, delay: int, remaining: int, num_borrowed: int
-    ) -> bool:
-        """Add one more sequence, unless use would pass `num_pages` during its life."""
+    def use_with(
+        self, *, length: int, delay: int, remaining: int, num_borrowed: int
+    ) -> Counts | None:
+        """During the life of one more sequence. None if that passes the pool's size."""
         num_steps = delay + remaining + 1
         if num_steps >= len(self._used):
             self._used = np.pad(self._used, (0, num_steps), mode="edge")
         last_positions = np.arange(length - 1 - delay, length + remaining)
         last_positions[:delay] = length - 1
         last_positions[-1] -= 1
-        used = self._used[:num_steps] + last_positions // self._page_size + (1 - num_borrowed)
-        if used.max() > num_pages:
-            return False
-        self._used[:num_steps] = used
-        return True
+        own = last_positions // self._page_size + (1 - num_borrowed)
+        if self._pool.most_each:
+            own = np.minimum(own, self._pool.most_each)
+        used = self._used[:num_steps] + own
+        return None if used.max() > self._pool.num_pages else used
+
+    def adopt(self, used: Counts) -> None:
+        self._used[: len(used)] = used

@@ -9,8 +9,9 @@ Any other request turns it off, and so never waits for the pace of longer ones.
 """
 
 from collections import Counter
+from dataclasses import dataclass
 
-from stoker.core.status import Capacity
+from stoker.core.status import Capacity, PoolSize
 from stoker.scheduler.sequence import Sequence
 
 # Just under full, so that admission seldom refuses a prompt and leaves a step ragged.
@@ -23,16 +24,23 @@ def padding_multiple(num_tokens: int) -> int:
     return 256 if num_tokens > 4096 else 128
 
 
+@dataclass(slots=True)
+class _Demand:
+    """On one pool, as sums over every unfinished request."""
+
+    pool: PoolSize
+    first_tokens: int = 0
+    final_tokens: int = 0
+    token_steps: int = 0
+
+
 class Pacer:
     def __init__(self, capacity: Capacity, steps_are_padded: bool) -> None:
         self._capacity = capacity
         self._steps_are_padded = steps_are_padded
         self._credit = 0.0  # Prompt tokens earned and not yet spent.
-        # Sums over every unfinished request.
-        self._num_requests = 0
-        self._prompt_tokens = 0
-        self._final_tokens = 0
-        self._token_steps = 0
+        self._num_requests = self._prompt_tokens = 0  # Of those that are unfinished.
+        self._demands = [_Demand(pool) for pool in capacity.pools]
         self._output_bit_lengths: Counter[int] = Counter()
 
     def add(self, sequence: Sequence) -> None:
@@ -43,16 +51,8 @@ class Pacer:
 
     def rate(self) -> float | None:
         """The prompt tokens a step that keep the cache just full, or None for no pacing."""
-        num_slots = self._capacity.max_batch_size
-        cache_tokens = self._capacity.num_pages * self._capacity.page_size
-        if self._final_tokens * num_slots <= cache_tokens * max(self._num_requests, num_slots):
-            return None
-        bit_lengths = +self._output_bit_lengths
-        if 0 in bit_lengths or max(bit_lengths) - min(bit_lengths) > 1:
-            return None
-        # One prompt is always part-way in, and holds its pages already.
-        usable_tokens = cache_tokens - self._prompt_tokens / self._num_requests
-        return max(1.0, TARGET_CACHE_USE * usable_tokens * self._prompt_tokens / self._token_steps)
+        rates = [rate for rate in map(self._rate_for, self._demands) if rate is not None]
+        return min(rates, default=None)
 
     def earn(self, rate: float, num_decodes: int) -> int:
         """The prompt tokens that this step may take beside its decode rows."""
@@ -65,11 +65,27 @@ class Pacer:
     def spend(self, num_tokens: int) -> None:
         self._credit = max(0.0, self._credit - num_tokens)
 
+    def _rate_for(self, demand: _Demand) -> float | None:
+        num_slots = self._capacity.max_batch_size
+        cache_tokens = demand.pool.num_pages * self._capacity.page_size
+        if demand.final_tokens * num_slots <= cache_tokens * max(self._num_requests, num_slots):
+            return None
+        bit_lengths = +self._output_bit_lengths
+        if 0 in bit_lengths or max(bit_lengths) - min(bit_lengths) > 1:
+            return None
+        # One prompt is always part-way in, and holds its pages already.
+        usable_tokens = cache_tokens - demand.first_tokens / self._num_requests
+        return max(1.0, TARGET_CACHE_USE * usable_tokens * self._prompt_tokens / demand.token_steps)
+
     def _count(self, sequence: Sequence, sign: int) -> None:
         prompt, output = len(sequence.request.prompt_ids), sequence.stated_output
-        mean_tokens_held = prompt + (output + self._capacity.page_size) // 2
+        page_size = self._capacity.page_size
         self._num_requests += sign
         self._prompt_tokens += sign * prompt
-        self._final_tokens += sign * (prompt + output)
-        self._token_steps += sign * mean_tokens_held * (output + 1)
         self._output_bit_lengths[output.bit_length()] += sign
+        for demand in self._demands:
+            most = (demand.pool.most_each or demand.pool.num_pages + 1) * page_size
+            mean_tokens_held = min(prompt + (output + page_size) // 2, most)
+            demand.first_tokens += sign * min(prompt, most)
+            demand.final_tokens += sign * min(prompt + output, most)
+            demand.token_steps += sign * mean_tokens_held * (output + 1)

@@ -100,7 +100,7 @@ class Scheduler:
             stats.total_accepted_tokens = self._speculation.total_accepted
         if tier := self._table.tier:
             stats.total_restored_tokens = tier.total_loaded_pages * self._capacity.page_size
-        stats.num_used_pages = self._table.pool.num_used
+        stats.num_used_pages = self._table.num_used
         return stats
 
     def page_events(self, cursor: int | None) -> PageEvents:
@@ -211,11 +211,11 @@ class Scheduler:
                 wants_page = np.isin(running, slots, kind="table")
                 held, maxima = table.num_pages[running], table.max_pages[running]
                 granted = running[safe_growers(num_pages, held, maxima, wants_page)]
-        elif len(slots) > table.pool.num_free:
+        elif len(slots) > table.num_free:
             self._pause_youngest(slots)
             granted = slots[table.occupied[slots]]
             granted = granted[table.arrival[granted].argsort()]
-        granted = granted[: table.pool.num_free]
+        granted = granted[: table.num_free]
         table.grow(granted)
         return slots[:0] if len(granted) == len(slots) else np.setdiff1d(slots, granted)
 
@@ -226,7 +226,7 @@ class Scheduler:
         is_ending = table.length[running] == table.limit[running]
         leaving = running[is_ending].tolist()
         leaving += [slot for step in self._in_flight for slot in step.slots_to_release]
-        shortfall = len(growing) - table.pool.num_free
+        shortfall = len(growing) - table.num_free
         shortfall -= sum(table.pool.count_unshared(table.pages[slot]) for slot in leaving)
 
         staying = running[~is_ending]
@@ -252,6 +252,8 @@ class Scheduler:
         num_pending = self._table.num_pending(unfinished.slot) if unfinished else 0
         is_long = num_pending > num_tokens
         num_offered = num_tokens // 2 if is_long else num_tokens - num_pending
+        if unfinished:  # Before others can take its room.
+            self._table.cover(unfinished.slot, num_tokens - num_offered)
         budget = Budget(num_offered, tokens_per_step, self._chunk_prompts and not is_long)
         admitted = self._admission.admit(budget, unfinished, is_long) if may_admit else []
         for sequence in admitted:
@@ -262,7 +264,7 @@ class Scheduler:
         if unfinished:
             admitted.insert(len(admitted) if is_long else 0, unfinished)
         for sequence in admitted:
-            if size := min(self._table.num_pending(sequence.slot), num_left):
+            if size := self._table.cover(sequence.slot, num_left):
                 chunks.append((sequence, size))
                 num_left -= size
         self._pacer.spend(num_tokens - num_left)

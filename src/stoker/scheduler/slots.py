@@ -31,7 +31,8 @@ class SlotTable:
         num_slots = capacity.max_batch_size
         self.page_size = capacity.page_size
         snapshots = Snapshots(capacity) if capacity.num_snapshots else None
-        self._twins = snapshots or (WindowPages(capacity) if capacity.windows else None)
+        self.windows = WindowPages(capacity) if capacity.windows else None
+        self._twins = snapshots or self.windows
         self.index = PrefixIndex(capacity.page_size, reuse_pages, self._twins)
         if self._twins:
             self._twins.key_of = self.index.key_of
@@ -59,6 +60,20 @@ class SlotTable:
         self._page_copies: list[tuple[int, int]] = []
         self._held_adapters: dict[int, Adapter] = {}
         self._adapter_units: dict[int, tuple[int, ...]] = {}
+
+    @property
+    def num_free(self) -> int:
+        """The pages that running sequences can still grow by."""
+        free = self.pool.num_free
+        return min(free, self.windows.num_free) if self.windows else free
+
+    @property
+    def num_used(self) -> int:
+        """In pages, as the same share of them that the fullest pool has in use."""
+        if not (windows := self.windows):
+            return self.pool.num_used
+        share = windows.num_used / (windows.num_used + windows.num_free)
+        return max(self.pool.num_used, round(share * (self.pool.num_used + self.pool.num_free)))
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
@@ -132,13 +147,24 @@ class SlotTable:
             pages = self.pages[slot]
             pages.append(self.pool.allocate())
             self._page_updates += (slot, len(pages) - 1, pages[-1])
+            if self.windows:
+                self.windows.cover(slot, len(pages))
         self.num_pages[slots] += 1
+
+    def cover(self, slot: int, num_tokens: int) -> int:
+        """How many of its pending tokens, up to so many, have room in every cache."""
+        num_tokens = min(num_tokens, self.num_pending(slot))
+        if not self.windows:
+            return num_tokens
+        start = int(self.num_computed[slot])
+        num_pages = self.windows.cover(slot, self.pages_for(start + num_tokens))
+        return min(num_tokens, num_pages * self.page_size - start)
 
     def make_room(self, slot: int, num_tokens: int, may_grow: bool) -> int:
         """For how many of so many more tokens it has pages, after taking any that can be spared."""
         num_computed = int(self.num_computed[slot])
         missing = self.pages_for(num_computed + num_tokens) - len(self.pages[slot])
-        if may_grow and self.pool.num_free >= missing + len(self.sequences):
+        if may_grow and self.num_free >= missing + len(self.sequences):
             for _ in range(missing):
                 self.grow(np.array([slot]))
         return min(num_tokens, len(self.pages[slot]) * self.page_size - num_computed)

@@ -54,7 +54,7 @@ class Twins(ABC):
 
     @abstractmethod
     def extend(self, plan: Plan) -> None:
-        """Gives a finished plan's rows the twins that they write."""
+        """Called with each finished plan."""
 
     def accept(self, slot: int, verdict: Verdict) -> None:  # noqa: B027
         """Called for each wish, before another step is planned."""
@@ -74,8 +74,8 @@ class Twins(ABC):
 
 
 class WindowPages(Twins):
-    """A sequence holds the twins of its pinned pages and of its window. The pool has room for that
-    in every slot, so admission need not count them."""
+    """A sequence holds the twins of its pinned pages and of its window, and during a step those of
+    its new tokens. They can run out, as pages can."""
 
     def __init__(self, capacity: Capacity) -> None:
         assert capacity.windows is not None
@@ -88,6 +88,28 @@ class WindowPages(Twins):
         self._updates: list[int] = []
         self._copies: list[tuple[int, int]] = []
         self._original: int | None = None  # The twin that the sequence being seated copies.
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    @property
+    def num_used(self) -> int:
+        return len(self._num_holders)
+
+    def has_room(self, cached: list[int], start: int, end: int) -> bool:
+        """For a new sequence that computes these positions after its `cached` pages."""
+        held = self._held(self._first_at(start), start // self._page_size)
+        num_idle = sum(cached[index] in self._idle for index in held)
+        return num_idle + -(-end // self._page_size) - start // self._page_size <= self.num_free
+
+    def cover(self, slot: int, num_pages: int) -> int:
+        """Gives a slot twins up to so many pages, as far as they last. Returns how far that is."""
+        begin = int(self._ends[slot])
+        self._ends[slot] = end = max(min(num_pages, begin + self.num_free), begin)
+        for index in range(begin, end):
+            self._hold(slot, index)
+        return end
 
     def can_resume(self, pages: list[int], start: int) -> bool:
         held = self._held(self._first_at(start), -(-start // self._page_size))
@@ -107,17 +129,11 @@ class WindowPages(Twins):
     def extend(self, plan: Plan) -> None:
         slots, ends = plan.slots, plan.starts + plan.lengths
         firsts = np.maximum(ends - self._size + 1, 0) // self._page_size
-        for row, wish in plan.wishes.items():
-            ends[row] += wish.size
-        ends = np.maximum(-(-ends // self._page_size), self._ends[slots])
-        for row in np.flatnonzero(ends > self._ends[slots]).tolist():
-            for index in range(self._ends[slots[row]], ends[row]):
-                self._hold(int(slots[row]), index)
         # This step still reads what it passes, so that is given back only now.
         for row in np.flatnonzero(firsts > self._firsts[slots]).tolist():
             for index in range(max(self._firsts[slots[row]], self._num_pinned), firsts[row]):
                 self._let_go(self._pages[slots[row]][index])
-        self._firsts[slots], self._ends[slots] = firsts, ends
+        self._firsts[slots] = firsts
         if self._updates:
             plan.window_updates = np.array(self._updates, np.int32).reshape(-1, 3)
         plan.window_copies, self._updates, self._copies = self._copies, [], []

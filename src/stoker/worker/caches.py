@@ -20,6 +20,9 @@ log = logging.getLogger(__name__)
 
 _HISTORY_BYTES = 4  # For each token, whatever the layers keep.
 _MAX_GROWTH = 16  # Of the number of pages, when windows give theirs back.
+# Windowed layers give up this share of their memory even if their windows could then not all be
+# full. Short sequences lose that much room. From this ratio of bytes on, long ones gain half.
+_TRADED_SHARE, _LEAST_TRADING_RATIO = 0.25, 2
 _STATES_SHARE = 0.5  # The most of a cache's memory that states take.
 
 
@@ -48,13 +51,32 @@ def state_bytes(layer: Attention, dtype: torch.dtype) -> int:
     return math.prod(states) * 4 + math.prod(recent) * dtype.itemsize
 
 
-def most_window_pages(capacity: Capacity, size: int, num_pinned: int) -> int:
-    """What all slots' windows can hold during a step."""
-    num_slots, page_size = capacity.max_batch_size, capacity.page_size
-    reach = size + (capacity.drafting.max_size if capacity.drafting else 0)
-    # A run of n positions straddles at most (n - 2) // page_size + 2 pages.
-    beyond_two = (num_slots * (reach - 2) + capacity.max_num_tokens) // page_size
-    return beyond_two + num_slots * (2 + -(-num_pinned // page_size))
+def with_window_pool(
+    capacity: Capacity,
+    size: int,
+    num_pinned: int,
+    windowed_bytes: int,
+    other_bytes: int,
+    may_trade: bool = True,
+) -> Capacity:
+    """The same memory in two pools, where that pays. Bytes are those of one token."""
+    num_pages, other_bytes = capacity.num_pages, other_bytes + _HISTORY_BYTES
+    each = capacity.most_window_pages(size, num_pinned)
+    step = capacity.max_num_tokens // capacity.page_size + 1
+    # Enough for every slot. An eighth more holds the ends of idle prefixes.
+    count = capacity.max_batch_size * each + step + num_pages // 8
+    if may_trade and windowed_bytes >= _LEAST_TRADING_RATIO * other_bytes:
+        for_most_growth = -(-num_pages * (_MAX_GROWTH - 1) * other_bytes // windowed_bytes)
+        fewer = num_pages - min(int(num_pages * _TRADED_SHARE), for_most_growth)
+        count = min(count, max(fewer, each + step))
+    if count >= num_pages:
+        return capacity
+    more = (num_pages - count) * windowed_bytes // other_bytes
+    return structs.replace(
+        capacity,
+        num_pages=min(num_pages + more, num_pages * _MAX_GROWTH),
+        windows=Windows(num_pages=count, size=size, num_pinned=num_pinned),
+    )
 
 
 def with_states_for_drafts(capacity: Capacity) -> Capacity:
@@ -102,26 +124,21 @@ class Caches:
             )
         return num_slots, min(count - num_slots, num_uses * (2 * num_slots + 16))
 
-    def give_back_windows(self, capacity: Capacity, layers: list[Attention]) -> Capacity:
-        """Gives these layers fewer pages, if that is enough, and the other layers what is saved."""
+    def give_back_windows(
+        self, capacity: Capacity, layers: list[Attention], may_trade: bool
+    ) -> Capacity:
+        """May give these layers fewer pages, and the other layers what is saved."""
         layers = [x for x in layers if x.window and x.window + x.num_pinned < capacity.max_seq_len]
         if not layers or capacity.num_snapshots:
             return capacity
         size, pinned = max(x.window or 0 for x in layers), max(x.num_pinned for x in layers)
-        num_pages = capacity.num_pages
-        # An eighth more holds the ends of idle prefixes.
-        count = most_window_pages(capacity, size, pinned) + num_pages // 8
-        if count >= num_pages:
-            return capacity
-        for layer in layers:
-            layer.gives_back_pages = True
         windowed = sum(token_bytes(layer, self._dtypes[layer]) for layer in layers)
-        more = (num_pages - count) * windowed // (self.token_bytes - windowed + _HISTORY_BYTES)
-        return structs.replace(
-            capacity,
-            num_pages=min(num_pages + more, num_pages * _MAX_GROWTH),
-            windows=Windows(num_pages=count, size=size, num_pinned=pinned),
+        capacity = with_window_pool(
+            capacity, size, pinned, windowed, self.token_bytes - windowed, may_trade
         )
+        for layer in layers:
+            layer.gives_back_pages = capacity.windows is not None
+        return capacity
 
     def allocate(self, capacity: Capacity, device: torch.device) -> None:
         for layer, dtype in self._dtypes.items():

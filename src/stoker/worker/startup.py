@@ -103,7 +103,9 @@ def _load(blueprint: Blueprint, device: torch.device, make_ops: MakeOps, share: 
     capacity = share.agree(with_states_for_drafts(capacity))
     # Stages would not agree on which windows there are.
     if share.layout.pp_size == 1 and not config.moves_pages:
-        capacity = caches.give_back_windows(capacity, layers)
+        # More pages are no use beyond a stated limit, or where a step must hold a whole context.
+        may_trade = config.enable_chunked_prefill and config.kv_cache_config.max_tokens is None
+        capacity = caches.give_back_windows(capacity, layers, may_trade)
         capacity = share.agree(_within_limits(capacity, config, family))
     caches.allocate(capacity, device)
     adapters = Adapters(banks, lora, capacity.max_batch_size) if banks and lora else None

@@ -15,9 +15,11 @@ from stoker.core.config import KvCacheConfig
 from stoker.core.errors import ConfigError
 from stoker.core.layout import Layout
 from stoker.core.schemes import SCHEMES, SEARCHED_FORMATS, Scheme
+from stoker.core.status import Capacity
 from stoker.parallel.fitting import check_division, find_obstacle
 from stoker.tools.plan.shape import read_shape
 from stoker.tools.plan.speed import CARDS, Loaded
+from stoker.worker.caches import with_window_pool
 
 KV_BYTES_PER_VALUE = {"auto": 2, "fp8": 1, "int8": 1, "nvfp4": 9 / 16}
 
@@ -145,7 +147,27 @@ def _layouts(model: Loaded, wanted: Wanted) -> Iterator[Loaded]:
 
 
 def _fits(model: Loaded, wanted: Wanted) -> bool:
-    return _cache_bytes(model, wanted) >= model.kv_bytes(wanted.input_len + wanted.output_len)
+    return _count_sequences(model, wanted, wanted.input_len + wanted.output_len) >= 1
+
+
+def _count_sequences(model: Loaded, wanted: Wanted, length: float) -> int:
+    """That the cache holds at this length, once windows have given back what they would."""
+    shape, cache_bytes = model.shape, max(_cache_bytes(model, wanted), 0)
+    windowed = [x for x in shape.attention if x.window < shape.context and not x.is_borrowed]
+    if not windowed or shape.state_bytes or model.layout.pp_size > 1:
+        return int(cache_bytes // model.kv_bytes(length))
+    token_bytes = round(model.kv_bytes(1))
+    windowed_bytes = round(token_bytes * sum(x.kv_width for x in windowed) / shape.stored_values(1))
+    whole = Capacity(
+        num_pages=int(cache_bytes // (token_bytes * _PAGE_SIZE)),
+        page_size=_PAGE_SIZE,
+        max_batch_size=_MAX_BATCH_SIZE,
+        max_num_tokens=_MAX_NUM_TOKENS,
+        max_seq_len=shape.context,
+    )
+    size, num_pages = int(max(x.window for x in windowed)), length / _PAGE_SIZE
+    pools = with_window_pool(whole, size, 0, windowed_bytes, token_bytes - windowed_bytes).pools
+    return int(min(x.num_pages / min(num_pages, x.most_each or num_pages) for x in pools))
 
 
 def _choose(plans: Iterator[Plan]) -> Plan:
@@ -183,12 +205,12 @@ def _plan_for(model: Loaded, wanted: Wanted) -> Plan:
         tp_size=model.layout.tp_size,
         pp_size=model.layout.pp_size,
         kv_cache_bytes=round(cache_bytes),
-        max_sequences=int(cache_bytes // sequence_bytes),
+        max_sequences=_count_sequences(model, wanted, length),
     )
     if (share := model.kv_read_bytes(length) / sequence_bytes) < 1:
         plan.notes.append(
-            f"Windows need only {share:.0%} of that KV cache. They give the rest back if "
-            "--max_batch_size windows take less room than the cache has."
+            f"Windows need only {share:.0%} of a sequence's KV. They give more of the rest back "
+            "with a lower --max_batch_size."
         )
     _add_speeds(plan, model, wanted)
     return plan
@@ -226,8 +248,8 @@ def _cache_bytes(model: Loaded, wanted: Wanted) -> float:
 
 def _add_speeds(plan: Plan, model: Loaded, wanted: Wanted) -> None:
     # Sequences are at every stage of their output, so more run than fit at their full length.
-    mean_bytes = model.kv_bytes(wanted.input_len + (wanted.output_len + _PAGE_SIZE) / 2)
-    most = min(max(int(plan.kv_cache_bytes // mean_bytes), 1), _MAX_BATCH_SIZE)
+    mean_length = wanted.input_len + (wanted.output_len + _PAGE_SIZE) / 2
+    most = min(max(_count_sequences(model, wanted, mean_length), 1), _MAX_BATCH_SIZE)
     if wanted.concurrency and wanted.concurrency > most:
         plan.notes.append(f"One replica runs {most:,} such requests at once. Others would queue.")
 

@@ -64,7 +64,7 @@ class Loaded:
         return self.shape.shared_params * (2 if self.only_experts else self.bytes_per_weight)
 
     def kv_bytes(self, num_tokens: float) -> float:
-        """At most: windows give pages back only where the batch is small enough."""
+        """If windows give nothing back."""
         return self.shape.stored_values(num_tokens) * self._value_bytes + self.shape.state_bytes
 
     def kv_read_bytes(self, num_tokens: float) -> float:
