@@ -12,10 +12,11 @@ import threading
 import psutil
 import pytest
 
-from stoker import NGramDecodingConfig, SamplingParams
+from stoker import DraftTargetDecodingConfig, NGramDecodingConfig, SamplingParams
 from stoker.core.errors import ConfigError, EngineError
 from stoker.core.layout import Layout
 from stoker.engine.ranks.launchers import Launch, find_launch
+from stoker.worker.worker import Worker
 from tests.support import families
 from tests.support.commands import stoker
 from tests.support.oracle import generate, start_llm
@@ -43,6 +44,33 @@ def test_data_parallel_lanes_give_one_processs_tokens_and_end_together(tmp_path)
             generate(llm, PROMPTS, 50)
         wait_for(lambda: has_ended(follower))
     assert not any(thread.name == "stoker-ranks" for thread in threading.enumerate())
+
+
+def test_lanes_keep_a_pipeline_full_of_drafts(tmp_path, free_drafts, monkeypatch):
+    """The model drafts for itself, so a draft that fails has met a wrong state."""
+    families.save_random_model(families.CONFIGS["mixtral"], tmp_path)
+    prompts = [[first, *prompt] for first in range(2) for prompt in PROMPTS]
+    params = [SamplingParams(max_tokens=40 - n, temperature=0.8, seed=n) for n in range(10)]
+    with start_llm(tmp_path) as llm:
+        expected = generate(llm, prompts, params)
+
+    draft_ahead, were_waiting = Worker.draft_ahead, []
+
+    def note(self, plan, earlier):
+        were_waiting.append(any(each.wishes for each in earlier))
+        return draft_ahead(self, plan, earlier)
+
+    monkeypatch.setattr(Worker, "draft_ahead", note)
+    layout = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "enable_attention_dp": True}
+    drafts = DraftTargetDecodingConfig(speculative_model_dir=tmp_path)
+    with start_llm(
+        tmp_path, page_size=4, max_num_tokens=32, speculative_config=drafts, **layout
+    ) as llm:
+        assert generate(llm, prompts, params) == expected
+        assert sum(were_waiting) > len(were_waiting) / 2
+        assert generate(llm, prompts[3:4], params[3]) == expected[3:4]  # The other lane is idle.
+        stats = llm.stats()
+    assert stats.total_accepted_tokens == stats.total_drafted_tokens > 100
 
 
 def test_quantize_build_and_serve_on_four_ranks_until_one_dies(scripted, tmp_path):

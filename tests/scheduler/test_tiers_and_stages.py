@@ -75,11 +75,16 @@ def with_chains(kind, rng):
     return Worker
 
 
-def worker_with_states(rng):
+def free_drafting(max_step_tokens):
     costs = {"cost": 0, "waiting_cost": 0, "rows_per_step_time": 999}
-    drafting = Drafting(max_depth=5, max_size=5, max_step_tokens=rng.choice([1, 12]), **costs)
+    return Drafting(max_depth=5, max_size=5, max_step_tokens=max_step_tokens, **costs)
+
+
+def worker_with_states(rng, num_stages=1):
+    drafting = free_drafting(rng.choice([1, 12]))
     states = {"num_snapshots": rng.choice([1, 3, 9]), "num_host_snapshots": rng.choice([1, 4, 99])}
-    return with_chains(worker_with(rng.choice([9, 200]), drafting=drafting, **states), rng)
+    kind = worker_with(rng.choice([9, 200]), num_stages, drafting=drafting, **states)
+    return with_chains(kind, rng)
 
 
 @pytest.mark.parametrize("has_states", [False, True])
@@ -90,7 +95,7 @@ def test_random_traffic(policy, has_states):
         rng = random.Random(seed)
         size, stages = rng.choice([1, 2, 4]), rng.choice([1, 1, 2, 4])
         kind = worker_with(rng.choice([1, 9, 200]), stages, lambda rng=rng: rng.random() < 0.6)
-        kind = worker_with_states(rng) if has_states else kind
+        kind = worker_with_states(rng, stages) if has_states else kind
         limits = {"max_seq_len": 40, "max_num_tokens": rng.choice([8, 40]), "page_size": size}
         pages = int(40 // size * rng.choice([1, 2]))
         engine, _ = fake_engine(**limits, num_pages=pages, policy=policy, worker_class=kind)
@@ -148,3 +153,13 @@ def test_a_pipeline_gives_every_stage_an_equal_step():
     Transcript(engine).run([Request(index, [index], 50) for index in range(8)])
     assert worker.depths[4] > 0.95 * len(worker.plans)
     assert {len(plan.slots) for plan in worker.plans[1:-8]} == {2}
+
+
+def test_drafts_leave_a_pipeline_full():
+    kind = with_chains(worker_with(num_stages=4, drafting=free_drafting(64)), random.Random(0))
+    engine, worker = fake_engine(num_pages=128, worker_class=kind)
+    requests = [Request(index, [index], 50) for index in range(8)]
+    transcript = Transcript(engine).run(requests)
+    assert [transcript.result(x.id) for x in requests] == [plain_output(x, 64) for x in requests]
+    assert engine.stats().total_accepted_tokens > 150
+    assert worker.depths[4] > 0.8 * len(worker.plans)

@@ -47,9 +47,10 @@ def start_engine(
         from stoker.engine.ranks.leader import lead
 
         leader = lead(config, layout, crew)
+        own = leader.driver.worker
         if layout.attention_dp:
-            return cast(Engine, Lanes(engine_for(leader.worker, leader.worker, config), leader))
-        return engine_for(leader, leader.worker, config, crew)
+            return cast(Engine, Lanes(engine_for(leader.driver, own, config), leader))
+        return engine_for(leader, own, config, crew)
     except BaseException as error:
         crew.close(str(error) or "The leader was interrupted.")
         raise

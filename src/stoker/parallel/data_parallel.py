@@ -17,7 +17,7 @@ from stoker.ops.operands import Activations, Batch, Linear, Router
 from stoker.ops.reference import ReferenceOps, StepSize
 from stoker.parallel.decoder import RankDecoder, RankOps
 from stoker.parallel.dispatch import Dispatcher
-from stoker.parallel.runner import RankRunner
+from stoker.parallel.runner import FollowingRunner, RankRunner
 from stoker.worker.runner import StagedStep, empty_plan
 
 # A rank's tokens. Above this, a graph's blank rows should cost more time than the graph saves.
@@ -36,12 +36,15 @@ class LaneDecoder(RankDecoder):
         mixed, residual = Decoder.attend(replace(self, taps=taps), replace(batch, ops=ops))
         x, residual = ops.add_norm(*self.blocks[-1].finish(mixed, residual, ops), self.norm)
         self._tap(self.norm, x)
+        if self.mesh.after is not None:
+            self.send_on(residual)
         return mixed, residual
 
     def predict(
         self, mixed: Activations, residual: Tensor, ops: ReferenceOps, logits: Tensor
     ) -> None:
-        self.apply_head(ops.add_norm(None, residual, self.norm)[0], ops, logits)
+        if self.mesh.after is None:
+            self.apply_head(ops.add_norm(None, residual, self.norm)[0], ops, logits)
 
 
 class LaneOps(RankOps):
@@ -94,7 +97,7 @@ class LaneRunner(RankRunner):
     def _agree(self, num_tokens: int, num_rows: int) -> StepSize | None:
         """Settles how tokens travel. Returns a size that holds any rank's step, if one has any."""
         own = torch.tensor([num_tokens, num_rows, num_tokens - num_rows])
-        num_tokens, num_rows, spare = self._mesh.everyone.all_gather(own).amax(0).tolist()
+        num_tokens, num_rows, spare = self._mesh.peers.all_gather(own).amax(0).tolist()
         if not num_tokens:
             return None
         # A plan of this size, with a longer row if any rank has one.
@@ -102,3 +105,7 @@ class LaneRunner(RankRunner):
         size = self._size_of(replace(empty_plan(), slots=tokens[:num_rows], token_ids=tokens))
         self.model.dispatcher.is_compact = self._graphs is None or size.num_tokens > _LARGEST_GRAPH
         return size
+
+
+class EarlyLaneRunner(LaneRunner, FollowingRunner):
+    """In any stage but the last."""

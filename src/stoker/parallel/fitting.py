@@ -14,6 +14,11 @@ from stoker.worker.blueprint import Blueprint
 def check_layout(layout: Layout, blueprint: Blueprint) -> None:
     if layout == Layout():
         return
+    if layout.attention_dp and layout.pp_size > 1 and blueprint.config.server_role:
+        raise ConfigError(
+            f"{layout} cannot work with --server_role: a lane's earlier stages cannot move pages. "
+            "Leave out --pp_size or --enable_attention_dp."
+        )
     schemes = () if blueprint.quantizes_only_experts else blueprint.schemes
     check_division(layout, blueprint.family, Census(blueprint.family), schemes)
 
@@ -45,8 +50,6 @@ def find_obstacle(
     if layout.ep_size > max(family.num_experts, 1):
         return f"the model has only {family.num_experts} experts"
     if layout.attention_dp:
-        if layout.pp_size > 1:
-            return "data-parallel attention has no pipeline"
         if not any(block.router for block in census.blocks):
             return "data-parallel attention cannot run experts that work beside an MLP"
         return None if size > 1 else "data-parallel attention needs several ranks"

@@ -20,6 +20,7 @@ class Mesh:
     device: torch.device
     everyone: Group  # On the host, for agreements.
     stage: Group
+    peers: Group  # Its stage again, on the host. Only lanes need it.
     before: Group | None = None  # With its like in the stage before, which is the first of the two.
     after: Group | None = None
     num_sharers: int = 1  # The ranks on its device.
@@ -31,7 +32,7 @@ class Mesh:
         before = None if place.is_first_stage else Group(1, 2)
         after = None if place.is_last_stage else Group(0, 2)
         stage = Group(place.tp_rank, place.layout.tp_size)
-        return cls(place, device, Group(0, 1), stage, before, after)
+        return cls(place, device, Group(0, 1), stage, Group(0, 1), before, after)
 
     @classmethod
     def connect(
@@ -63,8 +64,12 @@ class Mesh:
         if card and is_one_host and layout.tp_size > 1:
             own_store = dist.PrefixStore(f"neighbours {place.stage}", store)
             neighbours = GlooGroup(own_store, place.tp_rank, layout.tp_size, host, check)
+        peers = Group(0, 1)
+        if layout.attention_dp:
+            own_store = dist.PrefixStore(f"peers {place.stage}", store)
+            peers = GlooGroup(own_store, place.tp_rank, layout.tp_size, host, check)
         num_sharers = seats.count(seats[rank])
-        return cls(place, device, everyone, stage, before, after, num_sharers, neighbours)
+        return cls(place, device, everyone, stage, peers, before, after, num_sharers, neighbours)
 
     def close(self) -> None:
         for group in (self.stage, self.before, self.after):

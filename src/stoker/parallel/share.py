@@ -21,7 +21,7 @@ from stoker.layers.source import Source
 from stoker.ops.reference import ReferenceOps
 from stoker.parallel.act_order import take_regroupings
 from stoker.parallel.banks import RankBanks
-from stoker.parallel.data_parallel import LaneDecoder, LaneRunner
+from stoker.parallel.data_parallel import EarlyLaneRunner, LaneDecoder, LaneRunner
 from stoker.parallel.decoder import RankDecoder
 from stoker.parallel.dispatch import Dispatcher
 from stoker.parallel.fitting import check_layout
@@ -51,7 +51,7 @@ class RankShare(Share):
     def __init__(self, mesh: Mesh) -> None:
         self.mesh, self._place = mesh, mesh.place
         self.layout, self.num_sharers = mesh.place.layout, mesh.num_sharers
-        self._samples = mesh.place.rank == 0 or self.layout.attention_dp
+        self._samples = mesh.place.rank == 0 or (self.layout.attention_dp and mesh.after is None)
         self._reducer: Reducer | None = None
 
     def device(self, config: EngineConfig) -> torch.device:
@@ -130,7 +130,8 @@ class RankShare(Share):
     ) -> Runner:
         assert isinstance(model, RankDecoder)
         kind = RankRunner if self._samples else FollowingRunner
-        kind = LaneRunner if self.layout.attention_dp else kind
+        if self.layout.attention_dp:
+            kind = LaneRunner if self._samples else EarlyLaneRunner
         return kind(model, ops, capacity, adapters=adapters)
 
     def settle(self, model: Decoder) -> None:

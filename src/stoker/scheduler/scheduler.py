@@ -32,7 +32,7 @@ from stoker.scheduler.pacing import Pacer
 from stoker.scheduler.safety import safe_growers
 from stoker.scheduler.sequence import Sequence
 from stoker.scheduler.slots import Indexes, SlotTable
-from stoker.scheduler.speculation import Speculation
+from stoker.scheduler.speculation import NoSpeculation, Speculation
 
 Chunk = tuple[Sequence, int]  # So many of a sequence's known tokens, from its first uncomputed one.
 
@@ -65,9 +65,9 @@ class Scheduler:
         self._table = SlotTable(
             capacity, reuse_pages, AdapterUnits(capacity.num_adapter_units, fetch_adapter)
         )
-        self._speculation = (
-            Speculation(self._table, capacity, plans_over_drafts) if capacity.drafting else None
-        )
+        self._speculation = NoSpeculation()
+        if capacity.drafting:
+            self._speculation = Speculation(self._table, capacity, plans_over_drafts, num_stages)
         if self._table.tier:
             self._table.tier.is_loading = is_loading_pages
         self.loans = Loans(self._table)
@@ -95,9 +95,8 @@ class Scheduler:
         stats = copy(self._totals)
         stats.num_waiting = len(self._admission.waiting)
         stats.num_running = len(self._table.sequences)
-        if self._speculation:
-            stats.total_drafted_tokens = self._speculation.total_drafted
-            stats.total_accepted_tokens = self._speculation.total_accepted
+        stats.total_drafted_tokens = self._speculation.total_drafted
+        stats.total_accepted_tokens = self._speculation.total_accepted
         if tier := self._table.tier:
             stats.total_restored_tokens = tier.total_loaded_pages * self._capacity.page_size
         stats.num_used_pages = self._table.num_used
@@ -139,12 +138,10 @@ class Scheduler:
         if resting_ids:
             resting = [each.slot for each in map(self._sequences.get, list(resting_ids)) if each]
             decodes = np.setdiff1d(decodes, resting, assume_unique=True)
-        if self._speculation and self._in_flight and self._speculation.must_wait(decodes):
+        if self._speculation.must_wait(decodes):
             return None
         share = None
-        if self._num_stages > 1 and not (
-            self._speculation and self._speculation.wants_turn(decodes)
-        ):
+        if self._num_stages > 1:
             share, decodes = -(-len(decodes) // self._num_stages), self._not_in_flight(decodes)
         needs_page = table.num_computed[decodes] == table.num_pages[decodes] * table.page_size
         may_admit = True
@@ -172,7 +169,7 @@ class Scheduler:
             self._deltas.scores += [each for each in output.scores if each.request_id in heard]
         request_ids, token_ids = self._deltas.request_ids, self._deltas.token_ids
         pairs = zip(step.sampling_slots, output.token_ids.tolist(), strict=True)
-        accepted = self._speculation.take_verdicts(output.verdicts) if self._speculation else ()
+        accepted = self._speculation.take_verdicts(output.verdicts)
         for slot, token in chain(pairs, accepted):
             if (sequence := running.get(slot)) is None:
                 continue  # It stopped, or was cancelled or paused, after this step was planned.
@@ -271,8 +268,7 @@ class Scheduler:
         return chunks
 
     def _count_admission(self, sequence: Sequence) -> None:
-        if self._speculation:
-            self._speculation.admit(sequence)
+        self._speculation.admit(sequence)
         if sequence.num_cached_tokens is None:
             prompt_length = len(sequence.request.prompt_ids)
             num_cached = min(int(self._table.num_computed[sequence.slot]), prompt_length)
@@ -298,9 +294,8 @@ class Scheduler:
         samples = table.advance(slots, starts + row_lengths)
         all_ids = np.frombuffer(token_ids, np.int32)
         plan = Plan(slots.astype(np.int32), starts, row_lengths, samples, all_ids)
-        if self._speculation:
-            may_grow = not self._never_pause or table.total_max_pages <= self._capacity.num_pages
-            self._speculation.add_wishes(plan, decodes, not self._in_flight, may_grow)
+        may_grow = not self._never_pause or table.total_max_pages <= self._capacity.num_pages
+        self._speculation.add_wishes(plan, decodes, may_grow)
         table.add_changes(plan)
         self._in_flight.append(_StepInFlight(slots, slots[samples].tolist()))
         self._totals.total_steps += 1
@@ -327,8 +322,7 @@ class Scheduler:
         counts = sequence.num_drafted_tokens, sequence.num_accepted_tokens, sequence.num_pauses
         finish = Finish(request_id, reason, sequence.num_cached_tokens or 0, error, *counts)
         self._deltas.finishes.append(finish)
-        if self._speculation:
-            self._speculation.retire(sequence)
+        self._speculation.retire(sequence)
 
     def _unseat(self, sequence: Sequence) -> None:
         slot = sequence.slot

@@ -2,12 +2,13 @@
 
 A step with drafts waits for the one before it, whose tokens its rows begin with, so it has drafts
 only if they are expected to pay for that. It can still be planned ahead: counts leave out the
-drafts in flight, and pages leave room for them.
+drafts in flight, and pages leave room for them. A pipeline's steps in flight share no decode row,
+so there each drafts without waiting.
 """
 
 from array import array
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -34,13 +35,37 @@ def _first_guess_for(drafting: Drafting) -> float:
     return enough if _FIRST_GUESS < enough <= _BOLDEST_GUESS else _FIRST_GUESS
 
 
-class Speculation:
-    def __init__(self, table: SlotTable, capacity: Capacity, may_overlap: bool) -> None:
+class NoSpeculation:
+    """What the scheduler asks of speculation, and the answers of an engine without a drafter."""
+
+    total_drafted = total_accepted = 0
+
+    def admit(self, sequence: Sequence) -> None: ...
+
+    def retire(self, sequence: Sequence) -> None: ...
+
+    def must_wait(self, decodes: Indexes) -> bool:
+        """Whether the next step cannot be planned until none is in flight."""
+        return False
+
+    def add_wishes(self, plan: Plan, decodes: Indexes, may_grow: bool) -> None:
+        """Called for every plan. `decodes` are the slots of its first rows."""
+
+    def take_verdicts(self, verdicts: dict[int, Verdict]) -> Iterable[tuple[int, int]]:
+        """Called for every step. Counts accepted drafts, and returns their slots and tokens."""
+        return ()
+
+
+class Speculation(NoSpeculation):
+    def __init__(
+        self, table: SlotTable, capacity: Capacity, may_overlap: bool, num_stages: int
+    ) -> None:
         assert capacity.drafting is not None
-        self.total_drafted = self.total_accepted = 0
         self._table, self._drafting = table, capacity.drafting
+        self._is_pipeline, self._has_states = num_stages > 1, bool(capacity.num_snapshots)
         # Windows and states move with a sequence's true length.
-        self._may_overlap = may_overlap and not capacity.windows and not capacity.num_snapshots
+        self._may_overlap = may_overlap and not (capacity.windows or self._has_states)
+        self._in_flight: deque[bool] = deque()  # For each step, whether it has wishes.
         self._sizes: dict[int, int] = {}  # By slot: the latest plan's wishes.
         self._max_num_tokens = capacity.max_num_tokens
         self._usual_chance = self._first_guess = _first_guess_for(self._drafting)
@@ -65,9 +90,10 @@ class Speculation:
             self._ended_outputs.append((sequence.request.cache_scope, output))
 
     def must_wait(self, decodes: Indexes) -> bool:
-        """Whether the next step cannot be planned until none is in flight."""
+        if self._is_pipeline or not self._in_flight:
+            return False
         if not self._may_overlap:
-            return bool(self._sizes) or self.wants_turn(decodes)
+            return bool(self._sizes or self._choose_depths(decodes, len(decodes)).any())
         table = self._table
         return any(
             table.length[slot] + size >= table.limit[slot]
@@ -76,11 +102,10 @@ class Speculation:
             if slot in table.sequences
         )
 
-    def wants_turn(self, decodes: Indexes) -> bool:
-        return bool(self._choose_depths(decodes, len(decodes)).any())
-
-    def add_wishes(self, plan: Plan, decodes: Indexes, is_alone: bool, may_grow: bool) -> None:
-        """`decodes` are the slots of the plan's first rows."""
+    def add_wishes(self, plan: Plan, decodes: Indexes, may_grow: bool) -> None:
+        is_alone = not self._in_flight
+        if self._is_pipeline:  # All drafts keep their recurrent states in one place.
+            is_alone = not (self._has_states and any(self._in_flight))
         table, drafting, num_tokens = self._table, self._drafting, len(plan.token_ids)
         budget = min(drafting.max_step_tokens, self._max_num_tokens - num_tokens)
         depths = self._choose_depths(decodes, num_tokens) * (is_alone or self._may_overlap)
@@ -97,6 +122,7 @@ class Speculation:
                 self._num_taken[slot] = table.length[slot] + size
                 budget -= size
         self._sizes = {wish.slot: wish.size for wish in plan.wishes.values()}
+        self._in_flight.append(bool(plan.wishes))
         plan.ended_outputs = list(self._ended_outputs)
         self._ended_outputs.clear()
         self._num_steps += 1
@@ -105,8 +131,8 @@ class Speculation:
             halvings = (self._num_misses[resting] - _FREE_MISSES).clip(0, _MAX_HALVINGS)
             self._chances[resting] += _RECOVERY * 0.5**halvings
 
-    def take_verdicts(self, verdicts: dict[int, Verdict]) -> Iterator[tuple[int, int]]:
-        """Counts accepted drafts as computed, and returns their slots and tokens."""
+    def take_verdicts(self, verdicts: dict[int, Verdict]) -> Iterable[tuple[int, int]]:
+        self._in_flight.popleft()
         for slot, verdict in verdicts.items():
             if sequence := self._table.sequences.get(slot):
                 num_hits = len(verdict.token_ids)

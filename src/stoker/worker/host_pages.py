@@ -68,6 +68,10 @@ class HostPages:
     def before_step(self, plan: Plan) -> None:
         if plan.host_copies:
             self._start(plan.host_copies)
+        self.await_pages(plan)
+
+    def await_pages(self, plan: Plan) -> None:
+        """Later work on the device waits for any copy of a page that `plan` gives out."""
         while self._under_way and self._under_way[0][0].query():
             self._under_way.popleft()
         if self._under_way and len(plan.page_updates):

@@ -5,11 +5,13 @@ draft had been accepted, and its wishes lack the newest tokens. Both are made go
 """
 
 from array import array
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
 from stoker.core.plan import LAST_SAMPLED, Plan
 from stoker.worker.drafters.base import Drafter
+from stoker.worker.drafters.chains import Chains
 from stoker.worker.early import EarlySteps
 from stoker.worker.runner import Runner, StagedStep
 from stoker.worker.verification import Draft, Samples, with_drafts
@@ -23,14 +25,31 @@ class Rounds:
         self._early = EarlySteps(runner)
         self._unsettled: tuple[Plan, Samples] | None = None
         self._newest: dict[int, int] = {}  # By slot, where drafts have outrun `last_sampled`.
+        self._ahead: deque[tuple[dict[int, Draft], Chains | None]] = deque()
+
+    def draft_ahead(self, plan: Plan, may_draft: bool) -> Plan:
+        """`plan` with the drafts that `add_drafts` will give it, once earlier steps are launched.
+
+        Every step of the wishes' own sequences has been settled. Waits for the device.
+        """
+        drafter, latest = self.drafter, self.drafter.chains
+        drafter.chains = None
+        drafts = drafter.draft(plan) if may_draft else {row: Draft.chain([]) for row in plan.wishes}
+        self._read_drafts(whole := with_drafts(plan, drafts))
+        self._ahead.append((drafts, drafter.chains))
+        drafter.chains = latest
+        return whole
 
     def add_drafts(self, plan: Plan) -> tuple[Plan, dict[int, Draft], StagedStep | None]:
         """The true plan, its drafts by row, and its step if that has been staged already."""
         if self._unsettled and (plan.wishes or self._unsettled[1].drafts):
-            if (plan.token_ids == LAST_SAMPLED).all():
+            if not self._ahead and (plan.token_ids == LAST_SAMPLED).all():
                 self._expect(plan)
             plan = self._caught_up(plan, self._unsettled[1])
-        drafts = self.drafter.draft(plan)
+        if plan.wishes and self._ahead:
+            drafts, self.drafter.chains = self._ahead.popleft()
+        else:
+            drafts = self.drafter.draft(plan)
         self._put_newest_tokens(plan)
         plan = with_drafts(plan, drafts)
         return plan, drafts, self._early.take(plan)
@@ -39,9 +58,9 @@ class Rounds:
         if chains := self.drafter.chains:
             chains.place(plan, step.batch.token_ids)
         self._runner.forward(step)
-        self.read_drafts(plan)
+        self._read_drafts(plan)
 
-    def read_drafts(self, plan: Plan) -> None:
+    def _read_drafts(self, plan: Plan) -> None:
         if self.drafter.chains:
             self.drafter.chains.read(plan)
 

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from stoker.core.plan import NAN_ERROR, Plan, StepOutput
+from stoker.core.plan import NAN_ERROR, Ints, Plan, StepOutput
 from stoker.ops.operands import Attention
 from stoker.ops.sampling import pack_settings
 from stoker.ops.staging import Download, upload
@@ -31,8 +31,7 @@ class Stepper:
     def __init__(self, runner: Runner, drafter: Drafter | None) -> None:
         self._runner = runner
         self._rounds = Rounds(runner, drafter, self._move_on_all_ranks) if drafter else None
-        # Tells other ranks what they cannot know: a plan with its drafts, and the moves after it.
-        self.announce: Callable[[Plan | Moves], None] | None = None
+        self.announce_moves: Callable[[Moves], None] = lambda moves: None  # To other ranks.
         self._request_ids: dict[int, int] = {}  # By slot.
         self._steering = Steering(runner.ops, runner.logits.shape[1])
         self._scorer = PromptScorer(min(runner.capacity.max_samples, BLOCK_ROWS))
@@ -47,9 +46,6 @@ class Stepper:
         runner, rounds = self._runner, self._rounds
         self._update_tables(plan)
         plan, drafts, step = rounds.add_drafts(plan) if rounds else (plan, {}, None)
-        if rounds and plan.wishes and self.announce:
-            rounds.read_drafts(plan)
-            self.announce(plan)
         runs = [] if step else self._scorer.runs(plan)
         step = step or runner.stage(plan, scored=[run.indexes for run in runs])
         if rounds:
@@ -78,6 +74,17 @@ class Stepper:
             rounds.follow(plan, step, samples)
         return LaunchedStep(samples, reports)
 
+    def draft_ahead(self, plans: list[Plan]) -> Plan:
+        """The last with its drafts, though none has been launched. They share no decode row."""
+        assert self._rounds is not None
+        updates = np.concatenate([plan.page_updates for plan in plans])
+        updates = updates[np.isin(updates[:, 0], [x.slot for x in plans[-1].wishes.values()])]
+        # A drafter writes to its new pages now, so no copy may still need what they held.
+        copied = {source for plan in plans for source, _ in plan.page_copies}
+        copied |= {copy.page for plan in plans for copy in plan.host_copies}
+        self._put_pages(self._runner.tables.pages, updates)
+        return self._rounds.draft_ahead(plans[-1], copied.isdisjoint(updates[:, 2].tolist()))
+
     def collect(self, step: LaunchedStep) -> StepOutput:
         samples, reports = step.samples, step.reports
         scores = [scores for read in reports.readers for scores in read()]
@@ -99,8 +106,7 @@ class Stepper:
                 marks[index] = 0
 
     def _move_on_all_ranks(self, moves: Moves) -> None:
-        if self.announce:
-            self.announce(moves)
+        self.announce_moves(moves)
         self.move_tokens(moves)
 
     def move_tokens(self, moves: Moves) -> None:
@@ -120,9 +126,7 @@ class Stepper:
     def _update_tables(self, plan: Plan) -> None:
         runner = self._runner
         device, tables = runner.ops.device, runner.tables
-        if len(plan.page_updates):
-            slots, indexes, pages = upload(np.ascontiguousarray(plan.page_updates.T), device)
-            tables.pages[slots, indexes] = pages
+        self._put_pages(tables.pages, plan.page_updates)
         if plan.admitted:
             slots = upload(np.array([slot for slot, _ in plan.admitted], np.int32), device)
             settings = pack_settings([request for _, request in plan.admitted])
@@ -139,12 +143,16 @@ class Stepper:
             sources, targets = self._copy_pages(plan.page_copies, self._layers)
             tables.history[targets] = tables.history[sources]
         if plan.window_updates is not None and tables.window_pages is not None:
-            slots, indexes, pages = upload(np.ascontiguousarray(plan.window_updates.T), device)
-            tables.window_pages[slots, indexes] = pages
+            self._put_pages(tables.window_pages, plan.window_updates)
         if plan.window_copies:
             self._copy_pages(plan.window_copies, self._windowed)
         if plan.state_copies:
             self._states.copy(plan.state_copies)
+
+    def _put_pages(self, table: torch.Tensor, updates: Ints) -> None:
+        if len(updates):
+            slots, indexes, pages = upload(np.ascontiguousarray(updates.T), table.device)
+            table[slots, indexes] = pages
 
     def _copy_pages(self, pairs: list[tuple[int, int]], layers: list[Attention]) -> torch.Tensor:
         """Returns the sources and the targets, on the device."""

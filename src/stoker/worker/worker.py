@@ -1,6 +1,7 @@
 """What the loop sees of a device: launch a plan now, collect its tokens later."""
 
 from collections import deque
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -39,8 +40,18 @@ class Worker:
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> None:
-        with torch.cuda.device(self._device) if self._on_gpu else thread_limit.applied():
+        with self.on_device():
             self._in_flight.append(self._launch(plan))
+
+    @torch.inference_mode()
+    def draft_ahead(self, plan: Plan, earlier: Iterable[Plan]) -> Plan:
+        """`plan` with its drafts, for other ranks. It will be launched after the `earlier` ones."""
+        plans = [*earlier, plan]
+        with self.on_device():
+            if self._host_pages is not None:
+                for each in plans:
+                    self._host_pages.await_pages(each)
+            return self.stepper.draft_ahead(plans)
 
     @torch.inference_mode()
     def collect(self) -> StepOutput:
@@ -50,11 +61,14 @@ class Worker:
     @torch.inference_mode()
     def follow(self, work: Plan | Moves) -> None:
         """On a rank other than the leader, which has no use for a step's results."""
-        with torch.cuda.device(self._device) if self._on_gpu else thread_limit.applied():
+        with self.on_device():
             if isinstance(work, Plan):
                 self._launch(work)
             else:
                 self.stepper.move_tokens(work)
+
+    def on_device(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self._device) if self._on_gpu else thread_limit.applied()
 
     def _launch(self, plan: Plan) -> LaunchedStep:
         if self._host_pages is None:

@@ -55,6 +55,7 @@ class _Link:
 def _follow(link: _Link, seat: list[int]) -> None:
     from stoker.engine.ranks import joining
     from stoker.engine.ranks.couriers import follow_with_courier
+    from stoker.engine.ranks.lane_stages import LaneDriver, follow_lane, link_stages
     from stoker.engine.ranks.lanes import serve_lane
     from stoker.engine.startup import engine_for
     from stoker.parallel.share import RankShare
@@ -69,10 +70,14 @@ def _follow(link: _Link, seat: list[int]) -> None:
     place = Place(layout_of(config), link.rank)
     mesh = joining.join(place, device, store, start.store, check=lambda: None)
     worker = load_worker(config, share=RankShare(mesh))
+    stages = link_stages(mesh, start.store) if place.layout.attention_dp else []
     gc.freeze()
     work.send(b"")
     if place.layout.attention_dp:
-        serve_lane(engine_for(worker, worker, config), worker, work)
+        if not place.is_last_stage:
+            follow_lane(worker, stages[0])
+        driver = LaneDriver(worker, mesh, stages)
+        serve_lane(engine_for(driver, worker, config), driver, work)
     if config.server_role:
         follow_with_courier(worker, config, work)
     while True:

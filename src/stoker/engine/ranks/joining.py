@@ -60,7 +60,7 @@ def reach_store(address: StoreAddress) -> dist.Store:
 def join(
     place: Place, device: torch.device, store: dist.Store, address: StoreAddress, check: Check
 ) -> Mesh:
-    host = _LOOPBACK if isinstance(address, str) else _own_host_towards(address)
+    host = own_host(address)
     if device.type == "cpu":
         return Mesh.connect(place, device, store, host, check)
     if host == _LOOPBACK:
@@ -69,7 +69,10 @@ def join(
         return Mesh.connect(place, device, store, host, check)
 
 
-def _own_host_towards(address: tuple[str, int]) -> str:
+def own_host(address: StoreAddress) -> str:
+    """At which other ranks reach this one."""
+    if isinstance(address, str):
+        return _LOOPBACK
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect(address)  # It sends nothing.
         return probe.getsockname()[0]

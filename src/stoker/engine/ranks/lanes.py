@@ -1,16 +1,14 @@
-"""With data-parallel attention, each rank is a *lane*: a whole loop with sequences of its own.
+"""With data-parallel attention, each rank of a stage is in a *lane*: a loop with its own sequences.
 
 The leader deals requests out, has all lanes step together, and gathers what they produce.
 """
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import msgspec
-import torch
 import zmq
 from msgspec import Struct
 
@@ -18,10 +16,9 @@ from stoker.core.plan import Plan
 from stoker.core.request import Deltas, Request
 from stoker.core.status import EngineStats
 from stoker.engine.loop import Engine
+from stoker.engine.ranks.lane_stages import LaneDriver
 from stoker.engine.ranks.leader import Leader
-from stoker.parallel.data_parallel import LaneRunner
 from stoker.worker.runner import empty_plan
-from stoker.worker.worker import Worker
 
 _OPENING_TOKENS = 256  # Prompts that begin alike go to one lane, whose cache has their beginning,
 _SLACK = 4  # unless it has so many more requests than another.
@@ -40,32 +37,29 @@ class _Result(Struct, array_like=True):
     admitted: list[Request]  # Without their tokens.
 
 
-def _take_turn(engine: Engine, worker: Worker, turn: _Turn) -> _Result:
+def _take_turn(engine: Engine, driver: LaneDriver, turn: _Turn) -> _Result:
     engine.submit(turn.requests)
     engine.cancel(turn.cancelled_ids)
-    deltas, runner = engine.step(), worker.runner
-    if engine.plan is None:
-        assert isinstance(runner, LaneRunner)
-        device = runner.ops.device
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            runner.stand_by()
+    deltas = driver.take_turn(engine.step)
     seated = engine.plan.admitted if engine.plan else []
     admitted = [Request(each.id, [], fork=each.fork) for _, each in seated]
     return _Result(deltas, engine.has_work, engine.stats(), admitted)
 
 
-def serve_lane(engine: Engine, worker: Worker, work: zmq.Socket) -> None:
+def serve_lane(engine: Engine, driver: LaneDriver, work: zmq.Socket) -> None:
     """A follower's part. It never returns."""
     decode = msgspec.msgpack.Decoder(_Turn).decode
     while True:
-        work.send(msgspec.msgpack.encode(_take_turn(engine, worker, decode(work.recv()))))
+        work.send(msgspec.msgpack.encode(_take_turn(engine, driver, decode(work.recv()))))
 
 
 class Lanes:
     """It stands for an `Engine`. What it does not define is the leader's own lane's."""
 
     def __init__(self, own: Engine, leader: Leader) -> None:
-        self._own, self._leader, count = own, leader, own.info.layout.world_size
+        self._own, self._leader, count = own, leader, own.info.layout.tp_size
+        assert isinstance(leader.driver, LaneDriver)
+        self._driver = leader.driver
         self.plan: Plan | None = None
         self._turns = [_Turn() for _ in range(count)]
         self._results = [_Result(Deltas(), False, EngineStats(), [])] * count
@@ -107,7 +101,7 @@ class Lanes:
         with self._leader.waiting():
             for rank, turn in enumerate(others, 1):
                 crew.send(msgspec.msgpack.encode(turn), rank)
-            results[0] = _take_turn(self._own, self._leader.worker, own)
+            results[0] = _take_turn(self._own, self._driver, own)
             for rank, data in (crew.receive() for _ in others):
                 results[rank] = msgspec.msgpack.decode(data, type=_Result)
         self.plan = self._own.plan
