@@ -177,9 +177,13 @@ def test_windows_that_give_pages_back_give_the_plain_tokens(name, scripted, free
         assert got[1] == pytest.approx(wanted[1], abs=1e-3)
 
 
-@pytest.mark.parametrize(("tp_size", "pp_size"), [(2, 1), (1, 2)])
-def test_ranks_give_the_plain_tokens(tiny_llama, scripted, plain, free_drafts, tp_size, pp_size):
-    """Real processes, with pauses, reuse, adapters, grammars, beams and trees of drafts."""
+@pytest.mark.parametrize(
+    ("tp_size", "pp_size", "drafter"), [(2, 1, "trees"), (1, 2, "trees"), (1, 2, "model")]
+)
+def test_ranks_give_the_plain_tokens(
+    tiny_llama, scripted, plain, free_drafts, tp_size, pp_size, drafter
+):
+    """Real processes, with pauses, reuse, adapters, grammars, beams and drafts."""
     prompts, params, expected = map(list, zip(*plain[tp_size::2], strict=True))
     settings = {
         "tensor_parallel_size": tp_size,
@@ -187,6 +191,9 @@ def test_ranks_give_the_plain_tokens(tiny_llama, scripted, plain, free_drafts, t
         "speculative_config": LookaheadDecodingConfig(),
         "lora_config": LoraConfig(max_lora_rank=16, max_loras=1),
     }
+    if drafter == "model":  # It writes to pages ahead of steps that may still save them.
+        settings["speculative_config"] = DraftTargetDecodingConfig(speculative_model_dir=tiny_llama)
+        settings["cache"] = {"host_cache_size": 2**20}
     limits = {"max_seq_len": MAX_SEQ_LEN, "max_num_tokens": 37, "page_size": 4, "cache_tokens": 128}
     with start_llm(tiny_llama, tokenizer=scripted, **settings, **limits) as llm:
         results = run(llm, prompts, params, streaming=False)
