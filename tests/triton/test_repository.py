@@ -13,7 +13,9 @@ import tritonclient.http as httpclient
 from tritonclient.utils import InferenceServerException
 
 from tests.support.servers import wait_for
+from tests.support.texts import word_tokenizer
 from tests.support.tritonserver import (
+    NUM_WORDS,
     Stream,
     TritonServer,
     append,
@@ -76,6 +78,34 @@ def test_a_bls_model_accumulates_and_unloads(server, client):
         assert list(map(text_of, stream.ask("tensorrt_llm_bls", **ask))) == [" w2", " w2 w3"]
     client.unload_model("tensorrt_llm_bls", unload_dependents=True)
     assert not client.is_model_ready("tensorrt_llm_bls") and client.is_model_ready("ensemble")
+
+
+def test_steps_with_different_tokenizers_get_a_warning(server, client, root):
+    assert "different tokenizers" not in server.log
+    (other := root.parent / "other").mkdir()
+    word_tokenizer([f"▁x{index}" for index in range(NUM_WORDS)]).save(str(other / "tokenizer.json"))
+    for name, source in (("other_post", "postprocessing"), ("mixed", "ensemble")):
+        text = (root / source / "config.pbtxt").read_text().replace('"ensemble"', '"mixed"', 1)
+        text = text.replace('"postprocessing"', '"other_post"')
+        (root / name).mkdir()
+        (root / name / "config.pbtxt").write_text(text.replace("/tokenizer", "/other"))
+    client.load_model("mixed")
+    assert "mixed: Its steps tensorrt_llm and other_post have different tokenizers" in server.log
+    client.unload_model("mixed", unload_dependents=True)
+
+
+def test_a_failed_load_reports_every_broken_step(server, client, root):
+    text = (root / "ensemble" / "config.pbtxt").read_text().replace('"ensemble"', '"lost"', 1)
+    for step in ("preprocessing", "postprocessing"):
+        text = text.replace(f'"{step}"', f'"lost_{step}"')
+        config = (root / step / "config.pbtxt").read_text().replace(f'"{step}"', f'"lost_{step}"')
+        (root / f"lost_{step}").mkdir()
+        (root / f"lost_{step}" / "config.pbtxt").write_text(config.replace("/tokenizer", "/gone"))
+    (root / "lost").mkdir()
+    (root / "lost" / "config.pbtxt").write_text(text)
+    with pytest.raises(InferenceServerException, match="tokenizer_dir cannot be used"):
+        client.load_model("lost")
+    assert all(f"failed to load 'lost_{x}processing'" in server.log for x in ("pre", "post"))
 
 
 def test_a_grpc_connection_is_closed_at_its_greatest_age(server):

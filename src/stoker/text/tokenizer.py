@@ -1,5 +1,6 @@
 """A model folder's tokenizer: text to ids, and each id's bytes."""
 
+import filecmp
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -118,6 +119,15 @@ def load_tokenizer(folder: Path) -> Tokenizer:
             "Correct the file or download it again."
         ) from None
     return Tokenizer(backend, roles)
+
+
+def have_same_tokens(first: Path, second: Path) -> bool:
+    """Of two folders' tokenizers. Tokens that a fine-tune has added do not count."""
+    paths = [path for path in map(vocabulary_file, (first, second)) if path]
+    if len(paths) < 2 or filecmp.cmp(paths[0], paths[1], shallow=False):
+        return True
+    one, other = (read_vocabulary(path).get_vocab(with_added_tokens=False) for path in paths)
+    return one.items() <= other.items() or other.items() <= one.items()
 
 
 def _add_configured_tokens(

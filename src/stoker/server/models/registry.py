@@ -4,6 +4,8 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
+from itertools import pairwise
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -14,6 +16,7 @@ from stoker.server.models.control import AdaptersInUse, Call, Index, Load, SetAd
 from stoker.server.models.deployment import Deployment
 from stoker.server.models.specs import ModelSpec, Source
 from stoker.server.settings import RepositoryOptions
+from stoker.text.tokenizer import have_same_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -137,19 +140,21 @@ class Registry:
         readings: dict[str, _Reading] = {}
         for name in names:
             await self._read(name, config_json, readings)
-        for name, reading in readings.items():
-            if isinstance(reading, StokerError):
-                self._report(name, reading, stops_at_error)
+        errors = [(name, x) for name, x in readings.items() if isinstance(x, StokerError)]
+        for name, error in errors[1:] if self._has_repository else ():
+            self._report(name, error, is_fatal=False)  # So that one start shows every mistake.
+        for name, error in errors[:1]:
+            self._report(name, error, stops_at_error)
         specs = {name: each for name, each in readings.items() if isinstance(each, list)}
         newcomers = (each for name, each in specs.items() if not self._deployment.serving.get(name))
         self._deployment.budgets.share_out([spec for each in newcomers for spec in each])
         for name, versions in sorted(specs.items(), key=lambda item: bool(item[1][0].steps)):
             try:
                 await self._install(name, versions)
-            except StokerError as error:
+            except StokerError as failure:
                 if versions[0].replicas:
                     self._failed_engines.add(name)
-                self._report(name, error, stops_at_error)
+                self._report(name, failure, stops_at_error)
 
     async def _read(self, name: str, config_json: str | None, found: dict[str, _Reading]) -> None:
         """Also reads the model's steps, unless they are loaded already."""
@@ -182,7 +187,25 @@ class Registry:
         self._reasons.pop(name, None)
         self._failed_engines.discard(name)
         for spec in coming if self._has_repository else ():
+            await self._compare_tokenizers(spec)
             logger.info("Loaded %s, version %d.", name, spec.version)
+
+    async def _compare_tokenizers(self, spec: ModelSpec) -> None:
+        """A model that was swapped without its tokenizer_dir would write nonsense, and no error."""
+        folders = {
+            Path(text.tokenizer_folder): step.name
+            for step in spec.steps
+            for entry in self._deployment.serving.get(step.name, ())
+            if step.version in (None, entry.spec.version)
+            if (text := entry.spec.text) and text.tokenizer_folder
+        }
+        for first, second in pairwise(folders):
+            if not await asyncio.to_thread(have_same_tokens, first, second):
+                logger.warning(
+                    "%s: Its steps %s and %s have different tokenizers, in %s and %s, so its text "
+                    "may be nonsense. Check each tokenizer_dir.",
+                    *(spec.name, folders[first], folders[second], first, second),
+                )
 
     async def _unload(self, name: str, *, with_steps: bool = False) -> None:
         self._required.discard(name)

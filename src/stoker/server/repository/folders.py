@@ -233,7 +233,10 @@ def _may_be_model(path: Path) -> bool:
 def _read_text_step(kind: Kind, parameters: Parameters, folder: Path) -> dict[str, Any]:
     if (named := parameters.text("tokenizer_dir")) is None:
         raise ModelError(f"tokenizer_dir is not filled in. {how_to_fill(folder, 'tokenizer_dir')}")
-    tokenizer = str(resolve_model(weights.locate(named, folder), weights=False))
+    try:
+        tokenizer = str(resolve_model(weights.locate(named, folder), weights=False))
+    except ModelError as error:
+        raise ModelError(f"Its tokenizer_dir cannot be used. {error}") from None
     if kind == "preprocessing":
         keeps = parameters.flag("add_special_tokens")
     else:
