@@ -168,8 +168,8 @@ def test_servers_hand_over_and_outlive_a_context_server(tiny_llama, three, tmp_p
         router = stack.enter_context(Router(servers, "--min-context-tokens", "20"))
         only_context = {"request_type": "context_only"}
         assert ask(generation, prompt(30), ask(context, prompt(30), only_context)) == 40
-        assert "--server_role context" in ask(generation, prompt(30), only_context, 400)
-        assert "--server_role context" in ask(router, prompt(30), only_context, 400)
+        assert "--server-role context" in ask(generation, prompt(30), only_context, 400)
+        assert "--server-role context" in ask(router, prompt(30), only_context, 400)
         assert (ask(router, prompt(31)), ask(router, prompt(32, 19))) == (40, 0)
         assert generation.metrics()["stoker_transfers_total"] == 2
         wait_for(lambda: used_pages(context) == 0)

@@ -33,7 +33,7 @@ def test_only_an_allowed_host_is_asked(host, monkeypatch):
     url = f"http://{host}/folder/a%20b.png"
     assert read(url, allowed_media_domains=[host]) == b"picture"
     for allowed in ([], ["127.0.0.1"]):
-        with pytest.raises(RequestError, match="--allowed_media_domains"):
+        with pytest.raises(RequestError, match="--allowed-media-domains"):
             read(url, allowed_media_domains=allowed)
     for path, status in [("folder", 301), ("absent", 404)]:
         with pytest.raises(RequestError, match=f"answered {status}"):
@@ -48,9 +48,9 @@ def test_only_the_allowed_folder_is_read(host, tmp_path):
     (folder / "link").symlink_to(tmp_path / "private")
     assert read((folder / "a b.png").as_uri(), allowed_local_media_path=folder) == b"picture"
     for name in ("link", "../private", "absent", "."):
-        with pytest.raises(RequestError, match="--allowed_local_media_path"):
+        with pytest.raises(RequestError, match="--allowed-local-media-path"):
             read(f"file://{folder}/{name}", allowed_local_media_path=folder)
-    with pytest.raises(RequestError, match="--allowed_local_media_path"):
+    with pytest.raises(RequestError, match="--allowed-local-media-path"):
         read((folder / "a b.png").as_uri())
 
 

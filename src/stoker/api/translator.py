@@ -110,7 +110,7 @@ class Translator:
         if params.draft_token_ids and self._capacity.drafting is None:
             raise RequestError(
                 "Drafts need an engine that speculates. Start it with "
-                "--speculative_decoding_mode draft_tokens_external.",
+                "--speculative-decoding-mode draft_tokens_external.",
                 "draft_token_ids",
             )
         request.draft_ids = [

@@ -269,5 +269,5 @@ def open_llm(config: EngineConfig, **options: Any) -> "LLM":
     settings = vars(config).copy()
     del settings["kv_transfer_timeout_ms"]
     if settings.pop("server_role"):
-        raise ConfigError("--server_role is for `stoker serve`.")
+        raise ConfigError("--server-role is for `stoker serve`.")
     return LLM(**settings, **options)

@@ -75,6 +75,6 @@ def _fetch(url: SplitResult, name: str) -> bytes:
 def _not_allowed(source: object, name: str) -> RequestError:
     return RequestError(
         f"{name} must be a data URL (data:image/png;base64,...), not {quoted(source)}. Other URLs "
-        "need a host in --allowed_media_domains, or a file in --allowed_local_media_path.",
+        "need a host in --allowed-media-domains, or a file in --allowed-local-media-path.",
         name,
     )

@@ -24,7 +24,7 @@ class DisaggregatedParams(Struct):
         if (wanted := _ROLES.get(self.request_type)) is None:
             return
         if role != wanted:
-            raise RequestError(f"{self.request_type} needs --server_role {wanted}.", FIELD)
+            raise RequestError(f"{self.request_type} needs --server-role {wanted}.", FIELD)
         if len(job.prompts) > 1:
             raise RequestError(f"{FIELD} takes one prompt at a time.", FIELD)
         if wanted == "generation":
