@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.kernels import DEVICE, ReplayedCalls, make_ops
+from tests.support.kernels import DEVICE, make_ops
 
 # isort: split
 from stoker.core.config import EngineConfig, KvCacheConfig
@@ -15,6 +15,7 @@ from stoker.worker.drafters.base import Drafter
 from stoker.worker.startup import load_worker
 from tests.support.fake_worker import Transcript
 from tests.support.folders import edit_json
+from tests.support.graphs import ReplayedCalls
 
 
 @pytest.mark.parametrize("mode", ["draft_target", "eagle"])

@@ -9,7 +9,7 @@ import pytest
 import torch
 from msgspec import structs
 
-from tests.support.kernels import DEVICE, ReplayedCalls, make_ops
+from tests.support.kernels import DEVICE, make_ops
 
 # isort: split
 from stoker import LoraConfig, LoRARequest, SpeculativeConfig
@@ -24,7 +24,7 @@ from stoker.engine.loop import Engine
 from stoker.ops.cuda import attention, linear
 from stoker.ops.cuda.kernel_cache import target_of
 from stoker.ops.cuda.tactics import Tactic, Tactics, read_table, user_table_path, write_table
-from stoker.ops.reference import ReferenceOps
+from stoker.ops.reference import ReferenceOps, StepSize
 from stoker.text.images import read_image_reader
 from stoker.tools import tune
 from stoker.tools.build import run as build
@@ -34,6 +34,7 @@ from tests.support.adapters import save_adapter
 from tests.support.fake_worker import Transcript
 from tests.support.families import CONFIGS, save_random_model
 from tests.support.folders import edit_json
+from tests.support.graphs import ReplayedCalls
 from tests.support.logits import worker_logits
 from tests.support.vision import IMAGE_ID, random_picture, save_vision_model
 
@@ -87,6 +88,25 @@ def test_other_families_give_the_references_logits(config, name, tmp_path, monke
         worker_logits(load_worker(config, ops), ids, last=2) for ops in (kernel_ops, ReferenceOps)
     )
     torch.testing.assert_close(got, wanted, atol=2e-2, rtol=0)
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="tests/gpu captures real graphs")
+@pytest.mark.parametrize(
+    ("name", "quantization"),
+    [
+        *((name, None) for name in CONFIGS),
+        *(("mixtral", name) for name in ("fp8", "fp8_pc_pt", "int4_wo", "mxfp4", "nvfp4")),
+        ("deepseek-v3", "fp8"),
+        ("qwen3.5-moe", "int4_wo"),
+    ],
+)
+def test_a_whole_step_fits_in_a_graph(config, name, quantization, tmp_path):
+    """A capture fails if the host would wait for the device."""
+    CONFIGS[name].save_pretrained(tmp_path)
+    changes = {"model": str(tmp_path), "load_format": "dummy", "quantization": quantization}
+    config = replace(config, max_batch_size=1, max_num_tokens=2, **changes)
+    graphs = load_worker(config, kernel_ops).runner._graphs
+    assert (StepSize(1, 1, False), False) in graphs and (StepSize(2, 1, True), False) in graphs
 
 
 def test_padded_steps_with_an_image(config, byte_llama, tmp_path):
@@ -157,7 +177,7 @@ def test_padded_steps_with_drafts_and_adapters(config, tiny_llama, tmp_path, fre
 
 def test_the_tuner_keeps_the_fastest_tactic_that_is_right(config, monkeypatch, caplog):
     slow, fast, wrong = (Tactic("gemv", 1, n, 64) for n in (128, 64, 32))
-    pace, used = {slow: 9.0, fast: 8.0, wrong: 7.0}, []
+    pace, used, captured = {slow: 9.0, fast: 8.0, wrong: 7.0}, [], {}
     run_linear = linear.run_linear
 
     def spoiled(gpu, tactic, *args):
@@ -165,10 +185,13 @@ def test_the_tuner_keeps_the_fastest_tactic_that_is_right(config, monkeypatch, c
         return run_linear(gpu, tactic, *args) * (1.1 if tactic == wrong else 1)
 
     class Stopwatch(ReplayedCalls):
-        def time_ms(self, key, replays):
+        def capture(self, key, work):
             used.clear()
-            self.replay(key)
-            return sum(pace.get(tactic, 0.0) for tactic in used) + 4
+            super().capture(key, work)
+            captured[key] = list(used)
+
+        def time_ms(self, key, replays):
+            return sum(pace.get(tactic, 0.0) for tactic in captured[key]) + 4
 
     monkeypatch.setattr(tune, "Graphs", Stopwatch)
     monkeypatch.setattr(tune, "_FINALISTS", 1)

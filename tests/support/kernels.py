@@ -1,5 +1,7 @@
 """The GPU back end, on the real card or on an imitation of one, and layers to run on it."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -11,6 +13,7 @@ from stoker.layers.formats import quantize_per_channel, quantize_per_tensor  # n
 from stoker.ops.cuda.backend import CudaOps  # noqa: E402
 from stoker.ops.cuda.gpu import Gpu  # noqa: E402
 from stoker.ops.operands import Fp8Input, Linear  # noqa: E402
+from tests.support.graphs import run_or_record  # noqa: E402
 
 # One step of rounding at the output, and some to spare.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
@@ -25,24 +28,8 @@ class Interpreter(Gpu):
     def load(self, kernels):
         pass
 
-
-class ReplayedCalls:
-    """Graphs for the interpreter: a replay repeats the captured calls with the captured inputs."""
-
-    def __init__(self):
-        self.works = {}
-
-    def rehearse(self, work):
-        work()
-
-    def capture(self, key, work):
-        self.works[key] = work
-
-    def __contains__(self, key):
-        return key in self.works
-
-    def replay(self, key):
-        self.works[key]()
+    def launch(self, *arguments, **options):
+        run_or_record(partial(super().launch, *arguments, **options))
 
 
 def make_ops(dtype):
