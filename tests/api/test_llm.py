@@ -13,7 +13,8 @@ from tests.support.texts import COMMA, FOX, FOX_11, QUESTION, prepend_bos, save_
 @pytest.fixture(scope="module")
 def llm(smollm):
     cache = KvCacheConfig(tokens_per_block=8, max_tokens=512)
-    with LLM(smollm, dtype="float32", max_seq_len=128, kv_cache_config=cache) as llm:
+    idle = {"backend": "pytorch", "guided_decoding_backend": "xgrammar", "max_beam_width": 2}
+    with LLM(smollm, dtype="float32", max_seq_len=128, kv_cache_config=cache, **idle) as llm:
         yield llm
 
 
@@ -52,6 +53,21 @@ def test_chat(llm):
     assert (output.text, output.finish_reason) == ("The capital of France is Paris.", "stop")
     listed = llm.chat([QUESTION, QUESTION], SamplingParams(max_tokens=2))
     assert [result.outputs[0].text for result in listed] == ["The capital"] * 2
+
+
+def test_the_tokenizer_answers_as_transformers_does(llm, smollm):
+    from transformers import AutoTokenizer
+
+    ours, theirs = llm.tokenizer, AutoTokenizer.from_pretrained(smollm)
+    ids = ours.encode(text := "Zürich 東京<|im_end|> x")
+    assert (ids, ours.eos_token_id) == (theirs.encode(text), theirs.eos_token_id)
+    for skips in (False, True):
+        assert ours.decode(ids, skips) == theirs.decode(ids, skip_special_tokens=skips)
+    for options in ({"return_dict": False}, {"tokenize": False, "add_generation_prompt": True}):
+        wanted = theirs.apply_chat_template(QUESTION, **options)
+        assert ours.apply_chat_template(QUESTION, **options) == wanted
+    with pytest.raises(RequestError, match="only a list or a string"):
+        ours.apply_chat_template(QUESTION, return_tensors="pt")
 
 
 def test_stop_strings_and_ids(llm):

@@ -1,10 +1,15 @@
 """Files of settings and of tenants, STOKER_* variables, and hosts that a server answers to."""
 
+import logging
+import re
+from types import SimpleNamespace
+
 import pytest
 from typer.testing import CliRunner
 
 from stoker.cli.main import app
 from stoker.core.errors import StokerError
+from stoker.core.logs import set_log_format, show_logs
 from stoker.protocols.fields import decode_object
 from stoker.protocols.refusals import ForbiddenError
 from stoker.server import supervisor
@@ -12,7 +17,7 @@ from stoker.server.access.keys import digest_of
 from stoker.server.access.origins import Origins
 from stoker.server.access.tenants_file import read_keys
 from stoker.server.router import start
-from stoker.server.settings import AccessOptions
+from stoker.server.settings import AccessOptions, ServerOptions, Tenant
 
 
 @pytest.fixture
@@ -147,3 +152,22 @@ def test_a_page_cannot_point_its_own_name_at_loopback():
         origins.check({"Host": host, "Origin": f"http://{host}"})
     with pytest.raises(ForbiddenError, match="--allowed-hosts"):
         Origins(AccessOptions(), is_on_loopback=True, needs_keys=False).check({"Host": "a.example"})
+
+
+@pytest.mark.parametrize(
+    ("host", "tenants", "warns"),
+    [("0.0.0.0", [], True), ("0.0.0.0", [Tenant(name="a")], False), ("::1", [], False)],
+)
+def test_a_port_that_anyone_may_use_is_warned_of(host, tenants, warns, caplog):
+    options = ServerOptions(http=None, access=AccessOptions(tenants=tenants))
+    supervisor._warn_if_open(options, None, SimpleNamespace(getsockname=lambda: (host, 8001)))
+    assert ("Whoever reaches 0.0.0.0:8001" in caplog.text) == warns
+
+
+def test_text_lines_can_begin_with_the_time(monkeypatch, capsys):
+    monkeypatch.setenv("STOKER_LOG_FORMAT", "text")
+    monkeypatch.setattr(logging.getLogger(), "handlers", [])
+    set_log_format("ISO8601")
+    show_logs()
+    logging.getLogger("stoker").warning("Late.")
+    assert re.fullmatch(r"[\d-]+T[\d:.]+\+00:00 stoker: warning: Late.\n", capsys.readouterr().err)

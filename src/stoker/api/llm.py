@@ -13,6 +13,7 @@ from stoker.api.choices import make_choices
 from stoker.api.generation import Dispatcher, Generation
 from stoker.api.outputs import RequestOutput
 from stoker.api.prompts import Prompt, encode_prompts, list_params, list_prompts, plain_prompt
+from stoker.api.tokenizer import LlmTokenizer
 from stoker.api.translator import Translator
 from stoker.api.waiting import Batch
 from stoker.checkpoint.manifest import open_engine
@@ -79,6 +80,9 @@ class LLM:
         rank_timeout_seconds: float = EngineConfig.rank_timeout_seconds,
         allowed_media_domains: Sequence[str] = (),
         allowed_local_media_path: str | Path | None = None,
+        backend: str | None = None,
+        guided_decoding_backend: str | None = None,
+        max_beam_width: int | None = None,
     ) -> None:
         show_logs()
         config = EngineConfig(
@@ -118,6 +122,11 @@ class LLM:
             raise ConfigError("skip_tokenizer_init leaves no use for tokenizer or chat_template.")
         if trust_remote_code:
             logger.info("trust_remote_code makes no difference: a model's own code is never run.")
+        if backend or guided_decoding_backend or max_beam_width:
+            logger.info(
+                "backend, guided_decoding_backend and max_beam_width make no difference: there is "
+                "one runtime, and any request may have a grammar or beams."
+            )
         source = TextSource.resolve(
             config.model,
             revision,
@@ -140,6 +149,11 @@ class LLM:
     def info(self) -> EngineInfo:
         """The device, the memory split and the limits that were chosen at start-up."""
         return self._info
+
+    @property
+    def tokenizer(self) -> LlmTokenizer | None:
+        """None with `skip_tokenizer_init`."""
+        return self._text.tokenizer and LlmTokenizer(self._text)
 
     @property
     def has_chat_template(self) -> bool:

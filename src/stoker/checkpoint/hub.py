@@ -6,6 +6,7 @@ A model that is already cached is used as it is, with no request to the Hub.
 import contextlib
 import glob
 import json
+import shlex
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -76,10 +77,11 @@ def resolve_files(name: str, choices: Sequence[str], others: Sequence[str] = ())
 
 def advice_for(folder: Path) -> str:
     """For a folder that was given as a model, and has no config."""
+    word = shlex.quote(str(folder))
     if (folder / "adapter_config.json").is_file():
-        return f"It is an adapter: give its base model, and serve it with --lora NAME={folder}."
+        return f"It is an adapter: give its base model, and serve it with --lora NAME={word}."
     if any(folder.glob("*/config.pbtxt")):
-        return f"It is a Triton repository: use `stoker serve --model-repository {folder}`."
+        return f"It is a Triton repository: use `stoker serve --model-repository {word}`."
     if any(folder.glob("*.gguf")):
         return f"{_NO_GGUF} Give the Hugging Face model that it was made from."
     return "Give the folder that holds the model."
@@ -99,7 +101,7 @@ def _local_folder(model: str) -> Path | None:
     if model.endswith(".gguf"):
         raise ModelError(f"{_NO_GGUF} Give the Hugging Face model that {model} was made from.")
     if is_file:
-        raise ModelError(f"{model} is a file. Give the folder that holds config.json.")
+        raise ModelError(f"{model} is a file. Give the folder that holds it and its config.")
     if model.startswith(("/", ".", "~")) or "\\" in model:
         raise ModelError(f"The folder {model} does not exist.")
     return None

@@ -59,7 +59,7 @@ class OperatorFlags:
     ssl_ca_certs: Annotated[Path | None, _file("PEM. It must have signed each client.")] = None
     allowed_origins: Annotated[list[str] | None, _flag("Web pages that may call; * is all.")] = None
     allowed_hosts: Annotated[list[str] | None, _flag("Names to answer to; * is all.")] = None
-    log_format: Annotated[str, _flag("text or json.")] = "text"
+    log_format: Annotated[str, _flag("text, ISO8601 (text after the time) or json.")] = "text"
     log_requests: Annotated[bool, _flag("Log a line for each request.", "--log-requests")] = False
     otlp_traces_endpoint: Annotated[
         str | None, _flag("Send OpenTelemetry spans here, over HTTP.", metavar="URL")

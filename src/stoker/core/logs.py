@@ -24,13 +24,14 @@ class _FallbackHandler(logging.Handler):
 
     def _line(self, record: logging.LogRecord) -> str:
         fields, level = getattr(record, "fields", {}), record.levelname.lower()
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         if is_json_log():
-            time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
             head = {"time": time, "level": level, "pid": record.process}
             return json.dumps(head | {"message": self.format(record)} | fields)
         label = f"{level}: " if record.levelno > logging.INFO else ""
         tail = "".join(f" {name}={json.dumps(value)}" for name, value in fields.items())
-        return f"stoker: {label}{self.format(record)}{tail}"
+        start = f"{time} " if os.environ.get(FORMAT_VARIABLE) == "ISO8601" else ""
+        return f"{start}stoker: {label}{self.format(record)}{tail}"
 
 
 def is_json_log() -> bool:
@@ -38,8 +39,8 @@ def is_json_log() -> bool:
 
 
 def set_log_format(wanted: str) -> None:
-    if wanted not in ("text", "json"):
-        raise ConfigError(f"--log-format must be one of text, json, not {wanted!r}.")
+    if wanted not in ("text", "ISO8601", "json"):
+        raise ConfigError(f"--log-format must be one of text, ISO8601, json, not {wanted!r}.")
     # Left alone if it can be, since it would outrank the settings file of a later server.
     if wanted != os.environ.get(FORMAT_VARIABLE, "text"):
         os.environ[FORMAT_VARIABLE] = wanted

@@ -1,6 +1,5 @@
 """What every HTTP request passes on its way in and out: origin, key, id, and errors' shape."""
 
-import ipaddress
 import logging
 import socket
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from stoker.server.access.origins import Origins
 from stoker.server.access.restrictions import check_access
 from stoker.server.activity import Activity
 from stoker.server.errors import response_for
+from stoker.server.listener import is_on_loopback
 from stoker.server.settings import AccessOptions, ServerOptions
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class Gate:
         self._restrictions = options.http_restrictions if has_keys else []
         self._origins = Origins(
             options.access,
-            is_on_loopback=ipaddress.ip_address(listener.getsockname()[0]).is_loopback,
+            is_on_loopback=is_on_loopback(listener),
             needs_keys=has_keys and bool(options.access.tenants),
         )
         self._apis: dict[Handler, str] = {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import ipaddress
 import resource
 import socket
 import ssl
@@ -91,6 +92,10 @@ def tls_context(tls: Tls) -> ssl.SSLContext:
 def target_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_on_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def allow_many_connections() -> None:

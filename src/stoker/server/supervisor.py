@@ -24,6 +24,7 @@ from stoker.engine.wire import Batching, private_folder
 from stoker.server.listener import (
     allow_many_connections,
     check_distinct,
+    is_on_loopback,
     listen,
     reserve,
     target_of,
@@ -106,6 +107,7 @@ class _Supervisor:
                 listen(options.metrics, "--metrics-port")
             )
             grpc = options.grpc and cleanup.enter_context(reserve(options.grpc, "--grpc-port"))
+            _warn_if_open(options, http, grpc)
             main = "https://{}/v1" if options.http_tls else "http://{}/v1"
             forms = ((http, main), (grpc, "grpc://{}"), (metrics, "http://{}/metrics"))
             addresses = [form.format(target_of(bound)) for bound, form in forms if bound]
@@ -221,6 +223,15 @@ class _Supervisor:
     def _close(self) -> None:
         engines = [engine.child for engine in self.pool.engines]
         stop_children([*engines, *self._others], timeout=EXIT_SECONDS)
+
+
+def _warn_if_open(
+    options: ServerOptions, http: socket.socket | None, grpc: socket.socket | None
+) -> None:
+    for bound, tls in ((http, options.http_tls), (grpc, options.grpc_tls)):
+        is_guarded = options.access.tenants or (tls and tls.root)
+        if bound and not is_guarded and not is_on_loopback(bound):
+            logger.warning("Whoever reaches %s may use it. Consider --api-key.", target_of(bound))
 
 
 def _default_num_frontends(config: EngineConfig) -> int:
