@@ -153,7 +153,7 @@ class LLM:
     @property
     def tokenizer(self) -> LlmTokenizer | None:
         """None with `skip_tokenizer_init`."""
-        return self._text.tokenizer and LlmTokenizer(self._text)
+        return LlmTokenizer(self._text) if self._text.tokenizer else None
 
     @property
     def has_chat_template(self) -> bool:

@@ -107,7 +107,7 @@ class _Supervisor:
                 listen(options.metrics, "--metrics-port")
             )
             grpc = options.grpc and cleanup.enter_context(reserve(options.grpc, "--grpc-port"))
-            _warn_if_open(options, http, grpc)
+            _warn_if_open(options, http or None, grpc or None)
             main = "https://{}/v1" if options.http_tls else "http://{}/v1"
             forms = ((http, main), (grpc, "grpc://{}"), (metrics, "http://{}/metrics"))
             addresses = [form.format(target_of(bound)) for bound, form in forms if bound]
