@@ -15,6 +15,7 @@ from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError
 from stoker.core.request import Request, Sampler, Sender
 from stoker.core.transfer import KEY_VARIABLE
+from stoker.engine.ranks.couriers import AllCouriers
 from stoker.engine.startup import start_engine
 from tests.support.servers import Router, Server, wait_for
 from tests.support.texts import word_tokenizer
@@ -83,6 +84,27 @@ def test_ranks_offer_pages_that_they_have_brought_back_from_host_memory(three):
     assert (tokens, finish.num_cached_tokens) == (run(local, prompt(4))[0], 40)
     assert context.stats().total_restored_tokens >= 36
     assert_no_page_is_held(context, generation)
+
+
+def test_a_pipeline_saves_pages_before_a_transfer_takes_their_place(three, tiny_llama, monkeypatch):
+    (local, context, _), fetch = three, AllCouriers.fetch
+    saved, sent = prompt(6, 80), prompt(7, 80)
+
+    def fetch_at_once(self, *arguments):
+        fetch(self, *arguments)
+        wait_for(lambda: not self.own.results.empty())
+
+    monkeypatch.setattr(AllCouriers, "fetch", fetch_at_once)
+    with engine(tiny_llama, "generation", pipeline_parallel_size=2) as generation:
+        run(generation, saved, 1)
+        generation.submit([Request(-8, [1], 1)])
+        generation.step()
+        assert generation.plan.host_copies
+        generation.submit([Request(-9, sent, 1, offer=offer_of(context, sent))])
+        assert_no_page_is_held(generation, context)
+        for ids in (sent, saved):
+            tokens, finish = run(generation, ids)
+            assert (tokens, finish.num_cached_tokens) == (run(local, ids)[0], 76)
 
 
 @pytest.mark.parametrize("fault", ["prompt", "tenant", "key", "cut", "expired", "format"])

@@ -48,15 +48,24 @@ class Driver:
         self._backlog.append(plan)
 
     def _num_due(self, is_collecting: bool) -> int:
-        """Of the backlog. A CPU runs a step as it is launched, and a GPU drafts only after it."""
-        backlog = self._backlog
-        if not self._is_pipeline or not (
-            self.info.device == "cpu" or any(plan.wishes for plan in backlog)
-        ):
-            return len(backlog)
+        """How many of the backlog's steps to launch now."""
+        if not self._should_put_off():
+            return len(self._backlog)
         if not is_collecting or self._num_launched:
             return 0
-        return next(count for count, plan in enumerate(backlog, 1) if len(plan.slots))
+        # As far as the one to collect. A lane may have empty steps before it.
+        return next(count for count, plan in enumerate(self._backlog, 1) if len(plan.slots))
+
+    def _should_put_off(self) -> bool:
+        if not self._is_pipeline:
+            return False
+        # Another server's pages may land on any idle page, even one that a copy has yet to use.
+        if self.info.server_role == "generation" and any(
+            plan.host_copies or plan.page_copies for plan in self._backlog
+        ):
+            return False
+        # A CPU runs a step as it is launched, and a GPU would draft only after it.
+        return self.info.device == "cpu" or any(plan.wishes for plan in self._backlog)
 
     def _work_off(self, count: int) -> None:
         for _ in range(count):
