@@ -18,6 +18,7 @@ from stoker.ops.reference import ReferenceOps, StepSize
 from stoker.parallel.decoder import RankDecoder, RankOps
 from stoker.parallel.dispatch import Dispatcher
 from stoker.parallel.runner import FollowingRunner, RankRunner
+from stoker.worker.graphs import pad
 from stoker.worker.runner import StagedStep, empty_plan
 
 # A rank's tokens. Above this, a graph's blank rows should cost more time than the graph saves.
@@ -96,13 +97,15 @@ class LaneRunner(RankRunner):
 
     def _agree(self, num_tokens: int, num_rows: int) -> StepSize | None:
         """Settles how tokens travel. Returns a size that holds any rank's step, if one has any."""
-        own = torch.tensor([num_tokens, num_rows, num_tokens - num_rows])
-        num_tokens, num_rows, spare = self._mesh.peers.all_gather(own).amax(0).tolist()
+        own = torch.tensor([num_tokens, num_rows, num_tokens > num_rows])
+        num_tokens, num_rows, has_prompts = self._mesh.peers.all_gather(own).amax(0).tolist()
         if not num_tokens:
             return None
-        # A plan of this size, with a longer row if any rank has one.
-        tokens = torch.zeros(max(num_tokens, num_rows + bool(spare)), dtype=torch.int32).numpy()
-        size = self._size_of(replace(empty_plan(), slots=tokens[:num_rows], token_ids=tokens))
+        if has_prompts:
+            size = self._mixed_size(pad(num_tokens, self._token_sizes), num_rows)
+        else:
+            num_rows = pad(num_rows, self._row_sizes)
+            size = StepSize(num_rows, num_rows, False)
         self.model.dispatcher.is_compact = self._graphs is None or size.num_tokens > _LARGEST_GRAPH
         return size
 
