@@ -72,6 +72,7 @@ def test_lanes_replay_a_graph_that_holds_the_step_of_each(lengths, expected, tmp
     save_random_model(CONFIGS["mixtral"], tmp_path)
     config = on_cpu(tmp_path, tensor_parallel_size=2, enable_attention_dp=True, max_num_tokens=4)
 
+    @torch.inference_mode()
     def work(mesh):
         runner = load_worker(config, share=RankShare(mesh)).runner
         runner._graphs = object()
