@@ -17,7 +17,7 @@ from stoker.checkpoint.matrix import QuantizedMatrix, pack_bits, to_signed, to_u
 from stoker.ops.numbers import real_inputs, real_weights
 
 CHUNK, PLANE = 128, 32
-_WIDENED_ELEMENTS = {"cpu": 2**19, "cuda": 2**26}  # At a time. A CPU's stay in its cache.
+WIDENED_ELEMENTS = {"cpu": 2**19, "cuda": 2**26}  # At a time. A CPU's stay in its cache.
 
 
 @dataclass(eq=False, kw_only=True)
@@ -74,6 +74,6 @@ class PackedMatrix(QuantizedMatrix):
             products = [self.with_gain(i).multiply(x) for i in range(len(self.input_gain))]
             return self.pick_by_gain(products)
         x = real_inputs(x, self)
-        step = max(_WIDENED_ELEMENTS[x.device.type] // self.num_inputs, 1)
+        step = max(WIDENED_ELEMENTS[x.device.type] // self.num_inputs, 1)
         blocks = (self.select(slice(n, n + step)) for n in range(0, len(self.codes), step))
         return torch.cat([F.linear(x, real_weights(block.unpack())) for block in blocks], 1)

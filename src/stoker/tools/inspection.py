@@ -15,6 +15,7 @@ from stoker.core.errors import ConfigError
 from stoker.layers.block import Block
 from stoker.layers.formats import matrix_of
 from stoker.ops.cpu.matmul import choose_matmul
+from stoker.ops.cpu.quantized_matmul import choose_quantized_matmul
 from stoker.ops.kv_cache import CACHE_DTYPES, cache_shape, format_name, token_bytes
 from stoker.ops.operands import Attention, DeltaRule, LatentAttention, Linear
 from stoker.ops.reference import ReferenceOps
@@ -195,7 +196,8 @@ def _linear_kernels(role: str, linear: Linear, ops: ReferenceOps) -> Iterator[tu
             tactic = tuned or op.default_tactic(ops.gpu, linear, ops.dtype, rows)
             yield role, str(rows), f"{tactic} ({'tuned' if tuned else 'default'})"
     elif linear.is_quantized:
-        yield role, "any", "PyTorch, on weights that are widened for each product"
+        kind = choose_quantized_matmul(linear)
+        yield role, "any", kind.name if kind else "PyTorch, widened for each product"
     else:
         yield role, "any", choose_matmul(linear.weight, linear.bias).name
 

@@ -1,4 +1,4 @@
-"""The ops that a CPU runs. Whatever is quantized is left to the reference.
+"""The ops that a CPU runs.
 
 With one user, a small model spends as long in calls to PyTorch as in reading its weights, so these
 paths make as few calls as they can.
@@ -15,6 +15,7 @@ from stoker.ops import sampling
 from stoker.ops.cpu.direct_attention import DirectAttention
 from stoker.ops.cpu.gathered_attention import GatheredAttention
 from stoker.ops.cpu.matmul import choose_matmul, has_half_weight_gemm
+from stoker.ops.cpu.quantized_matmul import choose_quantized_matmul, drop_weights, repack
 from stoker.ops.cpu.threads import thread_limit
 from stoker.ops.operands import Activations, Attention, Batch, Linear, Norm, SlotTables
 from stoker.ops.reference import ACTIVATIONS, Places, ReferenceOps, gate_with
@@ -30,28 +31,38 @@ class CpuOps(ReferenceOps):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self._products: dict[Linear, Callable[[Tensor], Tensor]] = {}
+        self._products: dict[Linear, Callable[[Any], Tensor]] = {}
         self._experts: dict[Linear, list[Linear]] = {}
 
     def prepare(self, linear: Linear) -> None:
         """May leave only the weight's shape and size in `linear`, so that it is not held twice."""
-        weight, bias = linear.weight, linear.bias
-        if linear.is_quantized or linear.output_format or linear.reader == "none":
+        if linear.reader == "none":
             return
         if linear.num_experts:
-            bands = self._experts[linear] = [linear.expert(i) for i in range(linear.num_experts)]
-            for band in bands:
-                self.prepare(band)
-            linear.weight = torch.empty_like(weight, dtype=bands[0].weight.dtype, device="meta")
+            self._prepare_experts(linear)
             return
-        if linear.gated:
-            # All gates, then all ups: strided activations are five times slower.
-            weight = torch.cat([weight[0::2], weight[1::2]])
-            bias = None if bias is None else torch.cat([bias[0::2], bias[1::2]])
+        rows: Tensor | slice = slice(None)
+        if linear.gated:  # All gates, then all ups: strided activations are five times slower.
+            rows = torch.arange(len(linear.weight)).view(-1, 2).T.flatten()
         with thread_limit.applied():
-            self._products[linear], packed_dtype, _ = choose_matmul(weight, bias)
+            if not linear.is_quantized:
+                self._prepare_wide(linear, rows)
+            elif kind := choose_quantized_matmul(linear):
+                self._products[linear] = repack(linear, kind, rows)
+                drop_weights(linear)
+
+    def _prepare_wide(self, linear: Linear, rows: Tensor | slice) -> None:
+        weight, bias = linear.weight[rows], None if linear.bias is None else linear.bias[rows]
+        self._products[linear], packed_dtype, _ = choose_matmul(weight, bias)
         if packed_dtype or linear.gated:
             linear.weight = torch.empty_like(weight, dtype=packed_dtype, device="meta")
+
+    def _prepare_experts(self, linear: Linear) -> None:
+        bands = self._experts[linear] = [linear.expert(i) for i in range(linear.num_experts)]
+        for band in bands:
+            self.prepare(band)
+        drop_weights(linear)
+        linear.weight = torch.empty_like(linear.weight, dtype=bands[0].weight.dtype)
 
     def add_norm(
         self, delta: Tensor | None, residual: Tensor, norm: Norm
@@ -77,6 +88,8 @@ class CpuOps(ReferenceOps):
                 y = gate_with(linear.activation, *y.chunk(2, 1))
             else:
                 y = ACTIVATIONS[linear.activation](y)
+        if linear.output_format is not None:
+            return self.emit(y, linear.output_format)
         dtype = torch.float32 if linear.reader == "sampler" else self.dtype
         return y if y.dtype == dtype else y.to(dtype)
 
