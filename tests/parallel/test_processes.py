@@ -111,6 +111,21 @@ def test_quantize_build_and_serve_on_four_ranks_until_one_dies(scripted, tmp_pat
         wait_for(lambda: all(map(has_ended, processes)))
 
 
+def test_a_leader_that_hangs_ends_as_any_rank_would(byte_llama):
+    flags = ["--device", "cpu", "--max-restarts", "0", "--served-model-name", "m"]
+    with Server(byte_llama, "--pp_size", "2", "--rank_timeout_seconds", "3", *flags) as server:
+        (follower,) = followers_of(server.process.pid).values()
+        leader = follower.parent()
+        leader.suspend()
+        try:
+            assert server.fetch("/v1/completions", {"model": "m", "prompt": "Once"})[0] == 503
+            assert "The leader does not answer" in server.log
+            wait_for(lambda: has_ended(leader) and has_ended(follower))
+        finally:
+            if not has_ended(leader):
+                leader.kill()
+
+
 TWO_HOSTS = """
 set -e
 ip link set lo up

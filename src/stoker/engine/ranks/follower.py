@@ -1,5 +1,6 @@
 """A rank other than the leader: `python -m ... ADDRESS RANK SEAT... TIMEOUT`."""
 
+import contextlib
 import gc
 import logging
 import os
@@ -10,6 +11,7 @@ from queue import SimpleQueue
 from time import monotonic, sleep
 
 import msgspec
+import psutil
 import zmq
 
 from stoker.core.errors import StokerError
@@ -28,8 +30,11 @@ _GRACE_SECONDS = 0.5  # If another rank's loss caused an error here, the leader 
 class _Link:
     """Keeps in touch with the leader, and ends the process when the leader ends or falls silent."""
 
-    def __init__(self, address: str, rank: int, timeout_seconds: float) -> None:
+    def __init__(
+        self, address: str, rank: int, timeout_seconds: float, is_leaders_child: bool
+    ) -> None:
         self.rank, self._timeout_seconds = rank, timeout_seconds
+        self._leader = psutil.Process(os.getppid()) if is_leaders_child else None
         self.is_ready = False
         self.error: str | None = None
         self.starts: SimpleQueue[Start] = SimpleQueue()
@@ -42,6 +47,7 @@ class _Link:
             if isinstance(message, End):
                 if message is hearing.SILENCE:
                     log.error("Rank %d ends. %s", self.rank, message.error)
+                    self._end_leader()
                 os._exit(bool(message.error))
             elif message is not None:
                 self.starts.put(message)
@@ -50,6 +56,13 @@ class _Link:
                 failure = End(f"Rank {self.rank} failed: {self.error}")
                 own = failure if self.error else Beat(self.is_ready)
                 socket.send(msgspec.msgpack.encode(own))
+
+    def _end_leader(self) -> None:
+        """A leader that has hung cannot end itself. One inside a user's script is left alone."""
+        with contextlib.suppress(psutil.Error):
+            if self._leader and "stoker.engine.process" in self._leader.cmdline():
+                self._leader.kill()
+                sleep(_GRACE_SECONDS)  # For `_exit_with_parent` to tidy up.
 
 
 def _follow(link: _Link, seat: list[int]) -> None:
@@ -95,7 +108,8 @@ def _main() -> None:
     address, rank, *seat, timeout_seconds = sys.argv[1:]
     threading.Thread(target=_exit_with_parent, args=(address,)).start()
     show_logs(logging.ERROR)  # The leader says all that the others would.
-    link = _Link(address, int(rank), float(timeout_seconds))
+    is_leaders_child = rank == seat[1]  # Its index among its parent's ranks.
+    link = _Link(address, int(rank), float(timeout_seconds), is_leaders_child)
     try:
         _follow(link, list(map(int, seat)))
     except StokerError as error:
