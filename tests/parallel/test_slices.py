@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import LlamaConfig
 
+from stoker import KvCacheConfig
 from stoker.checkpoint.files import read_json
 from stoker.core.errors import ConfigError, ModelError
 from stoker.core.layout import Layout, Place
@@ -16,7 +17,9 @@ from stoker.core.speculative import SpeculativeConfig
 from stoker.parallel.fitting import check_layout
 from stoker.parallel.mesh import Mesh
 from stoker.parallel.share import RankShare
+from stoker.worker import memory
 from stoker.worker.blueprint import read_blueprint
+from stoker.worker.caches import state_bytes
 from stoker.worker.startup import load_worker
 from tests.support import drafts, families
 from tests.support.adapters import save_adapter
@@ -122,6 +125,24 @@ def test_a_rank_reads_and_holds_only_its_slice(tiny_llama, tmp_path):
     assert model.table.tokens.isfinite().all()
     for linear in model.blocks[0].linears:
         assert worker.runner.ops.linear(torch.ones(1, linear.num_inputs), linear).isfinite().all()
+
+
+@pytest.mark.parametrize("kinds", ["LLLFLF", "LLFF"])
+def test_stages_with_more_recurrent_layers_than_the_leaders_keep_their_limits(
+    kinds, tmp_path, monkeypatch
+):
+    types = [{"L": "linear_attention", "F": "full_attention"}[kind] for kind in kinds]
+    shape = families.qwen3_5("qwen3_5_text", num_hidden_layers=len(types), layer_types=types)
+    families.save_random_model(shape, tmp_path)
+    monkeypatch.setattr(memory, "cache_budget", lambda *_, **__: 2**19)
+    config = on_cpu(tmp_path, speculative_config=SpeculativeConfig(mode="ngram"), **sizes(1, 2))
+    config = replace(config, kv_cache_config=KvCacheConfig(host_cache_size=2**18))
+
+    _, first = on_each_rank(config.layout(), lambda x: load_worker(config, share=RankShare(x)))
+    capacity, layers = first.info.capacity, [x.attention for x in first.runner.model.blocks]
+    size = sum(state_bytes(layer, torch.float32) for layer in layers)
+    assert capacity.drafting.max_step_tokens and capacity.num_states * size <= 2**19 / 2
+    assert 0 < capacity.num_host_snapshots * size <= 2**18 / 2
 
 
 def test_ranks_still_notice_weights_of_another_model(tiny_llama, tmp_path):

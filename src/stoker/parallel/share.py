@@ -32,6 +32,7 @@ from stoker.parallel.runner import FollowingRunner, RankRunner
 from stoker.parallel.splitting import cuts_of
 from stoker.worker.adapters import Adapters
 from stoker.worker.blueprint import Blueprint, read_blueprint
+from stoker.worker.caches import with_states_for_drafts
 from stoker.worker.drafters.base import Drafter
 from stoker.worker.loading import keep_inputs_wide
 from stoker.worker.runner import Runner
@@ -113,17 +114,15 @@ class RankShare(Share):
 
     def agree(self, capacity: Capacity) -> Capacity:
         capacities = exchange(self.mesh.everyone, capacity, Capacity)
-        least = {
-            name: min(getattr(each, name) for each in capacities)
-            for name in (
-                "num_pages",
-                "max_seq_len",
-                "max_batch_size",
-                "num_snapshots",
-                "num_host_pages",
-            )
-        }
-        return structs.replace(capacities[0], **least)
+        names = "num_pages", "max_seq_len", "max_batch_size", "num_host_pages"
+        least = {name: min(getattr(each, name) for each in capacities) for name in names}
+        if capacity.num_snapshots:
+            # A stage with no recurrent layer sets no host memory aside, and needs none.
+            on_host = filter(None, (each.num_host_snapshots for each in capacities))
+            least["num_host_snapshots"] = min(on_host, default=0)
+            # With those that are set aside for drafts, since every rank holds them too.
+            least["num_snapshots"] = min(x.num_states - x.max_batch_size for x in capacities)
+        return with_states_for_drafts(structs.replace(capacities[0], **least))
 
     def make_runner(
         self, model: Decoder, ops: ReferenceOps, capacity: Capacity, adapters: Adapters | None
