@@ -13,7 +13,7 @@ import torch
 from stoker import LLM
 from stoker.checkpoint.remote import mirror
 from stoker.core.errors import ModelError
-from tests.support.commands import logits_of, stoker
+from tests.support.commands import logits_of, stoker, write_keys
 
 
 def test_a_copy_follows_its_source_and_fetches_only_changes(tmp_path, monkeypatch):
@@ -40,9 +40,12 @@ def test_a_bucket_may_hold_any_kind_of_model(command, tiny_llama, tmp_path, monk
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     store, folder = fsspec.filesystem("memory"), tmp_path / "model"
     monkeypatch.setattr(fsspec.core, "url_to_fs", lambda url, **_: (store, f"/{command}"))
-    stoker(command, tiny_llama, "--output_dir", folder, "--device", "cpu")
+    private, public = write_keys(tmp_path)
+    signing = ("--sign-key", private) if command == "build" else ()
+    stoker(command, tiny_llama, "--output_dir", folder, "--device", "cpu", *signing)
     store.put(str(folder), f"/{command}", recursive=True)
-    assert torch.equal(logits_of("s3://bucket/model"), logits_of(folder))
+    key = str(public) if signing else None
+    assert torch.equal(logits_of("s3://bucket/model", verify_key=key), logits_of(folder))
 
 
 class FakeBucket(BaseHTTPRequestHandler):

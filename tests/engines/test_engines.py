@@ -263,7 +263,7 @@ def test_inspect_shows_sizes_formats_fusions_and_kernels(byte_llama, tmp_path):
     text = " ".join(stoker("inspect", tmp_path, "--device", "cpu").split())
     weights = load_file(byte_llama / "model.safetensors").values()
     for fact in (
-        f"Parameters {sum(x.numel() for x in weights if x.ndim == 2):,}",
+        f"Parameters {sum(x.numel() for x in weights):,}",
         "KV cache int8, 128 bytes a token",
         "mlp_out 2 64 x 128",
         "int4 weights in groups of 128 with zero points",

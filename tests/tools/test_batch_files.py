@@ -3,9 +3,12 @@ import tracemalloc
 
 import pytest
 
-from stoker import ConfigError
+from stoker import ConfigError, KvCacheConfig
+from stoker.core.config import EngineConfig
 from stoker.tools.batch.reading import InputFile
+from stoker.tools.batch.requests import RowDefaults
 from stoker.tools.batch.results import Results
+from stoker.tools.batch.run import Batch
 
 PROMPTS = ['Say "grüezi", twice; then stop', "two\nlines"]
 TABLE = 'id{0}Prompt\n1{0}"Say ""grüezi"", twice; then stop"\n\n{0}\n2{0}"two\nlines"\n'
@@ -18,7 +21,7 @@ def read(tmp_path, name, content, encoding="utf-8", **options):
 
 
 def prompts(rows):
-    return [row.error or row.fields[row.prompt_key] for row in rows]
+    return [row.error_with_advice or row.fields[row.prompt_key] for row in rows]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -134,3 +137,21 @@ def test_other_results_are_never_mixed_in_or_lost(tmp_path):
         write_results(path)
     assert path.read_bytes() == before
     assert write_results(path, overwrite=True) == []
+
+
+@pytest.mark.parametrize("cache", [{"dtype": "int8"}, {"max_attention_window": [8]}], ids=str)
+def test_a_cache_that_changes_results_resumes_only_its_own(tmp_path, cache):
+    (tmp_path / "in.txt").write_text("a")
+    source, output = InputFile.inspect(tmp_path / "in.txt"), tmp_path / "out.jsonl"
+
+    def resume(**cache):
+        config = EngineConfig(model="m", kv_cache_config=KvCacheConfig(**cache))
+        batch = Batch(config=config, source=source, output=output, defaults=RowDefaults())
+        with Results(output, 1) as results:
+            results.open("", batch.settings(), overwrite=False)
+            results.add({"line": 1, "error": None})
+
+    resume(**cache)
+    resume(**cache)
+    with pytest.raises(ConfigError, match=r"another (kv_cache_dtype|max_attention_window_size)"):
+        resume()

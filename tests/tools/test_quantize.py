@@ -224,6 +224,16 @@ def test_bad_calibration_files_name_the_line(byte_llama, tmp_path, content, mess
 
 
 @pytest.mark.parametrize(
+    ("content", "message"),
+    [("id,text\n1,Hello, world\n", "line 2: This row has 3 cells"), ("a,b\n", r"begins 'a,b'\.$")],
+)
+def test_a_bad_table_is_not_cut_short_and_names_no_flag(byte_llama, tmp_path, content, message):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(ConfigError, match=message):
+        rows_of(byte_llama, tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
     ("flags", "message"),
     [
         (("--qformat", "int3"), "must be one of fp8"),

@@ -32,11 +32,21 @@ class QuantizedMatrix:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, Tensor)}
 
+    def unpack(self) -> "QuantizedMatrix":
+        """With one code an element, which a subclass may not have."""
+        return self
+
     def select(self, rows: Tensor | slice) -> Self:
         chosen = {
             name: _take_rows(x, rows) for name, x in self.tensors().items() if name in _BY_ROW
         }
         return replace(self, **chosen)  # type: ignore[arg-type]
+
+    def with_used_gains(self) -> Self:
+        """With a plain gain, if all its rows have the same one of several."""
+        if self.gain_of_row is None or len(self.gain_of_row.unique()) > 1:
+            return self
+        return self.with_gain(int(self.gain_of_row[0]))
 
     def can_stack_on(self, other: Self) -> bool:
         ours, theirs = self.tensors(), other.tensors()

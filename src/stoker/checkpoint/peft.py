@@ -54,11 +54,12 @@ def read_peft_folder(folder: Path) -> PeftFolder:
         )
     config = {key: value for key, value in read_json(path).items() if value is not None}
     refused = [key for key in _REFUSED if config.get(key)]
-    refused += ["peft_type"] * (str(config.get("peft_type", "LORA")).upper() != "LORA")
-    refused += ["bias"] * (config.get("bias", "none") != "none")
-    refused += ["init_lora_weights"] * str(config.get("init_lora_weights")).startswith(
-        _REFUSED_INITS
-    )
+    if str(config.get("peft_type", "LORA")).upper() != "LORA":
+        refused.append("peft_type")
+    if config.get("bias", "none") != "none":
+        refused.append("bias")
+    if str(config.get("init_lora_weights")).startswith(_REFUSED_INITS):
+        refused.append("init_lora_weights")
     if refused:
         raise ModelError(
             f"{path} sets {refused[0]} to {quoted(config[refused[0]])}, which Stoker cannot apply. "

@@ -53,9 +53,8 @@ def _copy_changes(store: Any, root: str, home: Path, weights: bool) -> None:
     for name in versions.keys() - listed.keys():
         (folder / name).unlink(missing_ok=True)
         del versions[name]
-    for path in sorted(
-        folder.rglob("*"), reverse=True
-    ):  # An empty folder could pass for a version.
+    # An empty folder could pass for a version.
+    for path in sorted(folder.rglob("*"), reverse=True):
         if path.is_dir() and not any(path.iterdir()):
             path.rmdir()
     for name, version in listed.items():

@@ -129,7 +129,7 @@ def convert(
     )
 
     from stoker.checkpoint.megatron.importing import as_hugging_face
-    from stoker.tools.convert import convert_model
+    from stoker.tools.convert.run import convert_model
     from stoker.worker.memory import describe_bytes
 
     with as_hugging_face(model_dir, output_dir) as model:

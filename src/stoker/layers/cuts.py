@@ -13,7 +13,6 @@ from stoker.checkpoint.patchwork import take
 from stoker.core.errors import ConfigError
 from stoker.layers.formats import matrix_of, select_outputs, set_matrix
 from stoker.ops.operands import Linear
-from stoker.ops.packed import PackedMatrix
 
 # With act-order, a run of columns keeps whole groups, whose inputs may be any of the layer's.
 _BY_COLUMN = ("codes", "input_gain", "input_order")
@@ -47,9 +46,7 @@ def cut_linear(linear: Linear, cut: Cut, device: torch.device) -> Linear:
     if (matrix := matrix_of(linear)) is None:
         return Linear(_take(linear.weight[:, cut.span], cut.rows, device), bias)
     if cut.rows is not None:
-        matrix = matrix.select(cut.rows.to(matrix.codes.device))
-        if matrix.gain_of_row is not None and len(matrix.gain_of_row.unique()) == 1:
-            matrix = matrix.with_gain(int(matrix.gain_of_row[0]))
+        matrix = matrix.select(cut.rows.to(matrix.codes.device)).with_used_gains()
     if cut.columns is not None:
         matrix = _cut_columns(matrix, cut.columns)
     copies: dict[str, Any] = {name: _take(x, None, device) for name, x in matrix.tensors().items()}
@@ -63,7 +60,7 @@ def cut_bias(bias: Tensor | None, cut: Cut, device: torch.device) -> Tensor | No
 def join_columns(pieces: list[Linear]) -> Linear:
     """The reverse of cutting a layer into runs of columns."""
     first = pieces[0]
-    matrices = [_unpacked(matrix) for piece in pieces if (matrix := matrix_of(piece))]
+    matrices = [matrix.unpack() for piece in pieces if (matrix := matrix_of(piece))]
     if len(pieces) == 1:
         return first
     if not matrices:
@@ -89,12 +86,8 @@ def _take(x: Tensor, rows: Tensor | None, device: torch.device) -> Tensor:
     return x.to(device, copy=True, memory_format=torch.contiguous_format)
 
 
-def _unpacked(matrix: QuantizedMatrix) -> QuantizedMatrix:
-    return matrix.unpack() if isinstance(matrix, PackedMatrix) else matrix
-
-
 def _cut_columns(matrix: QuantizedMatrix, columns: Columns) -> QuantizedMatrix:
-    matrix, (start, stop, _) = _unpacked(matrix), columns
+    matrix, (start, stop, _) = matrix.unpack(), columns
     spans = dict.fromkeys(_BY_COLUMN, slice(start, stop))
     if size := matrix.scheme.group_size:
         spans |= dict.fromkeys(_BY_GROUP, slice(start // size, -(-stop // size)))

@@ -9,7 +9,7 @@ from stoker.core.errors import ModelError
 from stoker.core.schemes import BLOCK_ROWS, FP4_GROUP_SIZES, INPUT_RANGES, SCHEMES, Scheme
 from stoker.ops.fp8 import MIN_AMAX, scale_for, to_fp8
 from stoker.ops.numbers import real_weights, round_matrix
-from stoker.ops.operands import Fp8Input, Linear
+from stoker.ops.operands import Fp8Input, Heads, Linear
 from stoker.ops.packed import PackedMatrix
 
 
@@ -40,7 +40,7 @@ def plain_weight(linear: Linear, dtype: torch.dtype) -> Tensor:
     """[outputs, inputs], whatever the layer's format."""
     if (matrix := matrix_of(linear)) is None:
         return linear.weight
-    weight = real_weights(matrix.unpack() if isinstance(matrix, PackedMatrix) else matrix)
+    weight = real_weights(matrix.unpack())
     if matrix.input_order is not None:
         weight = weight[:, matrix.input_order.argsort()]
     return (weight if matrix.input_gain is None else weight * matrix.input_gain).to(dtype)
@@ -126,10 +126,7 @@ def select_outputs(linear: Linear, rows: Tensor) -> Linear:
     rows = rows.to(linear.weight.device)
     chosen = Linear(linear.weight, None if linear.bias is None else linear.bias[rows])
     if matrix := matrix_of(linear):
-        matrix = matrix.select(rows)
-        if matrix.gain_of_row is not None and len(matrix.gain_of_row.unique()) == 1:
-            matrix = matrix.with_gain(int(matrix.gain_of_row[0]))
-        return set_matrix(chosen, matrix)
+        return set_matrix(chosen, matrix.select(rows).with_used_gains())
     chosen.weight = linear.weight[rows]
     return chosen
 
@@ -142,6 +139,21 @@ def reorder_outputs(linear: Linear, order: Tensor) -> Linear:
             order=order if origin.order is None else origin.order[order]
         )
     return reordered
+
+
+def as_gated(linear: Linear, num_experts: int = 1) -> Linear:
+    """From each expert's gate rows and then its up rows, to rows that alternate."""
+    linear.gated = True
+    rows = torch.arange(len(linear.weight)).view(num_experts, 2, -1)
+    return reorder_outputs(linear, rows.mT.flatten())
+
+
+def with_rope_in_halves(qkv: Linear, heads: Heads, num_rotated: int) -> Linear:
+    """For RoPE that pairs neighbouring dims. Attention pairs one half's with the other's."""
+    order = torch.arange(sum(heads.widths)).view(-1, heads.dim)
+    rotated = order[: -heads.num_kv, :num_rotated]
+    rotated.copy_(torch.cat([rotated[:, 0::2], rotated[:, 1::2]], 1))
+    return reorder_outputs(qkv, order.flatten())
 
 
 def stored_rows(linear: Linear) -> dict[str, Tensor]:

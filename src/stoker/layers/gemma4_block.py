@@ -60,9 +60,7 @@ class Gemma4Block(Block):
     key_norm: Norm | None
     result_norms: tuple[Norm, Norm]
     gain: Tensor  # [1]: multiplies the hidden state last.
-    loan: (
-        int | None
-    )  # If it lends keys and values, its own index; if it borrows them, the lender's.
+    loan: int | None  # The lender's index, in a block that lends keys and values or borrows them.
     embeddings: LayerEmbeddings | None = None  # In the first block.
     infusion: Infusion | None = None
     experts: SideExperts | None = None

@@ -11,7 +11,7 @@ from stoker.checkpoint.left_overs import refuse_left_overs
 from stoker.checkpoint.producers.common import LayerReader, StoredLayer, read_undeclared_fp8
 from stoker.checkpoint.weights import Weights
 from stoker.core.errors import ModelError
-from stoker.layers.formats import merge_linears, reorder_outputs, set_matrix
+from stoker.layers.formats import as_gated, merge_linears, reorder_outputs, set_matrix
 from stoker.ops.operands import Activation, Attention, Heads, Linear, Norm, Origin, Router
 
 
@@ -78,8 +78,7 @@ class Source(ABC):
         self, gate: str, up: str, outputs: int, inputs: int, *, bias: bool, activation: Activation
     ) -> Linear:
         merged = self.linear({gate: outputs, up: outputs}, inputs, bias=bias, activation=activation)
-        merged.gated = True
-        return reorder_outputs(merged, torch.arange(2 * outputs).view(2, -1).T.flatten())
+        return as_gated(merged)
 
     def experts(
         self,
@@ -93,10 +92,7 @@ class Source(ABC):
     ) -> tuple[Linear, Linear]:
         """Gated MLPs, stacked. `parts` is what each calls its gate, up and down layers."""
         firsts = {f"{name}.{part}": size for name in names for part in parts[:2]}
-        mlp_in = self.linear(firsts, hidden, bias=bias, activation=activation)
-        rows = torch.arange(len(mlp_in.weight)).view(len(names), 2, size)
-        mlp_in.gated = True
-        mlp_in = reorder_outputs(mlp_in, rows.transpose(1, 2).flatten())
+        mlp_in = as_gated(self.linear(firsts, hidden, bias=bias, activation=activation), len(names))
         mlp_out = self.linear({f"{name}.{parts[2]}": hidden for name in names}, size, bias=bias)
         mlp_in.num_experts = mlp_out.num_experts = len(names)
         return mlp_in, mlp_out

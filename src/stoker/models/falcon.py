@@ -33,7 +33,9 @@ class Falcon(Family):
         self.activation = config.activation("activation", "gelu")
         self.bias = config.flag("bias", False)
         self.parallel = is_new or config.flag("parallel_attn", True)
-        self.norm_names = ["input_layernorm", "post_attention_layernorm"][: 2 - self.parallel]
+        self.norm_names = ["input_layernorm"]
+        if not self.parallel:
+            self.norm_names.append("post_attention_layernorm")
         if is_new and config.count("num_ln_in_parallel_attn", 2) == 2:
             self.norm_names = ["ln_attn", "ln_mlp"]
 

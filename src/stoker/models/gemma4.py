@@ -86,18 +86,14 @@ class Gemma4(Llama):
         return embedding
 
     def block(self, source: Source, index: int) -> Block:
-        layer, hidden, window = (
-            f"{self.base_prefix}layers.{index}",
-            self.hidden_size,
-            self.windows[index],
-        )
+        layer, hidden = f"{self.base_prefix}layers.{index}", self.hidden_size
+        window = self.windows[index]
         attn, borrows = f"{layer}.self_attn", index in self.donors
         heads = self.heads if window else self.global_heads
         stored = "q" if borrows else "qk" if self.keys_are_values and not window else "qkv"
         outputs = {f"{attn}.{x}_proj": n for x, n in zip(stored, heads.widths, strict=False)}
-        mlp = self.gated_mlp(
-            source, f"{layer}.mlp", self.mlp_size << (borrows and self.doubles_mlp)
-        )
+        mlp_size = 2 * self.mlp_size if borrows and self.doubles_mlp else self.mlp_size
+        mlp_in, mlp_out = self.gated_mlp(source, f"{layer}.mlp", mlp_size)
         gain = source.exact(f"{layer}.layer_scalar", 1)
 
         def norm(name: str, width: int = hidden) -> Norm:
@@ -115,8 +111,8 @@ class Gemma4(Llama):
                 {f"{attn}.o_proj": hidden}, heads.widths[0], bias=self.attention_bias
             ),
             mlp_norm=norm("pre_feedforward_layernorm"),
-            mlp_in=mlp[0],
-            mlp_out=mlp[1],
+            mlp_in=mlp_in,
+            mlp_out=mlp_out,
             result_norms=(norm("post_attention_layernorm"), norm("post_feedforward_layernorm")),
             gain=gain,
             extras={f"{layer}.layer_scalar": gain},
@@ -150,9 +146,8 @@ class Gemma4(Llama):
         name, hidden, count = f"{layer}.router", self.hidden_size, self.num_experts
         scale = extras[f"{name}.scale"] = source.exact(f"{name}.scale", hidden)
         gains = extras[f"{name}.per_expert_scale"] = source.exact(f"{name}.per_expert_scale", count)
-        router = source.router(f"{name}.proj", count, hidden, self.top_k, True)._replace(
-            gains=gains
-        )
+        router = source.router(f"{name}.proj", count, hidden, self.top_k, normalizes=True)
+        router = router._replace(gains=gains)
         return SideExperts(
             Mlp(*self.stacked_experts(source, layer, self.expert_size), router),
             Norm(scale * hidden**-0.5, self.eps),

@@ -2,11 +2,7 @@
 
 from functools import partial
 
-from stoker.layers.block import Block
-from stoker.layers.decoder import Embedding, Family, split_heads
-from stoker.layers.settings import Settings
-from stoker.layers.source import Source
-from stoker.ops.operands import Norm
+from stoker.layers import Block, Embedding, Family, Norm, Settings, Source, split_heads
 
 
 class Gpt2(Family):

@@ -1,11 +1,6 @@
 """GPT-NeoX and Pythia: LayerNorm, RoPE on part of each head, attention and MLP side by side."""
 
-from stoker.layers.block import Block
-from stoker.layers.decoder import Embedding, Family, split_heads
-from stoker.layers.rotary import read_rotary
-from stoker.layers.settings import Settings
-from stoker.layers.source import Source
-from stoker.ops.operands import Norm
+from stoker.layers import Block, Embedding, Family, Norm, Settings, Source, read_rotary, split_heads
 
 
 class GptNeox(Family):

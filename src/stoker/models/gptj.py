@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import torch
-
 from stoker.layers import (
     Block,
     Embedding,
@@ -12,9 +10,9 @@ from stoker.layers import (
     Settings,
     Source,
     read_rotary,
-    reorder_outputs,
     split_heads,
 )
+from stoker.layers.formats import with_rope_in_halves
 
 
 class GptJ(Family):
@@ -24,10 +22,8 @@ class GptJ(Family):
     def __init__(self, config: Settings) -> None:
         self.vocab_size, self.hidden_size = config.count("vocab_size"), config.count("n_embd")
         self.mlp_size = config.count("n_inner", 4 * self.hidden_size)
-        self.num_layers, self.max_seq_len = (
-            config.count("n_layer"),
-            config.count("n_positions", 2048),
-        )
+        self.num_layers = config.count("n_layer")
+        self.max_seq_len = config.count("n_positions", 2048)
         self.heads = split_heads(self.hidden_size, config.count("n_head"), config.count("n_head"))
         self.rotated = config.count("rotary_dim", 64)
         share = (self.rotated + 0.5) / self.heads.dim  # The half keeps it from rounding down.
@@ -43,13 +39,9 @@ class GptJ(Family):
         layer, hidden = f"transformer.h.{index}", self.hidden_size
         norm = source.norm(f"{layer}.ln_1", hidden, self.eps, centered=True)
         qkv = source.linear({f"{layer}.attn.{x}_proj": hidden for x in "qkv"}, hidden)
-        # Attention pairs each dim of the first half with one of the second.
-        order = torch.arange(3 * hidden).view(3, -1, self.heads.dim)
-        turned = order[:2, :, : self.rotated]
-        turned.copy_(torch.cat([turned[..., 0::2], turned[..., 1::2]], 2))
         return Block(
             attention_norm=norm,
-            qkv=reorder_outputs(qkv, order.flatten()),
+            qkv=with_rope_in_halves(qkv, self.heads, self.rotated),
             attention=source.attention(f"{layer}.attn", self.heads, self.heads.dim**-0.5),
             attention_out=source.linear({f"{layer}.attn.out_proj": hidden}, hidden),
             mlp_norm=replace(norm),

@@ -12,7 +12,8 @@ from torch import Tensor
 from stoker.checkpoint.views import with_experts_apart
 from stoker.checkpoint.weights import Weights
 from stoker.core.errors import ModelError
-from stoker.layers import Block, Mlp, Norm, Settings, Source, reorder_outputs
+from stoker.layers import Block, Mlp, Norm, Settings, Source
+from stoker.layers.formats import with_rope_in_halves
 from stoker.models.llama import Llama
 from stoker.ops.operands import Activations, Batch
 
@@ -61,10 +62,8 @@ class Llama4(Llama):
         if self.norms_heads and rotary.magnitude != 1:
             raise ModelError("config.json: use_qk_norm is not supported with this RoPE scaling.")
         self.sharpens = config.flag("attn_temperature_tuning", True)
-        self.period, self.strength = (
-            config.count("floor_scale", 8192),
-            config.number("attn_scale", 0.1),
-        )
+        self.period = config.count("floor_scale", 8192)
+        self.strength = config.number("attn_scale", 0.1)
 
     def experts_apart(self, weights: Weights) -> Weights:
         return with_experts_apart(weights, self.num_experts, transposed=True)
@@ -76,11 +75,8 @@ class Llama4(Llama):
             if not self.sharpens:
                 return block
             return SharpeningBlock(**vars(block), period=self.period, strength=self.strength)
-        # RoPE pairs neighbours here, where attention pairs each dim of one half with the other's.
-        order = torch.arange(sum(self.heads.widths)).view(-1, self.heads.dim)
-        turned = order[: -self.heads.num_kv]
-        turned.copy_(torch.cat([turned[:, 0::2], turned[:, 1::2]], 1))
-        block.qkv, block.rotary = reorder_outputs(block.qkv, order.flatten()), self.turning
+        block.qkv = with_rope_in_halves(block.qkv, self.heads, self.heads.dim)
+        block.rotary = self.turning
         if self.norms_heads:  # It comes after RoPE, which keeps a head's length.
             norm = Norm(torch.ones(self.heads.dim, device=source.device), self.eps)
             block.head_norms = norm, norm

@@ -29,10 +29,8 @@ class Clip(Vision):
         super().__init__()
         config, load = whole.section("vision_config"), partial(self._load, source)
         width, inner = config.count("hidden_size", 768), config.count("intermediate_size", 3072)
-        self._num_heads, self._patch = (
-            config.count("num_attention_heads", 12),
-            config.count("patch_size", 32),
-        )
+        self._num_heads = config.count("num_attention_heads", 12)
+        self._patch = config.count("patch_size", 32)
         self._eps = config.number("layer_norm_eps", 1e-5)
         self._activation = _activation(config, "hidden_act", "quick_gelu")
         self._projector_activation = _activation(whole, "projector_hidden_act", "gelu")
@@ -62,14 +60,12 @@ class Clip(Vision):
         patches = F.unfold(pixels, self._patch, stride=self._patch).T
         x = F.linear(patches, self._pair(f"{stem}patch_embedding")[0].flatten(1))
         x = torch.cat([self.weights[f"{stem}class_embedding"][None], x])
-        states = [
-            self._norm(x + self._pair(f"{stem}position_embedding")[0], f"{_TOWER}pre_layrnorm")
-        ]
+        x += self.weights[f"{stem}position_embedding.weight"]
+        states = [self._norm(x, f"{_TOWER}pre_layrnorm")]
         for index in range(max(self._depths)):
             states.append(self._layer(states[-1], f"{_TOWER}encoder.layers.{index}"))
-        x = torch.cat([states[depth] for depth in self._depths], 1)[
-            0 if self._keeps_summary else 1 :
-        ]
+        x = torch.cat([states[depth] for depth in self._depths], 1)
+        x = x if self._keeps_summary else x[1:]
         x = self._projector_activation(self._linear(x, f"{_PROJECTOR}linear_1"))
         return self._linear(x, f"{_PROJECTOR}linear_2")
 

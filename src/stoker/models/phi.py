@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-import torch
-
-from stoker.layers import Block, Norm, Settings, Source, reorder_outputs
+from stoker.layers import Block, Norm, Settings, Source
+from stoker.layers.formats import as_gated
 from stoker.models.llama import Llama
 from stoker.ops.operands import Linear
 
@@ -59,6 +58,4 @@ class Phi3(Llama):
 
     def mlp_in(self, source: Source, name: str, size: int) -> Linear:
         outputs = {f"{name}.gate_up_proj": 2 * size}
-        merged = source.linear(outputs, self.hidden_size, activation=self.activation)
-        merged.gated = True
-        return reorder_outputs(merged, torch.arange(2 * size).view(2, -1).T.flatten())
+        return as_gated(source.linear(outputs, self.hidden_size, activation=self.activation))

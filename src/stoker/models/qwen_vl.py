@@ -38,10 +38,8 @@ class QwenEncoder(Vision):
         load = partial(self._load, source)
         width, inner = config.count("hidden_size"), config.count("intermediate_size", 3420)
         self._num_heads, self._depth = config.count("num_heads", 16), config.count("depth", 32)
-        self._patch, self._merge = (
-            config.count("patch_size", 14),
-            config.count("spatial_merge_size", 2),
-        )
+        self._patch = config.count("patch_size", 14)
+        self._merge = config.count("spatial_merge_size", 2)
         self._window = max(config.count("window_size", 112) // self._patch // self._merge, 1)
         self._global_layers = config.integers("fullatt_block_indexes", [7, 15, 23, 31])
         self._activation = ACTIVATIONS[config.activation("hidden_act", "silu")]
@@ -78,9 +76,8 @@ class QwenEncoder(Vision):
 
         places = np.stack(np.divmod(order, width), 1)
         count = x.shape[1] // self._num_heads // 4
-        angles = (places[:, :, None] * self._theta ** -(np.arange(count) / count)).reshape(
-            len(x), -1
-        )
+        frequencies = self._theta ** -(np.arange(count) / count)
+        angles = (places[:, :, None] * frequencies).reshape(len(x), -1)
         turns = upload(np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32), x.device)
         windows = [upload(each, x.device) for each in _windows(places // (merge * self._window))]
         whole = [torch.arange(len(x), device=x.device)[None]]
@@ -93,20 +90,15 @@ class QwenEncoder(Vision):
     def _layer(self, x: Tensor, layer: str, turns: Tensor, groups: list[Tensor]) -> Tensor:
         qkv = self._linear(self._norm(x, f"{layer}.norm1"), f"{layer}.attn.qkv")
         q, k, v = qkv.view(len(x), 3, self._num_heads, -1).unbind(1)
-        q, k, mixed = (
-            rotate(q, turns).to(x.dtype),
-            rotate(k, turns).to(x.dtype),
-            torch.empty_like(v),
-        )
+        q, k = (rotate(each, turns).to(x.dtype) for each in (q, k))
+        mixed = torch.empty_like(v)
         for members in groups:
             parts = [each[members].transpose(1, 2) for each in (q, k, v)]
             mixed[members] = F.scaled_dot_product_attention(*parts).transpose(1, 2)  # type: ignore[arg-type]
         x = x + self._linear(mixed.flatten(1), f"{layer}.attn.proj")
         y = self._norm(x, f"{layer}.norm2")
-        y = self._activation(self._linear(y, f"{layer}.mlp.gate_proj")) * self._linear(
-            y, f"{layer}.mlp.up_proj"
-        )
-        return x + self._linear(y, f"{layer}.mlp.down_proj")
+        gate, up = (self._linear(y, f"{layer}.mlp.{each}_proj") for each in ("gate", "up"))
+        return x + self._linear(self._activation(gate) * up, f"{layer}.mlp.down_proj")
 
     def _norm(self, x: Tensor, name: str) -> Tensor:
         return F.rms_norm(x, x.shape[1:], self._pair(name)[0], _EPS)

@@ -1,7 +1,6 @@
 """Text to calibrate on or to score, from a user's file to windows of token ids."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,14 +10,12 @@ from stoker.core.checks import quoted
 from stoker.core.errors import ConfigError, ModelError, RequestError
 from stoker.text.model_text import ModelText, TextSource
 from stoker.tools.batch.reading import InputFile
+from stoker.tools.batch.rows import InputError
 
 # In order of preference. Case does not matter.
 _KEYS = (
     *("input_ids", "prompt_token_ids", "messages"),
     *("text", "prompt", "article", "content", "question", "instruction", "input"),
-)
-_BATCH_ADVICE = re.compile(
-    r"(?<=\.) [^.]*--column[^.]*\.|, or give its --encoding[^.]*| For a list.*"
 )
 _CHARACTERS_PER_TOKEN = 16  # More than any text has on average.
 
@@ -41,27 +38,27 @@ def document_of(row: dict[str, Any], place: str) -> Document:
 
 def read_documents(path: Path) -> Iterator[Document]:
     """One from each row of JSON Lines or CSV, or each item of a list. All else is one text."""
-    file = InputFile.inspect(path)
-    if file.format == "text":
-        yield Document(str(path), "text", read_text(path).strip())
-    elif (
-        file.format == "jsonl"
-        and read_bytes(path, 64).decode(file.encoding, "ignore").lstrip()[:1] == "["
-    ):
-        yield from _read_list(path)
-    else:
-        try:
+    try:
+        file = InputFile.inspect(path)
+        if file.format == "text":
+            yield Document(str(path), "text", read_text(path).strip())
+        elif file.format == "jsonl" and _is_list(file):
+            yield from _read_list(path)
+        else:
             yield from _read_rows(file)
-        except ConfigError as error:  # The reader's advice names flags that only a batch has.
-            raise ConfigError(
-                _BATCH_ADVICE.sub("", str(error)).replace("a batch", "JSON Lines")
-            ) from None
+    except InputError as error:
+        raise ConfigError(error.problem) from None
+
+
+def _is_list(file: InputFile) -> bool:
+    return read_bytes(file.path, 64).decode(file.encoding, "ignore").lstrip().startswith("[")
 
 
 def _read_rows(file: InputFile) -> Iterator[Document]:
     for row in file.rows():
         place = f"{file.path}, line {row.line}"
-        if not row.fields:
+        # An object that has no prompt for a batch may still have one of the keys here.
+        if not row.fields or (row.error and not row.is_typed):
             raise ConfigError(f"{place}: {row.error or 'This row is empty.'}")
         body = row.fields.get("body")  # Of a line of an OpenAI batch.
         yield document_of(body if isinstance(body, dict) else row.fields, place)

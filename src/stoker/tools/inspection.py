@@ -13,6 +13,7 @@ from stoker.core.checks import Checks
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError
 from stoker.layers.block import Block
+from stoker.layers.census import Census
 from stoker.layers.formats import matrix_of
 from stoker.ops.cpu.matmul import choose_matmul
 from stoker.ops.cpu.quantized_matmul import choose_quantized_matmul
@@ -45,9 +46,9 @@ def describe_model(config: EngineConfig, card: str | None = None) -> str:
     source = blueprint.open_source(device, dtype)
     embedding, examples, counts = family.embedding(source), dict[Hashable, Block](), Counter[Any]()
     cache_dtype, kv_bytes = CACHE_DTYPES.get(blueprint.kv_cache_dtype, dtype), 0
-    extras = list[tuple[int, int]]()  # The size of each, in elements and in bytes.
+    extra_bytes = 0
     for block in load_blocks(blueprint, source, embedding, multiplies_fp4=ops.multiplies_fp4):
-        extras += [(x.numel(), x.nbytes) for x in block.extras.values()]
+        extra_bytes += sum(x.nbytes for x in block.extras.values())
         kv_bytes += token_bytes(block.attention, cache_dtype)
         examples.setdefault(block.kind, block)
         counts[block.kind] += 1
@@ -64,10 +65,11 @@ def describe_model(config: EngineConfig, card: str | None = None) -> str:
     first.attention.cache = torch.empty(shape, dtype=cache_dtype, device="meta")
     tables = embedding.named_tensors().values()
     counted = layers[:-1] if is_tied else layers
-    num_weights = sum(len(x.weight) * x.num_inputs * n for _, x, n in counted)
-    num_weights += sum(count for count, _ in extras)
+    num_weights = Census(family).total
+    if family.tied and not is_tied:  # A stored head that the config does not tell of.
+        num_weights += embedding.tokens.numel()
     table_bytes = sum(x.nbytes for x in tables)
-    layer_bytes = sum(x.size_bytes * n for _, x, n in counted) + sum(size for _, size in extras)
+    layer_bytes = sum(x.size_bytes * n for _, x, n in counted) + extra_bytes
     facts = {
         "Model": f"{config.model} ({blueprint.stored.kind})",
         **(_engine_facts(blueprint.stored.engine) if blueprint.stored.engine else {}),
@@ -75,7 +77,7 @@ def describe_model(config: EngineConfig, card: str | None = None) -> str:
             {"Ranks": f"{layout}; all below is of the whole model"} if layout.world_size > 1 else {}
         ),
         "Shape": _shape(blueprint),
-        "Parameters": f"{num_weights + sum(x.numel() for x in tables):,}",
+        "Parameters": f"{num_weights:,}",
         "Format": f"{blueprint.quantization or 'unquantized'}, computed in {format_name(dtype)}",
         "Weights": describe_bytes(table_bytes + layer_bytes),
         "Embedding": describe_bytes(table_bytes) + (", shared with the head" if is_tied else ""),

@@ -22,7 +22,7 @@ from stoker.core.errors import ConfigError, EngineError, StokerError
 from stoker.engine.ranks.launchers import layout_of
 from stoker.protocols.job import Json
 from stoker.text.model_text import ModelText, TextSource
-from stoker.tools.batch.local import RunRows, open_engine
+from stoker.tools.batch.local import RunRows, running_engine
 from stoker.tools.batch.requests import RowDefaults
 from stoker.tools.batch.rows import Row
 
@@ -138,7 +138,7 @@ class _Actor:
     async def _run(self, rows: list[Row]) -> list[Json]:
         results: list[Json] = []
         while True:
-            engine, done = await self._running_engine(), {each["line"] for each in results}
+            engine, done = await self._current_engine(), {each["line"] for each in results}
             try:
                 await engine((row for row in rows if row.line not in done), record=results.append)
                 return results
@@ -148,7 +148,7 @@ class _Actor:
                 if self._num_deaths > _MAX_ENGINE_DEATHS:
                     raise
 
-    async def _running_engine(self) -> RunRows:
+    async def _current_engine(self) -> RunRows:
         async with self._starting:
             if self._engine is None:
                 await self._stack.aclose()
@@ -160,6 +160,6 @@ class _Actor:
                     chat_template=setup.chat_template,
                     media=config.media_access,
                 )
-                opening = open_engine(config, ModelText(source), setup.defaults)
+                opening = running_engine(config, ModelText(source), setup.defaults)
                 self._engine = await self._stack.enter_async_context(opening)
             return self._engine

@@ -24,7 +24,7 @@ class RunRows(Protocol):
 
 
 @contextlib.asynccontextmanager
-async def open_engine(
+async def running_engine(
     config: EngineConfig,
     text: ModelText,
     defaults: RowDefaults,

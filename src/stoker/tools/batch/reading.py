@@ -17,7 +17,7 @@ import msgspec
 from stoker.checkpoint.files import encoding_of
 from stoker.core.checks import Checks, quoted
 from stoker.core.errors import ConfigError
-from stoker.tools.batch.rows import PROMPT_NAMES, Row, prompt_keys
+from stoker.tools.batch.rows import PROMPT_NAMES, InputError, Row, prompt_keys
 from stoker.tools.batch.table import Line, read_table
 
 FORMATS = ("jsonl", "csv", "text")
@@ -50,7 +50,7 @@ class InputFile:
     ) -> "InputFile":
         try:
             if path.exists() and not path.is_file():
-                raise ConfigError(f"{path} is not a regular file. A batch needs one, to resume.")
+                raise InputError(f"{path} is not a regular file.", "A batch needs one, to resume.")
             with path.open("rb") as file:
                 head = file.read(4096)
             encoding = encoding or encoding_of(head)
@@ -97,9 +97,9 @@ class InputFile:
         filled = ((number, stripped) for number, text in lines if (stripped := text.strip()))
         first = list(itertools.islice(filled, 1))
         if first and (first[0][1] == "{" or first[0][1].startswith("[")):
-            raise ConfigError(
-                f"{self.path} is one JSON document, but a batch takes one object on each line. "
-                "For a list, `jq -c '.[]'` converts it."
+            raise InputError(
+                f"{self.path} is one JSON document, and not one object on each line.",
+                "For a list, `jq -c '.[]'` converts it.",
             )
         for number, text in itertools.chain(first, filled):
             yield self._json_row(number, text)
@@ -125,16 +125,18 @@ class InputFile:
         elif len(keys) == 1:
             row.prompt_key = keys[0]
         elif keys:
-            row.error = f"Each of {quoted(keys)} could be the prompt. Choose one with --column."
+            row.error = f"Each of {quoted(keys)} could be the prompt."
+            row.advice = "Choose one with --column."
         else:
             names = self.column or ", ".join(("messages", *PROMPT_NAMES))
-            row.error = f"This row has no prompt ({names}). Name its key with --column."
+            row.error = f"This row has no prompt ({names})."
+            row.advice = "Name its key with --column."
         return row
 
     def _undecodable(self, line: int, size: int) -> Row:
         name = self.encoding.removesuffix("-sig")
-        advice = "Save the file as UTF-8, or give its --encoding, such as cp1252."
-        return Row(line, size, error=f"This row is not {name} text. {advice}")
+        error = f"This row is not {name} text. Save the file as UTF-8."
+        return Row(line, size, error=error, advice="Or give its --encoding, such as cp1252.")
 
 
 def _decode(text: str) -> object:

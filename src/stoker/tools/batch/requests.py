@@ -60,8 +60,8 @@ class RowTranslator:
 
     def prepare(self, row: Row) -> Job:
         """Raises `RequestError` for a bad row."""
-        if row.error is not None:
-            raise RequestError(row.error)
+        if message := row.error_with_advice:
+            raise RequestError(message)
         is_request = _is_request(row)
         kind, fields = self._request_fields(row) if is_request else self._plain_fields(row)
         body, unused = read_body(fields, kind)

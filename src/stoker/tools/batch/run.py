@@ -18,7 +18,7 @@ from stoker.core.errors import ConfigError, StokerError
 from stoker.core.extras import require_extra
 from stoker.protocols.job import Json
 from stoker.text.model_text import ModelText, TextSource
-from stoker.tools.batch.local import open_engine
+from stoker.tools.batch.local import running_engine
 from stoker.tools.batch.reading import InputFile
 from stoker.tools.batch.requests import RowDefaults
 from stoker.tools.batch.results import Results
@@ -44,12 +44,17 @@ class Batch:
     def settings(self) -> Json:
         """What shapes the results. Limits such as the batch's size may change between runs."""
         config, template = self.config, self.chat_template
+        cache = config.kv_cache_config
         return {
             "model": _identity(config.model),
             "revision": config.revision,
             "load_format": config.load_format,
             "dtype": config.dtype,
             "quantization": config.quantization,
+            # None for each default, as in progress files that do not have these.
+            "kv_cache_dtype": None if cache.dtype == "auto" else cache.dtype,
+            "max_attention_window_size": list(cache.max_attention_window or ()) or None,
+            "sink_token_length": cache.sink_token_length,
             "tokenizer": self.tokenizer and _identity(self.tokenizer),
             "chat_template": template and _digest(template),
             "system": self.defaults.system and _digest(self.defaults.system),
@@ -139,7 +144,7 @@ class _Progress:
 
 
 async def _run_here(batch: Batch, text: ModelText, results: Results, num_rows: int) -> None:
-    async with open_engine(batch.config, text, batch.defaults) as run_rows:
+    async with running_engine(batch.config, text, batch.defaults) as run_rows:
         with contextlib.closing(_Progress(batch, results, num_rows)) as progress:
             await run_rows(progress.rows_to_run(), record=progress.record)
 

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stoker.core.checks import quoted
-from stoker.core.errors import ConfigError
-from stoker.tools.batch.rows import PROMPT_NAMES, Row, prompt_keys
+from stoker.tools.batch.rows import PROMPT_NAMES, InputError, Row, prompt_keys
 
 Line = tuple[int, str]
 
@@ -57,9 +56,9 @@ def read_table(lines: Iterator[Line], path: Path, column: str | None) -> Iterato
     names = _column_names(header.cells)
     keys = prompt_keys(header.cells, column)
     if len(keys) > 1:
-        raise ConfigError(
-            f"In {path}, each of the columns {quoted(keys)} could be the prompt. "
-            "Choose one with --column, or rename the others."
+        raise InputError(
+            f"In {path}, each of the columns {quoted(keys)} could be the prompt.",
+            "Choose one with --column, or rename the others.",
         )
     records = _Records(itertools.chain(top[header.position + 1 :], lines))
     reader = csv.reader(records, delimiter=header.delimiter, skipinitialspace=True, strict=True)
@@ -107,9 +106,9 @@ def _find_header(top: list[Line], path: Path, column: str | None) -> _Header:
     headers = [header for header in found if header]
     if not headers:
         wanted = quoted(column) if column else " or ".join(PROMPT_NAMES)
-        raise ConfigError(
-            f"{path} has no column named {wanted}: it begins {quoted(top[0][1].strip())}. Name the "
-            "prompt's column with --column, or use --format text for one prompt a line."
+        raise InputError(
+            f"{path} has no column named {wanted}: it begins {quoted(top[0][1].strip())}.",
+            "Name the prompt's column with --column, or use --format text for one prompt a line.",
         )
     first = headers[0]
     if len(first.cells) == 1 and len(headers) > 1 and len(headers[1].cells) > 1:

@@ -56,13 +56,13 @@ def write_weights(
         small[f"{family.head_name}.bias"] = head.bias
     source.refuse_left_overs(family.unused_prefixes)
     for place, writer in writers.items():
-        held = [table] * (place.is_first_stage or (is_tied and place.is_last_stage))
-        held += [head] * (place.is_last_stage and not is_tied)
+        held = [table] if place.is_first_stage or (is_tied and place.is_last_stage) else []
+        if place.is_last_stage and not is_tied:
+            held.append(head)
         writer.add(small)
+        cut = vocabulary_cut(family.vocab_size, place)
         for linear in held:
-            writer.add(
-                dict(_layer_tensors(linear, vocabulary_cut(family.vocab_size, place), manifest))
-            )
+            writer.add(dict(_layer_tensors(linear, cut, manifest)))
         writer.finish()
 
 

@@ -11,7 +11,6 @@ from stoker.checkpoint.tensorrt_llm import DEFERRED_ALGORITHMS
 from stoker.core.errors import ConfigError
 from stoker.layers.formats import matrix_of, stored_rows
 from stoker.ops.operands import Linear
-from stoker.ops.packed import PackedMatrix
 from stoker.tools.export import kv_scale_tensors, norm_tensors, stored_dtype
 from stoker.tools.quantize.quantizer import Piece
 from stoker.worker.blueprint import Blueprint
@@ -71,7 +70,7 @@ class QuantizedInput:
             raise self._refusal("a mix of formats")
         if matrix.input_order is not None or matrix.input_gain is not None:
             raise self._refusal("act-order or scaled inputs")
-        return matrix.unpack() if isinstance(matrix, PackedMatrix) else matrix
+        return matrix.unpack()
 
     def _check_scales(self, matrix: QuantizedMatrix) -> None:
         shared = matrix.scales if self.algorithm == "FP8" else matrix.row_scales

@@ -1,4 +1,4 @@
-"""`stoker convert`: writes a Llama in TensorRT-LLM's checkpoint format, a file for each rank."""
+"""Gives a quantizer's pieces TensorRT-LLM's names, and writes a file for each rank."""
 
 import logging
 from dataclasses import replace
@@ -19,10 +19,10 @@ from stoker.core.errors import ConfigError, ModelError
 from stoker.core.schemes import Scheme
 from stoker.models.llama import Llama
 from stoker.parallel.fitting import check_layout
+from stoker.tools.convert.quantized_input import QuantizedInput
 from stoker.tools.export import copy_text, explaining_exhaustion, plain_config, with_progress
 from stoker.tools.quantize.quantizer import Piece, Quantizer
 from stoker.tools.quantize.recipe import CalibrationText, Recipe
-from stoker.tools.quantized_input import QuantizedInput
 from stoker.worker.blueprint import read_blueprint
 
 log = logging.getLogger(__name__)

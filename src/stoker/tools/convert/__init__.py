@@ -1,0 +1,1 @@
+"""`stoker convert`: writes a Llama in TensorRT-LLM's checkpoint format."""
