@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import psutil
 import pytest
@@ -16,6 +17,7 @@ from stoker import DraftTargetDecodingConfig, NGramDecodingConfig, SamplingParam
 from stoker.core.errors import ConfigError, EngineError
 from stoker.core.layout import Layout
 from stoker.engine.ranks.launchers import Launch, find_launch
+from stoker.engine.ranks.messages import BEAT_SECONDS
 from stoker.worker.worker import Worker
 from tests.support import families
 from tests.support.commands import stoker
@@ -116,6 +118,7 @@ def test_a_leader_that_hangs_ends_as_any_rank_would(byte_llama):
     with Server(byte_llama, "--pp_size", "2", "--rank_timeout_seconds", "3", *flags) as server:
         (follower,) = followers_of(server.process.pid).values()
         leader = follower.parent()
+        time.sleep(3 * BEAT_SECONDS)  # Until it has said that start-up's long patience is over.
         leader.suspend()
         try:
             assert server.fetch("/v1/completions", {"model": "m", "prompt": "Once"})[0] == 503
