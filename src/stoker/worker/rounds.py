@@ -23,8 +23,9 @@ class Rounds:
     def __init__(self, runner: Runner, drafter: Drafter, move: Callable[[Moves], None]) -> None:
         self._runner, self.drafter, self._move = runner, drafter, move
         self._early = EarlySteps(runner)
-        self._unsettled: tuple[Plan, Samples] | None = None
+        self._unsettled: tuple[Plan, Samples] | None = None  # The latest step, until it is heard.
         self._newest: dict[int, int] = {}  # By slot, where drafts have outrun `last_sampled`.
+        # For each step with wishes that other ranks know of, and that has yet to be launched here.
         self._ahead: deque[tuple[dict[int, Draft], Chains | None]] = deque()
 
     def draft_ahead(self, plan: Plan, may_draft: bool) -> Plan:
@@ -37,7 +38,7 @@ class Rounds:
         drafts = drafter.draft(plan) if may_draft else {row: Draft.chain([]) for row in plan.wishes}
         self._read_drafts(whole := with_drafts(plan, drafts))
         self._ahead.append((drafts, drafter.chains))
-        drafter.chains = latest
+        drafter.chains = latest  # The latest launched step has yet to be settled against them.
         return whole
 
     def add_drafts(self, plan: Plan) -> tuple[Plan, dict[int, Draft], StagedStep | None]:
