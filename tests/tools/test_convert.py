@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from stoker import LLM
 from stoker.core.errors import ConfigError, ModelError
 from tests.support.commands import BRIEF_CALIBRATION, error, logits_of, stoker
+from tests.support.families import CONFIGS, save_random_model
 from tests.support.folders import edit_json, edited_copy
 
 PUBLISHED = Path(__file__).parents[1] / "checkpoint/published"
@@ -95,6 +96,17 @@ def test_quantized_checkpoints(byte_llama, tmp_path, flags, algorithm, name, mos
 def test_refusals(byte_llama, tmp_path, flags, message):
     with pytest.raises(ConfigError, match=message):
         convert(byte_llama, tmp_path, flags)
+
+
+def test_a_mistral_converts_unless_it_has_a_window(tmp_path):
+    model, converted = tmp_path / "model", tmp_path / "converted"
+    save_random_model(CONFIGS["mistral-no-window"], model)
+    convert(model, converted)
+    edit_json(converted / "config.json", architecture="MistralForCausalLM")  # As TensorRT-LLM's.
+    assert error(logits_of(converted, [*range(40)]), logits_of(model, [*range(40)])) < 1e-5
+    edit_json(model / "config.json", sliding_window=9)
+    with pytest.raises(ModelError, match="without a window"):
+        convert(model, tmp_path / "again")
 
 
 def test_other_families_need_no_conversion(tmp_path):

@@ -15,7 +15,7 @@ from stoker.core.errors import ConfigError, ModelError
 from stoker.models.registry import find_family
 from stoker.ops.cpu.matmul import has_half_weight_gemm
 from stoker.worker import memory, startup
-from stoker.worker.device import make_ops
+from stoker.worker.device import choose_dtype, make_ops
 from stoker.worker.loading import estimate_weight_bytes
 
 CPU, GIB = torch.device("cpu"), 2**30
@@ -161,3 +161,16 @@ def test_a_gpu_host_with_no_c_compiler(monkeypatch, failure):
     monkeypatch.setitem(sys.modules, "stoker.ops.cuda.backend", SimpleNamespace(CudaOps=None))
     with pytest.raises(ConfigError, match="apt install gcc python3-dev"):
         make_ops(torch.device("cuda", 0), torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("config", "dtype"),
+    [
+        ({"torch_dtype": "float16"}, torch.float16),
+        ({"text_config": {"dtype": "float16"}}, torch.float16),
+        ({"dtype": "float32", "text_config": None}, torch.bfloat16),
+        ({}, torch.bfloat16),
+    ],
+)
+def test_a_gpu_takes_float16_only_for_weights_stored_so(config, dtype):
+    assert choose_dtype("auto", torch.device("cuda"), config) == dtype

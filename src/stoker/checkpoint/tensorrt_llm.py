@@ -27,6 +27,8 @@ from stoker.core.layout import Layout
 from stoker.core.schemes import Scheme
 
 ARCHITECTURE = "LlamaForCausalLM"
+# TensorRT-LLM runs both as one class, and takes any window from its runtime's settings.
+_READ_AS_LLAMA = ("llamaforcausallm", "mistralforcausallm")
 # Its own exporter leaves these weights in 16 bits, for the build to round.
 DEFERRED_ALGORITHMS = {"W8A16": Scheme("int8"), "W4A16": Scheme("int4", symmetric=False)}
 
@@ -107,11 +109,11 @@ def read_config(path: Path, config: Settings) -> tuple[Settings, StoredQuantizat
             changed.append("moe")
         quantization = _read_quantization(section(config, "quantization"))
         rope = section(config, "rotary_scaling")
-    if str(config["architecture"]).lower() != ARCHITECTURE.lower() or changed:
+    if str(config["architecture"]).lower() not in _READ_AS_LLAMA or changed:
         what = f"{changed[0]} {config[changed[0]]!r}" if changed else config["architecture"]
         raise ModelError(
             f"{path} is a TensorRT-LLM checkpoint with {what}. Stoker reads that format for "
-            f"a plain {ARCHITECTURE}: give the Hugging Face model instead."
+            "a plain Llama or Mistral: give the Hugging Face model instead."
         )
     translated = {ours: config[key] for key, ours in _CONFIG_KEYS.items() if key in config}
     if config.get("bias"):

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from stoker.core.config import DTYPES
 from stoker.core.errors import ModelError
 from stoker.ops.operands import Activation
 
@@ -111,3 +112,10 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     """The text model's part of a multimodal config. Either part may say that the head is tied."""
     text = Settings(config).get("text_config") or {}
     return text | ({"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {})
+
+
+def declared_dtype(config: dict[str, Any]) -> str | None:
+    """Of the weights. transformers 5 renamed the key, and may give it only for the text model."""
+    parts = config, text_config(config)
+    names = (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
+    return next((name for name in names if name in DTYPES[1:]), None)

@@ -17,9 +17,8 @@ from stoker.checkpoint.model import StoredModel
 from stoker.checkpoint.stored_layer import FLOATS
 from stoker.checkpoint.vocabulary import vocabulary_file
 from stoker.checkpoint.writing import copy_text_files
-from stoker.core.config import DTYPES
 from stoker.core.errors import ConfigError
-from stoker.layers.settings import text_config
+from stoker.layers.settings import declared_dtype
 from stoker.ops.operands import Attention, Norm
 from stoker.worker.blueprint import Blueprint
 from stoker.worker.memory import is_exhaustion
@@ -34,11 +33,8 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 5 renamed it.
 
 def stored_dtype(name: str, blueprint: Blueprint) -> torch.dtype:
     """For what is written unquantized. `auto` is what the config names, or the weights are in."""
-    config = blueprint.stored.config
-    parts = (config, text_config(config))
-    names = [name, *(part.get(key) for part in parts for key in _DTYPE_KEYS)]
-    if declared := [each for each in names if each in DTYPES[1:]]:
-        return getattr(torch, str(declared[0]))
+    if declared := declared_dtype(blueprint.stored.config) if name == "auto" else name:
+        return getattr(torch, declared)
     if blueprint.config.load_format == "dummy":
         return torch.float32
     weights, sizes = blueprint.stored.open_weights(), Counter({torch.float32: 0})

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from stoker.core.errors import ConfigError
+from stoker.layers.settings import declared_dtype
 from stoker.ops.cpu.backend import CpuOps, default_dtype
 from stoker.ops.reference import ReferenceOps
 
@@ -47,8 +48,7 @@ def choose_dtype(name: str, device: torch.device, config: dict[str, Any]) -> tor
     if device.type == "cpu":
         return default_dtype()
     # float16 is nearer to float32 weights, but only bfloat16 is sure to hold their activations.
-    stored = config.get("dtype") or config.get("torch_dtype")
-    return torch.float16 if stored == "float16" else torch.bfloat16
+    return torch.float16 if declared_dtype(config) == "float16" else torch.bfloat16
 
 
 def check_fp8_support(device: torch.device) -> None:

@@ -18,6 +18,7 @@ from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError, ModelError
 from stoker.core.schemes import Scheme
 from stoker.models.llama import Llama
+from stoker.models.mistral import Mistral
 from stoker.parallel.fitting import check_layout
 from stoker.tools.convert.quantized_input import QuantizedInput
 from stoker.tools.export import copy_text, explaining_exhaustion, plain_config, with_progress
@@ -36,10 +37,11 @@ def convert_model(
     with new_folder(output) as folder, explaining_exhaustion():
         blueprint = read_blueprint(config)
         family = blueprint.family
-        if type(family) is not Llama:
+        is_like_llama = type(family) in (Llama, Mistral)
+        if not (is_like_llama and isinstance(family, Llama)) or any(family.windows):
             raise ModelError(
-                f"{config.model} is no {tensorrt_llm.ARCHITECTURE}, the one family that Stoker "
-                "converts. Give it straight to `stoker quantize`, `build` or `serve`."
+                f"{config.model} is neither a Llama nor a Mistral without a window, which is all "
+                "that Stoker converts. Give it straight to `stoker quantize`, `build` or `serve`."
             )
         maker: Quantizer | QuantizedInput
         if blueprint.quantization and recipe.scheme is None and recipe.kv_cache_dtype == "auto":
@@ -105,11 +107,12 @@ def _spelled_out(config: dict[str, Any], family: Llama) -> dict[str, Any]:
         rope["original_max_position_embeddings"] = original
     if share := config.get("partial_rotary_factor"):
         rope.setdefault("partial_rotary_factor", share)
+    context = family.settings_of(config).count("max_position_embeddings", 2048)
     is_plain = rope["type"] == "default" and rope.get("partial_rotary_factor", 1) == 1
     return config | {
         "num_key_value_heads": family.heads.num_kv,
         "head_dim": family.heads.dim,
-        "max_position_embeddings": config.get("max_position_embeddings") or 2048,
+        "max_position_embeddings": context,
         "hidden_act": config.get("hidden_act") or "silu",
         "rms_norm_eps": family.eps,
         "rope_theta": theta or 1e4,
