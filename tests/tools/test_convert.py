@@ -101,7 +101,7 @@ def test_refusals(byte_llama, tmp_path, flags, message):
 def test_a_mistral_converts_unless_it_has_a_window(tmp_path):
     model, converted = tmp_path / "model", tmp_path / "converted"
     save_random_model(CONFIGS["mistral-no-window"], model)
-    convert(model, converted)
+    convert(model, converted, "--dtype float32")
     edit_json(converted / "config.json", architecture="MistralForCausalLM")  # As TensorRT-LLM's.
     assert error(logits_of(converted, [*range(40)]), logits_of(model, [*range(40)])) < 1e-5
     edit_json(model / "config.json", sliding_window=9)
