@@ -153,7 +153,8 @@ def test_steered_steps_give_the_references_tokens_and_scores(config):
 @pytest.mark.parametrize("is_eagle", [True, False])
 def test_padded_steps_with_drafts_and_adapters(config, tiny_llama, tmp_path, free_drafts, is_eagle):
     """The draft model is the target itself. EAGLE's weights, and its target's, are random."""
-    save_adapter(tiny_llama, tmp_path / "lora", seed=0, target_modules=["v_proj", "up_proj"])
+    strong = {"lora_alpha": 64, "target_modules": ["v_proj", "up_proj"]}  # For any random weights.
+    save_adapter(tiny_llama, tmp_path / "lora", seed=0, **strong)
     speculation = SpeculativeConfig(draft_model=tiny_llama, max_draft_len=2)
     if is_eagle:
         sizes = json.loads((tiny_llama / "config.json").read_text()) | {"num_hidden_layers": 1}
