@@ -26,7 +26,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, model_name: bad}
             exp_annotations:
-              summary: The KV cache is over 95% full. Add replicas, or use --kv_cache_dtype fp8.
+              summary: The KV cache is over 95% full. Add replicas, or use --kv-cache-dtype fp8.
   - interval: 1m
     input_series:
       - {series: 'stoker_pauses_total{model_name="bad"}', values: 0+5x70}

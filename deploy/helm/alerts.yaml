@@ -13,7 +13,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: The KV cache is over 95% full. Add replicas, or use --kv_cache_dtype fp8.
+          summary: The KV cache is over 95% full. Add replicas, or use --kv-cache-dtype fp8.
       - alert: StokerPausingRequests
         expr: increase(stoker_pauses_total[5m]) > 10
         for: 5m

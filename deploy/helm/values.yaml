@@ -25,7 +25,7 @@ nodes: 1
 disaggregated:
   enabled: false
   netDevices: all  # UCX_NET_DEVICES
-  # `args` are more flags, such as --tp_size=2. Empty `resources` stand for those below.
+  # `args` are more flags, such as --tp-size=2. Empty `resources` stand for those below.
   context: {replicas: 1, args: [], resources: {}}
   generation: {replicas: 1, args: [], resources: {}}
   router:

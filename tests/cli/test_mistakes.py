@@ -42,7 +42,7 @@ def test_a_missing_extra_is_named(module, extra, line, byte_llama, tmp_path, mon
 
 
 def test_a_mode_that_needs_a_draft_model_says_so():
-    with pytest.raises(StokerError, match="eagle needs a --draft_model"):
+    with pytest.raises(StokerError, match="eagle needs a --draft-model"):
         stoker("chat", "a/b", "--speculative-decoding-mode", "eagle")
 
 

@@ -92,9 +92,9 @@ def test_every_flag_of_trtllm_build_is_taken_and_reported_once(byte_llama, tmp_p
     quiet = "--tp_size 1 --pp_size 1 --streamingllm disable --fast_build --log_level info --use_fp8"
     with caplog.at_level(logging.INFO):
         build(byte_llama, tmp_path, *FLAGS.split(), *quiet.split())
-    words = caplog.text.replace(",", " ").replace(":", " ").split()
+    words = caplog.text.replace(",", " ").replace(":", " ").replace("_", "-").split()
     for flag in (word for word in FLAGS.split() if word.startswith("--")):
-        assert words.count("--" + flag[2:].partition("=")[0].replace("-", "_")) == 1, flag
+        assert words.count(flag.partition("=")[0].replace("_", "-")) == 1, flag
     assert "--remove_input_padding" in next(x for x in caplog.messages if "always on" in x)
     assert json.loads((tmp_path / MANIFEST).read_text())["quantization"] == "fp8"
 
@@ -103,7 +103,7 @@ def test_every_flag_of_trtllm_build_is_taken_and_reported_once(byte_llama, tmp_p
     ("flags", "message"),
     [
         ("--cp_size 2", "--cp_size cannot be honoured"),
-        ("--tp_size 3", "The nearest layout that can is --tp_size 2"),
+        ("--tp_size 3", "The nearest layout that can is --tp-size 2"),
         ("--streamingllm enable", "--streamingllm cannot be honoured"),
         ("--weight_streaming", "--weight_streaming cannot be honoured"),
         ("--lora_dir a", "--lora_dir cannot be honoured"),

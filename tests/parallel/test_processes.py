@@ -184,7 +184,7 @@ def test_a_pipeline_spans_two_network_namespaces_as_two_hosts(byte_llama):
             "OMPI_COMM_WORLD_LOCAL_SIZE=2",
             Launch(range(2, 4), 2, ("127.0.0.1", 29501)),
         ),
-        ("PMI_RANK=1 PMI_SIZE=2", "need --leader_address"),
+        ("PMI_RANK=1 PMI_SIZE=2", "need --leader-address"),
         ("RANK=0 WORLD_SIZE=3", "cannot share evenly"),
         ("RANK=x WORLD_SIZE=2", "RANK must be a whole number"),
     ],

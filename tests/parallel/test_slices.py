@@ -192,10 +192,10 @@ def test_eagle3_drafts_from_the_layers_of_earlier_stages(layout, tmp_path):
 @pytest.mark.parametrize(
     ("layout", "message"),
     [
-        (Layout(3), "4 attention heads do not divide among 3 ranks.* is --tp_size 2.$"),
-        (Layout(8), "is --tp_size 4 --pp_size 2.$"),
-        (Layout(1, 4), "only 2 layers.* is --tp_size 2 --pp_size 2.$"),
-        (Layout(2, 1, 2), "no experts.* is --tp_size 2.$"),
+        (Layout(3), "4 attention heads do not divide among 3 ranks.* is --tp-size 2.$"),
+        (Layout(8), "is --tp-size 4 --pp-size 2.$"),
+        (Layout(1, 4), "only 2 layers.* is --tp-size 2 --pp-size 2.$"),
+        (Layout(2, 1, 2), "no experts.* is --tp-size 2.$"),
     ],
 )
 def test_impossible_layouts_name_the_nearest(tiny_llama, layout, message):
@@ -211,8 +211,8 @@ def test_impossible_layouts_name_the_nearest(tiny_llama, layout, message):
         ({"tensor_parallel_size": 4, "moe_tensor_parallel_size": 1}, Layout(4, 1, 4)),
         ({"tensor_parallel_size": 2, "enable_attention_dp": True}, Layout(2, 1, 2, True)),
         ({"tensor_parallel_size": 2, "moe_expert_parallel_size": -1}, Layout(2)),
-        (sizes(4, 1, 3), "--ep_size 2 --moe_tp_size 2"),
-        ({"world_size": 3, "tensor_parallel_size": 2}, "--world_size is 3"),
+        (sizes(4, 1, 3), "--ep-size 2 --moe-tp-size 2"),
+        ({"world_size": 3, "tensor_parallel_size": 2}, "--world-size is 3"),
         ({"tensor_parallel_size": 0}, "tensor_parallel_size must be"),
         ({"leader_address": "host"}, "HOST:PORT"),
         ({"gpu_device_ids": ["a"]}, "A GPU must be"),

@@ -150,7 +150,7 @@ def test_a_draft_that_does_not_fit_is_refused(fitted, tmp_path, name, mode, chan
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"mode": "eagle"}, "draft_model"),
+        ({"mode": "eagle"}, "draft-model"),
         ({"mode": "ngram", "draft_model": "a"}, "no use"),
         ({"mode": "ngram", "max_draft_len": 64}, "max_draft_len"),
         ({"draft_model": "a", "tree_paths": [[0, 1]]}, "not its parent"),

@@ -86,7 +86,7 @@ def test_quantized_checkpoints(byte_llama, tmp_path, flags, algorithm, name, mos
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--use_fp8 --use_nvfp4", "only one of --use_fp8 and --use_nvfp4"),
+        ("--use_fp8 --use_nvfp4", "only one of --use-fp8 and --use-nvfp4"),
         ("--use_weight_only --weight_only_precision int8_gptq", "not 'int8_gptq'"),
         ("--smoothquant 2", "alpha"),
         ("--pp_size 3", "only 2 layers"),

@@ -71,7 +71,7 @@ def test_targets_set_the_batch_the_gpus_and_the_price():
     assert held["loaded"]["user_tokens_per_s"] >= 100 > free["loaded"]["user_tokens_per_s"]
     assert held["num_gpus"] > free["num_gpus"]
     assert held["dollars_per_million_output_tokens"] == pytest.approx(held["num_gpus"] / 10)
-    assert held["command"].endswith(f"--max_batch_size {held['loaded']['concurrency']}")
+    assert held["command"].endswith(f"--max-batch-size {held['loaded']['concurrency']}")
     assert plan(LLAMA, "--max-first-token-ms", 1)["loaded"] is None
 
 
@@ -79,9 +79,9 @@ def test_a_large_model_is_quantized_or_divided():
     few, exact = plan(LARGE, "--concurrency", 4), plan(LARGE, "--quantization", "none")
     assert few["num_params"] == pytest.approx(70.55e9, rel=0.001)
     assert (few["quantization"], few["fits"], few["gpus_per_replica"]) == ("fp8", True, 1)
-    assert not exact["fits"] and exact["command"].endswith("70b --tp_size 4")
+    assert not exact["fits"] and exact["command"].endswith("70b --tp-size 4")
     busy = plan(LARGE, "--input-len", 4096, "--requests-per-second", 10, "--gpu-price", 3.6)
-    assert busy["command"].endswith("--quantization fp8 --tp_size 2")
+    assert busy["command"].endswith("--quantization fp8 --tp-size 2")
     assert 0 <= busy["num_gpus"] / 2 - 10 / busy["loaded"]["requests_per_s"] < 1
     assert busy["dollars_per_million_output_tokens"] == pytest.approx(busy["num_gpus"] / 2.56)
     assert plan(LARGE, "--min-user-tokens-per-second", 100)["tp_size"] == 4
@@ -92,7 +92,7 @@ def test_a_layout_is_one_that_the_model_allows(tmp_path):
     config = json.loads((LARGE / "config.json").read_text())
     config |= {"num_attention_heads": 60, "num_key_value_heads": 4, "head_dim": 128}
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 240}))
-    assert plan(tmp_path, "--quantization", "none")["command"].endswith("--tp_size 4 --pp_size 2")
+    assert plan(tmp_path, "--quantization", "none")["command"].endswith("--tp-size 4 --pp-size 2")
     for size, message in ((8, "60 attention heads do not divide"), (1, "do not fit with")):
         result = CliRunner().invoke(app, ["plan", str(tmp_path), "--tp_size", str(size)])
         assert message in str(result.exception)
@@ -169,7 +169,7 @@ def test_the_command_lifts_an_engines_limits(byte_llama, tmp_path):
     stoker("build", byte_llama, "--output-dir", tmp_path / "e", *limits)
     found = plan(tmp_path / "e", "--input-len", 40, "--output-len", 8, "--concurrency", 9)
     assert found["kv_cache_dtype"] == "fp8"
-    flags = "--tp_size 1 --pp_size 1 --max_seq_len 48 --max_batch_size 9"
+    flags = "--tp-size 1 --pp-size 1 --max-seq-len 48 --max-batch-size 9"
     assert found["command"] == f"stoker serve {tmp_path / 'e'} {flags}"
 
 

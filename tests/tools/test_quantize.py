@@ -239,7 +239,7 @@ def test_a_bad_table_is_not_cut_short_and_names_no_flag(byte_llama, tmp_path, co
         (("--qformat", "int3"), "must be one of fp8"),
         (("--qformat", "int4_wo", "--awq_block_size", 48), "multiple of 32"),
         (("--qformat", "fp8", "--calib_dataset", "data/missing.txt"), "neither a file nor"),
-        (("--tp_size", 3), "--tp_size 3 cannot work"),
+        (("--tp_size", 3), "--tp-size 3 cannot work"),
         (("--autoq_format", "fp8,int4_awq"), "--autoq_format cannot be honoured"),
     ],
 )
@@ -263,6 +263,6 @@ def test_flags_that_change_nothing_are_reported(byte_llama, tmp_path, caplog):
     with caplog.at_level(logging.INFO):
         flags = ("--batch_size", 8, "--awq_block_size", 64, "--calib_size", 3, "--tp_size", 1)
         quantize(byte_llama, tmp_path, "--qformat", "int8_wo", *flags)
-    assert all(x in caplog.text for x in ("--batch_size", "--awq_block_size", "no calibration"))
+    assert all(x in caplog.text for x in ("--batch_size", "--awq-block-size", "no calibration"))
     with pytest.raises(ConfigError, match="already quantized as int8_wo"):
         quantize(tmp_path, tmp_path / "again", "--qformat", "fp8")

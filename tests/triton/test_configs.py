@@ -178,7 +178,7 @@ def test_nvidias_engines_get_the_command_to_run_unless_another_model_is_named(ro
     assert read_models(root)[0].replicas[0].model == str(root.parent / "engine")
     config.write_text((TEMPLATE / "tensorrt_llm" / "config.pbtxt").read_text())
     for _ in range(2):
-        with pytest.raises(ModelError, match=r"rank0\.engine .* stoker build --checkpoint_dir"):
+        with pytest.raises(ModelError, match=r"rank0\.engine .* stoker build --checkpoint-dir"):
             read_models(root)
         config.write_text(config.read_text().replace("${engine_dir}", str(version)))
 

@@ -90,17 +90,17 @@ def test_a_shorter_context_needs_a_shorter_rope_table(tmp_path):
 
 def test_an_unchunked_step_that_cannot_fit_blames_the_context(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 8 * 2**20)
-    with pytest.raises(ConfigError, match="Lower --max_seq_len"):
+    with pytest.raises(ConfigError, match="Lower --max-seq-len"):
         load_dummy(tmp_path, CONFIGS["llama"], enable_chunked_prefill=False)
 
 
 @pytest.mark.parametrize(
     ("cache", "advice"),
     [
-        ({}, "set --kv_cache_max_tokens."),
-        ({"max_tokens": 100}, "raise --kv_cache_max_tokens."),
-        ({"max_tokens": 10**6}, "--free_gpu_memory_fraction or use --kv_cache_dtype fp8."),
-        ({"max_tokens": 10**6, "dtype": "fp8"}, "--free_gpu_memory_fraction."),
+        ({}, "set --kv-cache-max-tokens."),
+        ({"max_tokens": 100}, "raise --kv-cache-max-tokens."),
+        ({"max_tokens": 10**6}, "--free-gpu-memory-fraction or use --kv-cache-dtype fp8."),
+        ({"max_tokens": 10**6, "dtype": "fp8"}, "--free-gpu-memory-fraction."),
     ],
 )
 def test_a_shrunken_context_names_the_flag_that_limits_it(tmp_path, monkeypatch, cache, advice):

@@ -7,7 +7,7 @@ disaggregated:
     replicas: 2
   generation:
     replicas: 1
-    args: [--tp_size=2]
+    args: [--tp-size=2]
     resources:
       limits:
         nvidia.com/gpu: 2

@@ -105,7 +105,7 @@ def _part(name: str, x: Tensor, index: int, division: Division) -> Tensor:
     elif len(x) % count:
         raise ConfigError(
             f"TensorRT-LLM's format cannot divide {name} among {count} ranks. Choose a smaller "
-            "--tp_size or --group_size, or give the model straight to `stoker build`."
+            "--tp-size or --group-size, or give the model straight to `stoker build`."
         )
     else:
         x = x.chunk(count)[index]

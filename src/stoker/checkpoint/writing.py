@@ -29,11 +29,11 @@ def new_folder(
 
     def check() -> None:
         if target.exists() and not target.is_dir():
-            raise ConfigError(f"{shown} is a file. Give a folder as --output_dir.")
+            raise ConfigError(f"{shown} is a file. Give a folder as --output-dir.")
         if target.exists() and _contents(target) and not may_replace(target):
             raise ConfigError(
                 f"{shown} already holds files, which would be lost. "
-                "Remove it, or give another --output_dir."
+                "Remove it, or give another --output-dir."
             )
 
     # A volume cannot be renamed, and a shell would be left behind in a replaced folder.

@@ -92,7 +92,7 @@ def build(
     tokenizer: TokenizerFlag = None,
 ) -> None:
     """Build an engine. It keeps a model's packed weights, and its tuned and compiled kernels."""
-    show_logs(_LOG_LEVELS[_check.choice("--log_level", log_level.lower(), list(_LOG_LEVELS))])
+    show_logs(_LOG_LEVELS[_check.choice("--log-level", log_level.lower(), list(_LOG_LEVELS))])
     judge(context, FOREIGN_FLAGS)
     limits = {
         "max_batch_size": max_batch_size,
@@ -105,12 +105,12 @@ def build(
     if build_config is not None:
         limits = _with_build_config(limits, build_config)
     if use_fp8 and quantization not in (None, "fp8"):
-        raise ConfigError("Give only one of --use_fp8 and --quantization.")
+        raise ConfigError("Give only one of --use-fp8 and --quantization.")
     if checkpoint_dir is None and model_config is not None:
-        logger.warning("With --model_config and no --checkpoint_dir, the weights are random.")
+        logger.warning("With --model-config and no --checkpoint-dir, the weights are random.")
     model = checkpoint_dir or (model_config and str(model_config.resolve().parent))
     if not model:
-        context.fail("Missing option '--checkpoint_dir'.")
+        context.fail("Missing option '--checkpoint-dir'.")
     config = EngineConfig(
         model=model,
         revision=revision,
@@ -152,7 +152,7 @@ def _context_length(limits: dict[str, int | None]) -> int | None:
     context, prompt, output = (limits[f"max_{part}_len"] for part in ("seq", "input", "output"))
     if context is None and output is not None:
         return (prompt or _DEFAULT_INPUT_LEN) + output
-    idle = [f"--{name}" for name in ("max_input_len", "max_output_len") if limits[name]]
+    idle = [f"--max-{x}-len" for x in ("input", "output") if limits[f"max_{x}_len"]]
     if idle:
         logger.info("No difference from %s: prompt and output share the context.", ", ".join(idle))
     return context

@@ -35,7 +35,7 @@ FOREIGN_FLAGS = (
         "any request can ask for logits, which are float32",
     ),
     Flags("enable_kv_cache_reuse", "on unless `stoker serve` is given --disable-block-reuse"),
-    Flags("kv_cache_free_gpu_mem_fraction", "give `stoker serve` --free_gpu_memory_fraction"),
+    Flags("kv_cache_free_gpu_mem_fraction", "give `stoker serve` --free-gpu-memory-fraction"),
     Flags("speculative_decoding_mode", "`stoker serve` chooses how to speculate", _DRAFT_MODES),
     Flags("max_draft_len medusa_num_heads", "`stoker serve` chooses how far to draft"),
     Flags(
@@ -48,6 +48,6 @@ FOREIGN_FLAGS = (
     Flags("strip_plan", "weights are always in files of their own", SWITCH),
     Flags("weight_sparsity", "sparse weights run as dense ones", SWITCH),
     Flags("lora_dir", "adapters are given to `stoker serve`, not built in", harmless=()),
-    Flags("streamingllm", "--sink_token_length is given to `stoker serve`", harmless=OFF),
+    Flags("streamingllm", "--sink-token-length is given to `stoker serve`", harmless=OFF),
     Flags("weight_streaming", "weights must fit the GPU's memory", harmless=OFF),
 )

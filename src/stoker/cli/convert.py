@@ -35,13 +35,13 @@ FOREIGN_FLAGS = (
         "ranks divide the embedding as they load it",
     ),
     Flags("per_channel", "8-bit integer weights always have a scale for each output"),
-    Flags("per_group", "INT4 weights always have groups, of --group_size"),
+    Flags("per_group", "INT4 weights always have groups, of --group-size"),
     Flags("disable_weight_only_quant_plugin log_level", "it is a setting of TensorRT's"),
     Flags("meta_ckpt_dir", "Stoker reads no checkpoints in Meta's format", harmless=()),
     Flags("quant_ckpt_path", "`stoker build` takes a quantized model as it is", harmless=()),
 )
 
-# By --weight_only_precision: the --qformat that makes it, and its `quant_algo`.
+# By --weight-only-precision: the --qformat that makes it, and its `quant_algo`.
 _WEIGHT_ONLY = {
     "int8": ("int8_wo", "W8A16"),
     "int4": ("int4_wo", "W4A16"),
@@ -95,7 +95,7 @@ def convert(
     precision = weight_only_precision or "int8"
     if precision not in _WEIGHT_ONLY:
         raise ConfigError(
-            f"--weight_only_precision must be one of {', '.join(_WEIGHT_ONLY)}, not {precision!r}."
+            f"--weight-only-precision must be one of {', '.join(_WEIGHT_ONLY)}, not {precision!r}."
         )
     smoothed = "W8A8_SQ_PER_CHANNEL" + ("_PER_TOKEN_PLUGIN" if per_token else "")
     qformat, algorithm = _at_most_one(
@@ -141,7 +141,8 @@ def convert(
 def _at_most_one(**choices: Any) -> Any:
     given = {name: value for name, value in choices.items() if value}
     if len(given) > 1:
-        raise ConfigError(f"Give only one of {' and '.join(f'--{name}' for name in given)}.")
+        flags = (f"--{name.replace('_', '-')}" for name in given)
+        raise ConfigError(f"Give only one of {' and '.join(flags)}.")
     return next(iter(given.values()), None)
 
 
@@ -150,6 +151,6 @@ def _as_stored(recipe: Recipe, algorithm: str | None, alpha: float | None) -> Re
     if scheme and algorithm == "W4A16_AWQ":
         scheme = structs.replace(scheme, symmetric=True)
     if scheme and algorithm == "W8A8_SQ_PER_CHANNEL":
-        log.warning("One INT8 scale for all tokens ruins many models. --per_token is much safer.")
+        log.warning("One INT8 scale for all tokens ruins many models. --per-token is much safer.")
         scheme = structs.replace(scheme, input_scaling="static")
     return replace(recipe, scheme=scheme, smoothing=recipe.smoothing if alpha is None else alpha)

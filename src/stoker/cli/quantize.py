@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 FOREIGN_FLAGS = (
     WHOLE_CONTEXT,
     Flags("batch_size device_map", "calibration sizes its own batches, a layer at a time"),
-    Flags("tokenizer_max_seq_length", "--calib_max_seq_length alone cuts the text"),
+    Flags("tokenizer_max_seq_length", "--calib-max-seq-length alone cuts the text"),
     Flags("autoq_format auto_quantize_bits", "Stoker has no search among formats", harmless=()),
 )
 
@@ -95,7 +95,7 @@ def quantize(
     if qformat == UNQUANTIZED and kv_cache_dtype == "auto":
         log.warning("Nothing is quantized. Choose a --qformat, such as fp8 or int4_awq.")
     if awq_block_size is not None and not (recipe.scheme and recipe.scheme.weights == "int4"):
-        log.info("No difference from --awq_block_size: only INT4 has a choice of groups.")
+        log.info("No difference from --awq-block-size: only INT4 has a choice of groups.")
     sizes = layout_settings(tp_size, pp_size, ep_size, moe_tp_size)
     config = EngineConfig(model=model_dir, revision=revision, device=device, **sizes)
     text = CalibrationText(

@@ -193,12 +193,12 @@ class EngineConfig:
         if tp % ep or moe_tp not in (None, tp // ep):
             nearest = max(size for size in range(1, min(ep, tp) + 1) if tp % size == 0)
             raise ConfigError(
-                f"--moe_tp_size times --ep_size must be --tp_size, which is {tp}. The nearest "
-                f"that can work is --ep_size {nearest} --moe_tp_size {tp // nearest}."
+                f"--moe-tp-size times --ep-size must be --tp-size, which is {tp}. The nearest "
+                f"that can work is --ep-size {nearest} --moe-tp-size {tp // nearest}."
             )
         if self.world_size not in (None, layout.world_size):
             raise ConfigError(
-                f"--world_size is {self.world_size}, but {layout} has {layout.world_size} ranks."
+                f"--world-size is {self.world_size}, but {layout} has {layout.world_size} ranks."
             )
         _check.integer("The number of ranks", layout.world_size, 1, MAX_RANKS)
         return layout
@@ -210,7 +210,7 @@ class EngineConfig:
         role = role.lower() if isinstance(role, str) else role
         _store(self, "server_role", _check.choice("server_role", role, ("context", "generation")))
         if not self.kv_cache_config.enable_block_reuse:
-            raise ConfigError("--server_role needs block reuse, by which pages are handed over.")
+            raise ConfigError("--server-role needs block reuse, by which pages are handed over.")
 
     def _check_ranks(self) -> None:
         for name in PARALLEL_SIZES[2:]:

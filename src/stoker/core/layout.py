@@ -33,8 +33,8 @@ class Layout(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
 
     def __str__(self) -> str:
         sizes = {"tp": self.tp_size, "pp": self.pp_size, "ep": self.ep_size}
-        flags = [f"--{name}_size {size}" for name, size in sizes.items() if size > 1]
-        return " ".join(flags + ["--enable_attention_dp"] * self.attention_dp) or "--tp_size 1"
+        flags = [f"--{name}-size {size}" for name, size in sizes.items() if size > 1]
+        return " ".join(flags + ["--enable-attention-dp"] * self.attention_dp) or "--tp-size 1"
 
 
 class Place(Struct, frozen=True):

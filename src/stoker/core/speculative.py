@@ -46,9 +46,9 @@ class SpeculativeConfig:
         if self.mode in _WITHOUT_MODEL and self.draft_model is not None:
             raise ConfigError(f"The mode {self.mode} has no use for a draft model. Leave it out.")
         if self.mode == "auto" and self.draft_model is None:
-            raise ConfigError("Speculation needs a --speculative_decoding_mode or a --draft_model.")
+            raise ConfigError("Speculation needs a --speculative-decoding-mode or a --draft-model.")
         if self.mode not in _WITHOUT_MODEL and self.draft_model is None:
-            raise ConfigError(f"The mode {self.mode} needs a --draft_model.")
+            raise ConfigError(f"The mode {self.mode} needs a --draft-model.")
         if self.mode not in _WITHOUT_MODEL and not isinstance(self.draft_model, str):
             raise _check.refuse("draft_model", "a Hugging Face name or a folder", self.draft_model)
         for name in ("max_draft_len", "max_ngram_size", "tree_width", "max_tree_size"):

@@ -57,7 +57,7 @@ def start_engine(
 
 
 def _check_transfers() -> None:
-    require_extra("--server_role", "nixl", "nixl")
+    require_extra("--server-role", "nixl", "nixl")
     if not os.environ.get(KEY_VARIABLE):
         log.warning(
             "Without %s, any client can forge a hand-over and read or spoil the KV cache. Set it "

@@ -108,7 +108,7 @@ def with_even_groups(matrix: QuantizedMatrix, columns: Columns) -> QuantizedMatr
     if not scheme.can_run:
         raise ConfigError(
             f"Slices of {stop - start} inputs would break up groups of {stored_size} weights. "
-            "Lower --tp_size, or use --pp_size."
+            "Lower --tp-size, or use --pp-size."
         )
     firsts = torch.arange(start, stop, scheme.group_size, device=matrix.codes.device)
     groups, tensors = firsts // stored_size - start // stored_size, matrix.tensors().items()

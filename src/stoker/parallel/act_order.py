@@ -48,7 +48,7 @@ def take_regroupings(group: Group, linears: Iterable[Linear]) -> dict[Linear, Re
         if linear.packed is None or (order := linear.packed.input_order) is None:
             continue
         if linear.num_experts:
-            raise ModelError("Experts with act-order cannot be divided. Use --moe_tp_size 1.")
+            raise ModelError("Experts with act-order cannot be divided. Use --moe-tp-size 1.")
         linear.packed = replace(linear.packed, input_order=None)
         if type(group) is not Group:  # Alone, a rank is only timed.
             regroupings[linear] = Regrouping(group, order)

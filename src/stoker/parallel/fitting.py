@@ -16,8 +16,8 @@ def check_layout(layout: Layout, blueprint: Blueprint) -> None:
         return
     if layout.attention_dp and layout.pp_size > 1 and blueprint.config.server_role:
         raise ConfigError(
-            f"{layout} cannot work with --server_role: a lane's earlier stages cannot move pages. "
-            "Leave out --pp_size or --enable_attention_dp."
+            f"{layout} cannot work with --server-role: a lane's earlier stages cannot move pages. "
+            "Leave out --pp-size or --enable-attention-dp."
         )
     schemes = () if blueprint.quantizes_only_experts else blueprint.schemes
     check_division(layout, blueprint.family, Census(blueprint.family), schemes)

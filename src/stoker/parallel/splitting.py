@@ -23,7 +23,7 @@ from stoker.ops.operands import Attention, DeltaRule, Heads, Linear, Router
 
 Cuts = dict[Linear, Cut]
 
-_UNKNOWN_LAYERS = "Stoker cannot divide this model's layers. Use --pp_size, not --tp_size."
+_UNKNOWN_LAYERS = "Stoker cannot divide this model's layers. Use --pp-size, not --tp-size."
 
 
 class _Run(NamedTuple):

@@ -111,7 +111,7 @@ def _check_features_fit(config: EngineConfig, family: Family) -> None:
     if family.has_states and config.server_role:
         raise ConfigError(
             "Disaggregated serving hands over pages, and not the states of this model's recurrent "
-            "layers. Leave --server_role unset."
+            "layers. Leave --server-role unset."
         )
     if family.has_latents and config.kv_cache_config.max_attention_window:
         raise ConfigError("Latent attention takes no window. Unset max_attention_window_size.")
@@ -119,11 +119,11 @@ def _check_features_fit(config: EngineConfig, family: Family) -> None:
 
 def check_cache_fits(kv_cache_dtype: str, family: Family) -> None:
     if kv_cache_dtype == "nvfp4" and family.has_latents:
-        raise ConfigError("Latents cannot be cached in NVFP4. Use --kv_cache_dtype fp8 or int8.")
+        raise ConfigError("Latents cannot be cached in NVFP4. Use --kv-cache-dtype fp8 or int8.")
     if kv_cache_dtype == "nvfp4" and family.heads.dim % 16:
         raise ConfigError(
             f"An NVFP4 KV cache needs heads of a multiple of 16 dims, and this model's have "
-            f"{family.heads.dim}. Use --kv_cache_dtype fp8 or int8."
+            f"{family.heads.dim}. Use --kv-cache-dtype fp8 or int8."
         )
 
 

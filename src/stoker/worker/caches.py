@@ -114,7 +114,7 @@ class Caches:
             raise ConfigError(
                 f"A sequence's state takes {describe_bytes(self.state_bytes)}, and the cache has "
                 f"only {describe_bytes(budget_bytes)}. Free some memory, or raise "
-                "--free_gpu_memory_fraction."
+                "--free-gpu-memory-fraction."
             )
         num_slots = min(max_batch_size, count * 3 // 4, count - num_uses)
         if num_slots < max_batch_size:

@@ -101,7 +101,7 @@ def warn_of_harmful_cache(error: float, kv_cache_dtype: str) -> None:
     if error > _HARMFUL_CACHE_ERROR:
         log.warning(
             "An %s KV cache changes this model's attention by up to %.0f%%, so expect much worse "
-            "text. Leave --kv_cache_dtype unset.",
+            "text. Leave --kv-cache-dtype unset.",
             kv_cache_dtype.upper(),
             100 * error,
         )

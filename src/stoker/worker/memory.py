@@ -61,7 +61,7 @@ def check_weights_fit(
     free = free_bytes(device) + loaded_bytes
     if weight_bytes > free:
         smaller = "" if quantized else ", or halve its size with --quantization fp8"
-        smaller += ". --tp_size divides it among GPUs" if device.type == "cuda" else ""
+        smaller += ". --tp-size divides it among GPUs" if device.type == "cuda" else ""
         raise ModelError(
             f"The model's weights need {describe_bytes(weight_bytes)}, but {device} has only "
             f"{describe_bytes(free)} of memory free. Free some, choose a smaller model{smaller}."
@@ -72,8 +72,8 @@ def check_adapters_fit(size_bytes: int, device: torch.device) -> None:
     if size_bytes > (free := free_bytes(device)):
         raise ConfigError(
             f"Room for adapters takes {describe_bytes(size_bytes)}, but {device} has "
-            f"{describe_bytes(free)} free. Lower --max_loras or --max_lora_rank, or name fewer "
-            "--lora_target_modules."
+            f"{describe_bytes(free)} free. Lower --max-loras or --max-lora-rank, or name fewer "
+            "--lora-target-modules."
         )
 
 
@@ -123,6 +123,6 @@ def cache_budget(
         raise ConfigError(
             f"No memory is left for the KV cache: {device} has {describe_bytes(free)} free after "
             f"the weights, and a step needs {describe_bytes(workspace)}. Lower {step_flags}, "
-            "or raise --free_gpu_memory_fraction."
+            "or raise --free-gpu-memory-fraction."
         )
     return int(budget)

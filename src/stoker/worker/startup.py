@@ -51,8 +51,8 @@ def load_worker(
         traceback.clear_frames(error.__traceback__)
         if memory.is_exhaustion(error):
             raise ConfigError(
-                f"{device} ran out of memory during start-up. Lower --free_gpu_memory_fraction, "
-                "--max_num_tokens or --max_batch_size, or choose a smaller model."
+                f"{device} ran out of memory during start-up. Lower --free-gpu-memory-fraction, "
+                "--max-num-tokens or --max-batch-size, or choose a smaller model."
             ) from None
         raise
     dismiss_idle_threads()
@@ -148,10 +148,10 @@ def _fit(
     page_size = config.kv_cache_config.tokens_per_block or page_size
     max_seq_len = config.max_seq_len or family.max_seq_len
     max_num_tokens = config.max_num_tokens or max(max_num_tokens, config.max_batch_size or 0)
-    step_flags = "--max_num_tokens and --max_batch_size"
+    step_flags = "--max-num-tokens and --max-batch-size"
     if not config.enable_chunked_prefill and max_seq_len > max_num_tokens:
         max_num_tokens = max_seq_len
-        step_flags = "--max_seq_len, which is a step's size without chunked prefill"
+        step_flags = "--max-seq-len, which is a step's size without chunked prefill"
     max_batch_size = min(config.max_batch_size or max_batch_size, max_num_tokens)
     num_lanes = share.layout.tp_size if share.layout.attention_dp else 1  # Experts meet them all.
     workspace = memory.workspace_bytes(model, max_num_tokens * num_lanes, max_batch_size)
@@ -223,11 +223,11 @@ def _cost_of(model: Decoder, cache_dtype: torch.dtype) -> ModelCost:
 
 def _way_to_more_context(info: EngineInfo, cache: KvCacheConfig) -> str:
     if cache.max_tokens is None and info.device == "cpu":
-        return "set --kv_cache_max_tokens"
+        return "set --kv-cache-max-tokens"
     if cache.max_tokens is not None and cache.max_tokens <= info.capacity.max_seq_len:
-        return "raise --kv_cache_max_tokens"
-    narrower = "" if info.kv_cache_dtype in CACHE_DTYPES else " or use --kv_cache_dtype fp8"
-    return f"free some memory, raise --free_gpu_memory_fraction{narrower}"
+        return "raise --kv-cache-max-tokens"
+    narrower = "" if info.kv_cache_dtype in CACHE_DTYPES else " or use --kv-cache-dtype fp8"
+    return f"free some memory, raise --free-gpu-memory-fraction{narrower}"
 
 
 def _report(info: EngineInfo, config: EngineConfig, has_windows: bool) -> None:
@@ -265,7 +265,7 @@ def _report(info: EngineInfo, config: EngineConfig, has_windows: bool) -> None:
             _way_to_more_context(info, config.kv_cache_config),
         )
         if has_windows and config.kv_cache_config.max_tokens is None:
-            log.warning("With a low enough --max_batch_size, windowed layers give memory back.")
+            log.warning("With a low enough --max-batch-size, windowed layers give memory back.")
     if config.max_num_tokens and capacity.max_num_tokens > config.max_num_tokens:
         log.warning(
             "max_num_tokens rose to %d: without chunked prefill, a prompt must fit in one step.",

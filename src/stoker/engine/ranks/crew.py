@@ -107,7 +107,7 @@ class Crew:
             socket.bind(address)
         except zmq.ZMQError as error:
             raise ConfigError(
-                f"The leader cannot listen at {address}: {error.strerror}. Check --leader_address."
+                f"The leader cannot listen at {address}: {error.strerror}. Check --leader-address."
             ) from None
         return socket, socket.getsockopt_string(zmq.LAST_ENDPOINT)
 

@@ -36,7 +36,7 @@ def device_at(seat: Seat, config: EngineConfig) -> torch.device:
     if (needed := seat.on_host - seat.in_run + seat.run_length) > len(ids):
         raise ConfigError(
             f"This host has {needed} ranks and {len(ids)} GPUs for them. Use a layout of "
-            f"{len(ids)} ranks on each host, or name a GPU twice in --gpu_device_ids."
+            f"{len(ids)} ranks on each host, or name a GPU twice in --gpu-device-ids."
         )
     return choose_device(f"cuda:{ids[seat.on_host]}")
 

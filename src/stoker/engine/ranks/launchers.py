@@ -113,7 +113,7 @@ def _leader_address(config: EngineConfig, is_one_host: bool) -> tuple[str, int]:
         return "127.0.0.1", port
     if "MASTER_ADDR" not in os.environ:
         raise ConfigError(
-            "Ranks on several hosts need --leader_address HOST:PORT, or MASTER_ADDR, to name the "
+            "Ranks on several hosts need --leader-address HOST:PORT, or MASTER_ADDR, to name the "
             "host of the first process."
         )
     return os.environ["MASTER_ADDR"], port

@@ -46,7 +46,7 @@ def refuse_nvidia_engines(folder: Path) -> None:
         raise ModelError(
             f"{engines[0]} is a TensorRT engine, which only NVIDIA's runtime can load. Set "
             "gpt_model_path to the Hugging Face model or the checkpoint that it was built from, or "
-            f"to the result of: stoker build --checkpoint_dir CHECKPOINT --output_dir {output}"
+            f"to the result of: stoker build --checkpoint-dir CHECKPOINT --output-dir {output}"
         )
 
 

@@ -210,7 +210,7 @@ def _plan_for(model: Loaded, wanted: Wanted) -> Plan:
     if (share := model.kv_read_bytes(length) / sequence_bytes) < 1:
         plan.notes.append(
             f"Windows need only {share:.0%} of a sequence's KV. They give more of the rest back "
-            "with a lower --max_batch_size."
+            "with a lower --max-batch-size."
         )
     _add_speeds(plan, model, wanted)
     return plan
@@ -297,21 +297,21 @@ def _command(plan: Plan, wanted: Wanted, model: StoredModel) -> str:
     built = model.engine.manifest.defaults if model.engine else Defaults()
     words, before = ["stoker", "serve", wanted.model], ""
     if plan.quantization in SEARCHED_FORMATS and not is_quantized_already:
-        making = ["stoker", "quantize", "--model_dir", wanted.model, "--qformat", plan.quantization]
-        before, words[-1] = shlex.join([*making, "--output_dir", "quantized"]) + " && ", "quantized"
+        making = ["stoker", "quantize", "--model-dir", wanted.model, "--qformat", plan.quantization]
+        before, words[-1] = shlex.join([*making, "--output-dir", "quantized"]) + " && ", "quantized"
     elif plan.quantization and not is_quantized_already:
         words += ["--quantization", plan.quantization]
     if plan.gpus_per_replica > 1:
         words += str(Layout(plan.tp_size, plan.pp_size)).split()
     elif model.engine and model.engine.manifest.layout.world_size > 1:
-        words += ["--tp_size", "1", "--pp_size", "1"]
+        words += ["--tp-size", "1", "--pp-size", "1"]
     if wanted.kv_cache_dtype != stored.kv_cache_dtype:
-        words += ["--kv_cache_dtype", wanted.kv_cache_dtype]
+        words += ["--kv-cache-dtype", wanted.kv_cache_dtype]
     if wanted.free_gpu_memory_fraction != KvCacheConfig.free_gpu_memory_fraction:
-        words += ["--free_gpu_memory_fraction", str(wanted.free_gpu_memory_fraction)]
+        words += ["--free-gpu-memory-fraction", str(wanted.free_gpu_memory_fraction)]
     if (built.max_seq_len or math.inf) < (length := wanted.input_len + wanted.output_len):
-        words += ["--max_seq_len", str(length)]
+        words += ["--max-seq-len", str(length)]
     is_held_back = (built.max_batch_size or math.inf) < plan.loaded.concurrency
     if is_held_back or wanted.max_first_token_ms or wanted.min_user_tokens_per_s:
-        words += ["--max_batch_size", str(plan.loaded.concurrency)]
+        words += ["--max-batch-size", str(plan.loaded.concurrency)]
     return before + shlex.join(words)

@@ -46,8 +46,8 @@ def calibration_rows(text: CalibrationText, blueprint: Blueprint) -> list[list[i
     log.info("Calibrating on %d rows of %s, with %s tokens.", len(rows), source, f"{count:,}")
     if len(rows) < text.num_rows:
         log.info(
-            "That is all of it, and fewer than --calib_size. More text of the kind that the model "
-            "will see, as --calib_dataset, usually gives a better model."
+            "That is all of it, and fewer than --calib-size. More text of the kind that the model "
+            "will see, as --calib-dataset, usually gives a better model."
         )
     return rows
 

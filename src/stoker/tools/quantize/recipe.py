@@ -35,11 +35,11 @@ class Recipe:
     quantize_head: bool = False
 
     def __post_init__(self) -> None:
-        _check.choice("--kv_cache_dtype", self.kv_cache_dtype, KV_CACHE_DTYPES)
+        _check.choice("--kv-cache-dtype", self.kv_cache_dtype, KV_CACHE_DTYPES)
         _check.choice("--dtype", self.dtype, DTYPES)
         _check.number("SmoothQuant's alpha", self.smoothing, 0, 1)
         if self.quantize_head and self.scheme is None:
-            raise ConfigError("--quantize_lm_head needs a --qformat.")
+            raise ConfigError("--quantize-lm-head needs a --qformat.")
 
 
 def recipe_for(qformat: str, group_size: int | None = None) -> Recipe:

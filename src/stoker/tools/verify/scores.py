@@ -50,7 +50,7 @@ class Divergence(Struct, frozen=True):
 
 
 class Report(Struct, kw_only=True):
-    """What `--report_json` holds. Fields are only ever added."""
+    """What `--report-json` holds. Fields are only ever added."""
 
     format_version: int = 1
     model: str

@@ -50,7 +50,7 @@ class StokerSide:
         if longest > self.capacity.max_seq_len:
             raise ConfigError(
                 f"A window and its continuation take {longest} tokens, but the context is "
-                f"{self.capacity.max_seq_len}. Lower --window or --max_tokens."
+                f"{self.capacity.max_seq_len}. Lower --window or --max-tokens."
             )
         for first in range(0, len(prompts), _PROMPTS_AT_ONCE):
             yield from self._replay(prompts[first : first + _PROMPTS_AT_ONCE], max_tokens)

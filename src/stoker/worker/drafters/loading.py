@@ -148,6 +148,6 @@ def _load_model(name: str, target: Blueprint, ops: ReferenceOps) -> Decoder:
             raise ModelError("Its tokenizer differs from the target's.")
     context = target.config.max_seq_len or theirs.max_seq_len
     if ours.rotary is None and ours.max_seq_len < context:
-        raise ModelError(f"It has {ours.max_seq_len} positions. Lower --max_seq_len to that.")
+        raise ModelError(f"It has {ours.max_seq_len} positions. Lower --max-seq-len to that.")
     draft = replace(draft, config=replace(draft.config, max_seq_len=context), kv_cache_dtype="auto")
     return load_decoder(draft, draft.open_source(ops.device, ops.dtype), ops)
