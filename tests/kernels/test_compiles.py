@@ -32,17 +32,25 @@ def run_module(pytestconfig, *arguments, **variables):
 
 
 def compile_apart(pytestconfig, program, *arguments):
-    return json.loads(run_module(pytestconfig, f"tests.support.{program}", *arguments)[-1])
+    module = f"tests.support.{program}"
+    lines = run_module(pytestconfig, module, *arguments, TRITON_DISABLE_LINE_INFO="1")  # Quicker.
+    return json.loads(lines[-1])
 
 
 # sm_86 has the least shared memory, and 16-bit tiles need the most.
-@pytest.mark.parametrize(
-    ("card", "form"),
-    [("sm_80", "bf16"), ("sm_86", "bf16")] + [(f"sm_{n}", "fp8") for n in (89, 90, 100, 120)],
-)
-def test_a_step_compiles_within_the_cards_shared_memory(card, form, pytestconfig):
-    report = compile_apart(pytestconfig, "cross_compile", card, form)
+STEPS = ["sm_80:bf16", "sm_86:bf16", *(f"sm_{n}:fp8" for n in (89, 90, 100, 120))]
 
+
+@pytest.fixture(scope="module")
+def compiled_steps(pytestconfig):
+    return compile_apart(pytestconfig, "cross_compile", *STEPS)
+
+
+@pytest.mark.parametrize("case", STEPS)
+def test_a_step_compiles_within_the_cards_shared_memory(case, compiled_steps):
+    report, card = compiled_steps[case], case.partition(":")[0]
+
+    assert report["targets"] == [card]
     assert None not in report["kernels"], "a kernel failed to compile"
     names, shared, starts_early = zip(*report["kernels"], strict=True)
     assert set(names) >= KERNELS

@@ -1,4 +1,4 @@
-"""Compiles a step's kernels for a card that is not there: `python -m ... CARD FORMAT`.
+"""Compiles a step's kernels for cards that are not there: `python -m ... CARD:FORMAT ...`.
 
 It runs as a program because the interpreter, once on, replaces the compiler for good.
 """
@@ -31,7 +31,8 @@ CONFIG = Path(__file__).parents[2] / "benchmarks/configs/llama-3.1-8b/config.jso
 class AbsentDriver:
     def __init__(self, gpu):
         self.get_current_target = lambda: GPUTarget("cuda", int("%d%d" % gpu.capability), 32)  # noqa: UP031
-        self.get_current_device = self.get_current_stream = lambda *_: 0
+        self.get_current_device = lambda: gpu.capability  # Triton keeps kernels by device.
+        self.get_current_stream = lambda *_: 0
 
 
 def weightless_runner(gpu, fp8, changes=None):
@@ -63,8 +64,12 @@ def step_kernels(runner):
     return runner.ops.gpu.compile(steps)
 
 
-if __name__ == "__main__":
-    card = CARDS[sys.argv[1]]
-    kernels = step_kernels(weightless_runner(card, sys.argv[2] == "fp8"))
+def report(name, form):
+    kernels = step_kernels(weightless_runner(CARDS[name], form == "fp8"))
     rows = [k and (k.name, k.metadata.shared, "griddepcontrol" in k.asm["ptx"]) for k in kernels]
-    print(json.dumps({"limit": card.shared_bytes, "kernels": rows}))
+    targets = sorted({f"sm_{k.metadata.target.arch}" for k in kernels if k})
+    return {"limit": CARDS[name].shared_bytes, "kernels": rows, "targets": targets}
+
+
+if __name__ == "__main__":
+    print(json.dumps({case: report(*case.split(":")) for case in sys.argv[1:]}))
