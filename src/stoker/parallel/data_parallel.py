@@ -18,7 +18,6 @@ from stoker.ops.reference import ReferenceOps, StepSize
 from stoker.parallel.decoder import RankDecoder, RankOps
 from stoker.parallel.dispatch import Dispatcher
 from stoker.parallel.runner import FollowingRunner, RankRunner
-from stoker.worker.graphs import pad
 from stoker.worker.runner import StagedStep, empty_plan
 
 # A rank's tokens. Above this, a graph's blank rows should cost more time than the graph saves.
@@ -101,11 +100,7 @@ class LaneRunner(RankRunner):
         num_tokens, num_rows, has_prompts = self._mesh.peers.all_gather(own).amax(0).tolist()
         if not num_tokens:
             return None
-        if has_prompts:
-            size = self._mixed_size(pad(num_tokens, self._token_sizes), num_rows)
-        else:
-            num_rows = pad(num_rows, self._row_sizes)
-            size = StepSize(num_rows, num_rows, False)
+        size = self._padded_size(num_tokens, num_rows, bool(has_prompts))
         self.model.dispatcher.is_compact = self._graphs is None or size.num_tokens > _LARGEST_GRAPH
         return size
 

@@ -264,15 +264,19 @@ class Runner:
         num_tokens, num_rows = len(plan.token_ids), len(plan.slots)
         if self._graphs is None:
             return StepSize(num_tokens, num_rows, num_tokens > num_rows)
-        if num_tokens == num_rows:
-            num_rows = pad(num_rows, self._row_sizes)
-            return StepSize(num_rows, num_rows, False)
-        size = self._mixed_size(pad(num_tokens, self._token_sizes), num_rows)
-        if not (plan.trees and self.capacity.drafting and size.num_tokens <= _MAX_SMALL_ROUND):
+        size = self._padded_size(num_tokens, num_rows, has_prompts=num_tokens > num_rows)
+        is_small_round = size.has_prompts and size.num_tokens <= _MAX_SMALL_ROUND
+        if not (plan.trees and self.capacity.drafting and is_small_round):
             return size
         if plan.starts.max() >= _LONG_CONTEXT:
             return size._replace(prompt_parts=_CONTEXT_PARTS)
         return size._replace(has_decodes=bool(plan.lengths.min() == 1))
+
+    def _padded_size(self, num_tokens: int, num_rows: int, has_prompts: bool) -> StepSize:
+        if has_prompts:
+            return self._mixed_size(pad(num_tokens, self._token_sizes), num_rows)
+        num_rows = pad(num_rows, self._row_sizes)
+        return StepSize(num_rows, num_rows, False)
 
     def _mixed_size(self, num_tokens: int, num_rows: int) -> StepSize:
         max_rows = _FEW_ROWS if num_rows <= _FEW_ROWS and num_tokens in _LARGE_STEPS else num_tokens

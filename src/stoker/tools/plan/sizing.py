@@ -20,11 +20,12 @@ from stoker.parallel.fitting import check_division, find_obstacle
 from stoker.tools.plan.shape import read_shape
 from stoker.tools.plan.speed import CARDS, Loaded
 from stoker.worker.caches import with_window_pool
+from stoker.worker.startup import DEFAULT_LIMITS
 
 KV_BYTES_PER_VALUE = {"auto": 2, "fp8": 1, "int8": 1, "nvfp4": 9 / 16}
 
-# A GPU engine's defaults.
-_MAX_BATCH_SIZE, _MAX_NUM_TOKENS, _PAGE_SIZE, _RESERVE_BYTES = 2048, 8192, 64, 2**29
+_MAX_BATCH_SIZE, _MAX_NUM_TOKENS, _PAGE_SIZE = DEFAULT_LIMITS["cuda"]
+_RESERVE_BYTES = 2**29  # As a GPU engine keeps.
 
 _HOST_GPUS = 8
 _REPLICA_SIZES = (1, 2, 4, *range(_HOST_GPUS, 65, _HOST_GPUS))
