@@ -83,7 +83,7 @@ def test_other_families_give_the_references_logits(config, name, tmp_path, monke
     # The interpreter's time goes by programs, of which one row's own tactic has many.
     monkeypatch.setattr(linear, "default_tactic", lambda *_: Tactic("skinny", 16, 128, 64))
     save_random_model(CONFIGS[name], tmp_path)
-    config, ids = replace(config, model=str(tmp_path)), list(range(5, 20))
+    config, ids = replace(config, model=str(tmp_path), max_batch_size=1), list(range(5, 20))
     got, wanted = (
         worker_logits(load_worker(config, ops), ids, last=2) for ops in (kernel_ops, ReferenceOps)
     )

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
+from tests.support.memory_check import note_read
+
 
 def _halves(words, kind):
     return torch.from_numpy(words.copy()).view(kind).float().view(len(words), -1)
@@ -31,6 +33,7 @@ def _run(opcode, operands, num_results):
     if opcode.startswith("ld.global"):
         assert not (operands[0] % (4 * num_results)).any(), "a misaligned address"
         addresses, always = operands[0].astype(np.uint64), np.ones(len(operands[0]), bool)
+        note_read(addresses, 4 * num_results)
         nothing = np.zeros(len(always), np.int32)
         return [
             interpreter._interpreter.load(addresses + 4 * i, always, nothing, nothing.dtype)

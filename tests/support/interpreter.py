@@ -12,6 +12,7 @@ from triton.runtime import interpreter
 
 from tests.support.instructions import run_instruction
 from tests.support.interpreter_speed import hasten
+from tests.support.memory_check import check_memory
 
 _TORCH_TYPES = {
     tl.float32: torch.float32,
@@ -62,6 +63,7 @@ def _multiply_fp4(builder, left, left_scales, _, right, right_scales, *settings)
 
 
 hasten()
+check_memory()
 interpreter.InterpreterBuilder.create_inline_asm = run_instruction
 interpreter.InterpreterBuilder.create_dot_scaled = _multiply_fp4
 interpreter.InterpreterBuilder.create_descriptor_reduce = _add_through_descriptor
