@@ -2,6 +2,7 @@
 
 import platform
 import subprocess
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -75,8 +76,11 @@ def make_ops(device: torch.device, dtype: torch.dtype) -> ReferenceOps:
 
 def _start_triton() -> None:
     """Its driver is built from C on first use, which slim containers cannot do."""
-    from triton.runtime import driver
+    from triton.runtime import cache, driver
 
+    # Its cache's keys need a hash of the whole compiler, which can be made while weights load.
+    if hash_compiler := getattr(cache, "triton_key", None):
+        threading.Thread(target=hash_compiler, name="stoker-triton-key").start()
     try:
         driver.active.get_current_target()
     except (RuntimeError, OSError, subprocess.CalledProcessError) as error:

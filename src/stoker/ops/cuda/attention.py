@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -16,6 +15,7 @@ from stoker.core.plan import Plan
 from stoker.ops.cuda.attention_work import decode_items, prompt_tiles
 from stoker.ops.cuda.gpu import Gpu
 from stoker.ops.cuda.kernels import decode_attention, prompt_attention
+from stoker.ops.cuda.sizes import cdiv, next_power_of_2
 from stoker.ops.cuda.tactics import Tactic
 from stoker.ops.kv_cache import format_name
 from stoker.ops.operands import FP8, Attention, Batch, Heads
@@ -40,11 +40,11 @@ def site_of(kind: str, attention: Attention, dtype: torch.dtype) -> str:
 
 
 def _padded_dim(heads: Heads) -> int:
-    return max(triton.next_power_of_2(heads.dim), 16)
+    return max(next_power_of_2(heads.dim), 16)
 
 
 def _group_rows(heads: Heads) -> int:
-    return triton.next_power_of_2(heads.num_query // heads.num_kv)
+    return next_power_of_2(heads.num_query // heads.num_kv)
 
 
 def _tile_tokens(attention: Attention, dtype: torch.dtype, tile_bytes: int) -> int:
@@ -180,8 +180,8 @@ def merge_parts(
 ) -> None:
     _, num_heads, dim = parts.shape
     # Few sequences have many parts each, so their programs take narrower and longer tiles.
-    block_dim = min(max(triton.next_power_of_2(dim), 16), 32 if programs <= 2 else 128)
-    grid = (num_heads, programs, triton.cdiv(dim, block_dim))
+    block_dim = min(max(next_power_of_2(dim), 16), 32 if programs <= 2 else 128)
+    grid = (num_heads, programs, cdiv(dim, block_dim))
     sizes = (num_heads, dim, 128 if block_dim == 32 else 32, block_dim)
     gpu.launch(decode_attention.merge, grid, parts, weights, merges, out, *sizes)
 
@@ -233,7 +233,7 @@ class AttentionLauncher:
         heads, tactic, page_table = attention.heads, work.tactic, batch.tables.pages_of(attention)
         path_positions, ancestors = batch.tree or (None, None)
         operand = FP8 if tactic.kernel == "prompt-fp8" else operand_type(attention, self._dtype)
-        fresh_tokens = triton.next_power_of_2(len(qkv))
+        fresh_tokens = next_power_of_2(len(qkv))
         fresh = self._fresh_buffer(fresh_tokens, heads, operand, qkv.device)
         gain, key_gain, value_gain = gains_of(attention)
         grid, lists = (
@@ -241,7 +241,7 @@ class AttentionLauncher:
             (attention.rotary, page_table, work.tiles, path_positions),
         )
         sizes = (page_table.shape[1], fresh_tokens)
-        block_tokens = triton.next_power_of_2(work.tile_tokens)
+        block_tokens = next_power_of_2(work.tile_tokens)
         self._gpu.launch(
             prompt_attention.store_kv,
             grid,

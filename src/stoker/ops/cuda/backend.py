@@ -6,7 +6,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from stoker.core.lora import LoraConfig
@@ -19,6 +18,7 @@ from stoker.ops.cuda import linear as linear_op
 from stoker.ops.cuda.attention import AttentionLauncher
 from stoker.ops.cuda.gpu import Gpu
 from stoker.ops.cuda.kernels import rowwise, sampler
+from stoker.ops.cuda.sizes import cdiv, next_power_of_2
 from stoker.ops.cuda.tactics import Tactic, Tactics
 from stoker.ops.operands import (
     FP8,
@@ -49,7 +49,7 @@ def linear_op_for(linear: Linear) -> ModuleType:
 
 
 def _row_settings(width: int) -> dict[str, int]:
-    block = triton.next_power_of_2(width)
+    block = next_power_of_2(width)
     return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
 
 
@@ -82,7 +82,7 @@ class CudaOps(ReferenceOps):
         inputs = (batch.token_ids, batch.slots, batch.positions)
         state = (tables.pages, tables.history, tables.last_sampled)
         sizes = (count, tables.pages.shape[1], tables.history.shape[1], 128)
-        self.gpu.launch(rowwise.place_tokens, (triton.cdiv(count, 128),), *inputs, *state, *sizes)
+        self.gpu.launch(rowwise.place_tokens, (cdiv(count, 128),), *inputs, *state, *sizes)
 
     def embed(self, embedding: Any, batch: Batch) -> Tensor:
         table, ids = embedding.tokens, batch.token_ids
@@ -115,7 +115,7 @@ class CudaOps(ReferenceOps):
         return result, residual
 
     def norm_heads(self, qkv: Tensor, heads: Heads, query_norm: Norm, key_norm: Norm) -> None:
-        grid = (len(qkv), triton.cdiv(heads.num_query + heads.num_kv, 8))
+        grid = (len(qkv), cdiv(heads.num_query + heads.num_kv, 8))
         weights = (query_norm.weight, key_norm.weight)
         self.gpu.launch(rowwise.norm_heads, grid, qkv, *weights, query_norm.eps, *heads, 8)
 
@@ -228,7 +228,7 @@ class CudaOps(ReferenceOps):
 
     def mask_logits(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         vocab_size, block = logits.shape[1], 4096
-        grid = (len(rows), triton.cdiv(vocab_size, block))
+        grid = (len(rows), cdiv(vocab_size, block))
         self.gpu.launch(sampler.apply_masks, grid, logits, rows, masks, vocab_size, block)
 
     def sample(

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import triton
 from torch import Tensor
 
 from stoker.core.plan import Plan
 from stoker.ops.cuda.gpu import Gpu
 from stoker.ops.cuda.kernels import delta_rule
+from stoker.ops.cuda.sizes import cdiv, next_power_of_2
 from stoker.ops.operands import Batch, DeltaRule
 from stoker.ops.reference import StepSize
 from stoker.ops.staging import Staging
@@ -43,20 +43,20 @@ def advance(gpu: Gpu, qkvz: Tensor, controls: Tensor, layer: DeltaRule, batch: B
     num_heads, num_decodes = layer.heads.num_query, len(rows.decodes) // 2
     filtered = qkvz.new_empty(tokens, channels)
     out = qkvz.new_empty(tokens, num_heads * layer.value_dim)
-    block_values = min(max(triton.next_power_of_2(layer.value_dim), 16), 32)
+    block_values = min(max(next_power_of_2(layer.value_dim), 16), 32)
 
     def run(
         kernel: object, listed: Tensor, programs: int, tile: tuple[int, int], **options: object
     ) -> None:
         gpu.launch(
             delta_rule.convolve,
-            (programs, triton.cdiv(channels, tile[1])),
+            (programs, cdiv(channels, tile[1])),
             *(qkvz, layer.filters, layer.recent, listed, batch.snapshots, filtered),
             *(stride, channels, taps, *tile),
         )
         gpu.launch(
             kernel,
-            (programs, num_heads, triton.cdiv(layer.value_dim, block_values)),
+            (programs, num_heads, cdiv(layer.value_dim, block_values)),
             *(filtered, controls, layer.log_rates, layer.step_bias, layer.states),
             *(listed, batch.snapshots, out, layer.score_scale),
             *(*layer.heads, layer.value_dim, block_values),
@@ -76,7 +76,7 @@ def advance(gpu: Gpu, qkvz: Tensor, controls: Tensor, layer: DeltaRule, batch: B
         )
     gpu.launch(
         delta_rule.norm_and_gate,
-        (tokens, triton.cdiv(num_heads, 8)),
+        (tokens, cdiv(num_heads, 8)),
         *(out, qkvz[:, channels:], layer.norm.weight, layer.norm.eps),
         *(stride, num_heads, layer.value_dim, 8),
     )

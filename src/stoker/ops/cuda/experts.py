@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -13,6 +12,7 @@ from stoker.ops.cuda import linear as plain
 from stoker.ops.cuda import packed_linear
 from stoker.ops.cuda.gpu import Gpu
 from stoker.ops.cuda.kernels import experts
+from stoker.ops.cuda.sizes import cdiv, next_power_of_2
 from stoker.ops.cuda.tactics import Tactic
 from stoker.ops.operands import FP8, Activations, Linear, Quantized, Router
 from stoker.ops.packed import CHUNK
@@ -68,7 +68,7 @@ def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, num_pairs: int)
         is_roomy = gpu.shared_bytes > 200_000 and dtype.itemsize == 2
         # 8-bit products are scaled group by group, which takes a second tile of sums.
         most = 32 if not is_roomy else 64 if linear.packed.scheme.inputs else 128
-        block_m = min(max(triton.next_power_of_2(int(1.5 * mean)), 16), most)
+        block_m = min(max(next_power_of_2(int(1.5 * mean)), 16), most)
         stages = 2 if dtype.itemsize == 4 else 5 if block_m <= 32 and is_roomy else 3
         block_n = 128 if block_m >= 64 else 64
         return Tactic("grouped", block_m, block_n, CHUNK, block_n // 16, stages)
@@ -135,7 +135,7 @@ def run_experts(
     out = values.new_empty(num_pairs, linear.output_width // num_experts, dtype=out_dtype)
     if routes.is_partial and not linear.gated:  # Nothing reads those rows of the first layer's.
         out.zero_()
-    shares, across = routes.shares if weighs else None, triton.cdiv(outputs, tactic.block_n)
+    shares, across = routes.shares if weighs else None, cdiv(outputs, tactic.block_n)
     if tactic.kernel == "pairs":
         gpu.launch(
             experts.pair_gemv,

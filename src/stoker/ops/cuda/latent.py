@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import torch
-import triton
 from torch import Tensor
 
 from stoker.core.plan import Plan
@@ -19,6 +18,7 @@ from stoker.ops.cuda.attention import (
 )
 from stoker.ops.cuda.gpu import Gpu
 from stoker.ops.cuda.kernels import latent_attention
+from stoker.ops.cuda.sizes import cdiv, next_power_of_2
 from stoker.ops.cuda.tactics import Tactic
 from stoker.ops.operands import Attention, Batch, Heads, LatentAttention
 from stoker.ops.reference import StepSize
@@ -43,7 +43,7 @@ def _tiles_ahead(gpu: Gpu, layer: Attention, block_n: int, wanted: int) -> int:
 def default_decode_tactic(gpu: Gpu, layer: Attention, dtype: torch.dtype, rows: int) -> Tactic:
     if not _is_roomy(gpu, dtype):
         return Tactic("latent", 16, 64 // dtype.itemsize, 0, 4, 1, parts=4)
-    block_m = min(max(triton.next_power_of_2(layer.heads.num_query), 16), _most_columns(layer))
+    block_m = min(max(next_power_of_2(layer.heads.num_query), 16), _most_columns(layer))
     block_n, warps = (64, 4) if block_m == 16 and not layer.has_narrow_cache else (32, 8)
     return Tactic("latent", block_m, block_n, 0, warps, 3, 2, _tiles_ahead(gpu, layer, block_n, 2))
 
@@ -72,7 +72,7 @@ def default_prompt_tactic(gpu: Gpu, layer: Attention, dtype: torch.dtype, rows: 
 def _in_blocks(layer: Attention, tactic: Tactic) -> Heads:
     """The heads of one program stand where those of one KV head would."""
     group = min(layer.heads.num_query, tactic.block_m)
-    blocks = triton.cdiv(layer.heads.num_query, group)
+    blocks = cdiv(layer.heads.num_query, group)
     return Heads(group * blocks, blocks, layer.heads.dim)
 
 

@@ -4,13 +4,13 @@ from functools import partial
 from typing import Any
 
 import torch
-import triton
 from msgspec import structs
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from stoker.ops.cuda.gpu import Gpu
 from stoker.ops.cuda.kernels import gemm, rowwise
+from stoker.ops.cuda.sizes import cdiv, next_power_of_2
 from stoker.ops.cuda.tactics import Tactic
 from stoker.ops.operands import FP8, Activations, Linear, Quantized
 
@@ -56,12 +56,12 @@ def _may_prefetch(gpu: Gpu, linear: Linear) -> bool:
 
 
 def _skinny_rows(rows: int) -> int:
-    return min(max(triton.next_power_of_2(rows), 16), 128)
+    return min(max(next_power_of_2(rows), 16), 128)
 
 
 def one_row_tactic(linear: Linear, kernel: str = "gemv") -> Tactic:
     inputs, itemsize = linear.weight.shape[1], linear.weight.itemsize
-    depth = min(2048 // itemsize, triton.next_power_of_2(inputs))
+    depth = min(2048 // itemsize, next_power_of_2(inputs))
     return Tactic(kernel, 1, 2, depth, num_warps=max(depth * itemsize // 512, 1))
 
 
@@ -72,14 +72,14 @@ def one_row_candidates(linear: Linear, kernel: str = "gemv") -> list[Tactic]:
     return [
         Tactic(kernel, 1, block_n, depth // itemsize, warps)
         for block_n, depth, warps in [*shapes, (2, 4096, 4), (4, 4096, 8)]
-        if inputs / 32 <= depth // itemsize <= triton.next_power_of_2(inputs)
+        if inputs / 32 <= depth // itemsize <= next_power_of_2(inputs)
     ]
 
 
 def few_rows_tactic(gpu: Gpu, linear: Linear, rows: int) -> Tactic:
     outputs, inputs = linear.weight.shape
     # Too few programs to fill the card: give each a deeper pipeline, and split K if possible.
-    is_narrow = triton.cdiv(outputs, 64) * triton.cdiv(rows, 64) < gpu.num_sms and inputs > 2047
+    is_narrow = cdiv(outputs, 64) * cdiv(rows, 64) < gpu.num_sms and inputs > 2047
     depth_bytes, stages = (128, 4) if not gpu.hopper else (512, 3) if is_narrow else (256, 4)
     parts = 2 if is_narrow and linear.reader == "norm" else 1
     block_m = min(_skinny_rows(rows), 64)
@@ -182,7 +182,7 @@ def run_linear(
 
     factors = (x_scale, linear.weight_scale, linear.bias, out_scale)
     options = product_options(linear, tactic)
-    down, across = triton.cdiv(rows, tactic.block_m), triton.cdiv(outputs, tactic.block_n)
+    down, across = cdiv(rows, tactic.block_m), cdiv(outputs, tactic.block_n)
     if tactic.kernel == "tiled":
         store_n = min(tactic.block_n // (1 + linear.gated), 128)
         if tactic.block_m * store_n * out.itemsize > 32768 or tactic.num_stages <= 3:
@@ -216,7 +216,7 @@ def activate(gpu: Gpu, product: Tensor, linear: Linear) -> Tensor:
         return product
     (rows, outputs), out = product.shape, new_output(product, linear, product.dtype, 1)
     settings = (outputs, 2048, linear.activation, linear.gated)
-    blocks = (rows, triton.cdiv(outputs, 2048))
+    blocks = (rows, cdiv(outputs, 2048))
     gpu.launch(rowwise.activation, blocks, product, out, out_scale, *settings)
     return out
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 import torch
-import triton
 from torch import Tensor
 
 from stoker.core.lora import LoraConfig
 from stoker.ops.cuda.gpu import Gpu
 from stoker.ops.cuda.kernels import low_rank
+from stoker.ops.cuda.sizes import cdiv
 from stoker.ops.operands import Activations, AdapterRows, Bank, Quantized
 from stoker.ops.staging import Staging
 
@@ -40,7 +40,7 @@ def add_low_rank(gpu: Gpu, y: Tensor, x: Activations, bank: Bank, work: tuple[Te
     (_, rank, inputs), outputs = bank.down.shape, y.shape[1]
     num_tiles, units = _most_tiles(len(y), num_adapters), tiles.shape[1] - _TILE
     looks_up = values.ndim == 1
-    parts = 1 if looks_up or len(y) > _FEW_ROWS else min(triton.cdiv(inputs, 512), 8)
+    parts = 1 if looks_up or len(y) > _FEW_ROWS else min(cdiv(inputs, 512), 8)
     grid = (num_tiles, units * rank // _RANKS, parts)
     narrow = y.new_empty(*grid, _TILE, _RANKS, dtype=torch.float32)
     lists, sizes = (bank.ranks, tiles), (rank, units, parts)
@@ -48,6 +48,6 @@ def add_low_rank(gpu: Gpu, y: Tensor, x: Activations, bank: Bank, work: tuple[Te
         low_rank.shrink, grid, values, bank.down, *lists, narrow, inputs, *sizes, 128, looks_up
     )
     per_token = x_scale is not None and x_scale.ndim == 2
-    across = triton.cdiv(outputs, 256)
+    across = cdiv(outputs, 256)
     operands = (narrow, x_scale, bank.up, *lists, y)
     gpu.launch(low_rank.expand, (num_tiles, across), *operands, outputs, *sizes, 256, per_token)

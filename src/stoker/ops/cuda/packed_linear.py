@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from stoker.ops.cuda import linear as plain
@@ -18,6 +17,7 @@ from stoker.ops.cuda.kernels import (
     packed_inputs,
     rowwise,
 )
+from stoker.ops.cuda.sizes import cdiv, next_power_of_2
 from stoker.ops.cuda.tactics import Tactic
 from stoker.ops.operands import FP8, Activations, Fp8Input, Linear, Quantized
 from stoker.ops.packed import CHUNK, PackedMatrix
@@ -71,7 +71,7 @@ def site_of(linear: Linear, dtype: torch.dtype) -> str:
 
 
 def _gemv_tactic(matrix: PackedMatrix, block_n: int, most_warps: int) -> Tactic:
-    warps = min(triton.next_power_of_2(triton.cdiv(matrix.codes.shape[1], 8 * 32)), most_warps)
+    warps = min(next_power_of_2(cdiv(matrix.codes.shape[1], 8 * 32)), most_warps)
     return Tactic("packed-gemv", 1, block_n, num_warps=warps)
 
 
@@ -122,10 +122,10 @@ def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -> T
     if rows > _MAX_FUSED_ROWS and _may_widen(linear):
         return WIDENED
     is_roomy = gpu.shared_bytes > 200_000 and dtype.itemsize == 2
-    block_m = min(max(triton.next_power_of_2(rows), 16), 128 if is_roomy else 32)
+    block_m = min(max(next_power_of_2(rows), 16), 128 if is_roomy else 32)
     if block_m == 128 and rows > _MAX_FUSED_ROWS:
         return Tactic("packed", 128, 128, CHUNK, 8, 3)
-    programs = triton.cdiv(len(linear.weight), 64) * triton.cdiv(rows, block_m)
+    programs = cdiv(len(linear.weight), 64) * cdiv(rows, block_m)
     splits = linear.reader == "norm" and programs < gpu.num_sms and linear.num_inputs > 2047
     stages = 2 if dtype.itemsize == 4 else 5 if block_m <= 32 and is_roomy else 3
     return Tactic("packed", block_m, 64, CHUNK, 4, stages, 4 if splits else 1)
@@ -148,8 +148,8 @@ def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -
     if rows > 64 and _may_widen(linear):
         found.append(WIDENED)
     if rows <= 2 * _MAX_FUSED_ROWS or not _may_widen(linear):
-        block_m = min(max(triton.next_power_of_2(rows), 16), 128)
-        is_narrow = len(linear.weight) * triton.cdiv(rows, block_m) < 128 * gpu.num_sms
+        block_m = min(max(next_power_of_2(rows), 16), 128)
+        is_narrow = len(linear.weight) * cdiv(rows, block_m) < 128 * gpu.num_sms
         found += [
             Tactic("packed", block_m, block_n, CHUNK, block_n // 16, stages, parts)
             for block_n in (64, 128)
@@ -200,7 +200,7 @@ def run_linear(
     ending = (out, x_scale, row_scales, linear.bias, out_scale)
     options.update(X_SCALING=x_scaling, ACTIVATION=linear.activation, GATED=linear.gated)
     options.update(BLOCK_N=tactic.block_n, num_warps=tactic.num_warps, num_stages=tactic.num_stages)
-    grid = (triton.cdiv(rows, tactic.block_m), triton.cdiv(outputs, tactic.block_n), tactic.parts)
+    grid = (cdiv(rows, tactic.block_m), cdiv(outputs, tactic.block_n), tactic.parts)
     if tactic.kernel == "packed-gemv":
         operands = (values, codes, scales, zeros, *ending)
         gpu.launch(
@@ -235,7 +235,7 @@ def operands_of(
     if scales.dtype == FP8:
         scales = scales.view(torch.int8)
     by_group, by_row = (scales, matrix.row_scales) if scheme.group_size else (None, scales)
-    group = scheme.group_size or triton.cdiv(matrix.num_inputs, CHUNK) * CHUNK
+    group = scheme.group_size or cdiv(matrix.num_inputs, CHUNK) * CHUNK
     settings = {"N": len(codes), "K": matrix.num_inputs, "NUMBER": scheme.weights, "GROUP": group}
     return (codes, by_group, matrix.zeros, by_row), settings
 
@@ -246,7 +246,7 @@ def round_inputs(gpu: Gpu, x: Tensor, matrix: PackedMatrix) -> tuple[Tensor, Ten
     if scheme.inputs is None and matrix.input_gain is None and matrix.input_order is None:
         return x, None
     group = scheme.group_size if scheme.input_scaling == "group" else width
-    warps = min(max(triton.next_power_of_2(width) // 512, 1), 16)
+    warps = min(max(next_power_of_2(width) // 512, 1), 16)
 
     def launch(kernel: Any, values: Tensor, scales: Tensor | None) -> None:
         sources = (x, matrix.input_gain, matrix.input_order)
@@ -259,7 +259,7 @@ def round_inputs(gpu: Gpu, x: Tensor, matrix: PackedMatrix) -> tuple[Tensor, Ten
         return pairs, bits.view(matrix.scales.dtype)
     values, scales = torch.empty_like(x, dtype=_INPUT_DTYPES.get(str(scheme.inputs), x.dtype)), None
     if scheme.inputs and scheme.input_scaling != "static":
-        scales = x.new_empty(rows, triton.cdiv(width, group), dtype=torch.float32)
+        scales = x.new_empty(rows, cdiv(width, group), dtype=torch.float32)
     launch(packed_inputs.round_inputs, values, scales)
     return values, scales
 
@@ -267,7 +267,7 @@ def round_inputs(gpu: Gpu, x: Tensor, matrix: PackedMatrix) -> tuple[Tensor, Ten
 def _widened(gpu: Gpu, matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
     (codes, scales, zeros, row_scales), options = operands_of(matrix)
     wide = codes.new_empty(len(codes), matrix.num_inputs, dtype=dtype)
-    grid = (len(codes), triton.cdiv(codes.shape[1], 1024))
+    grid = (len(codes), cdiv(codes.shape[1], 1024))
     gpu.launch(
         packed_gemm.widen, grid, codes, scales, zeros, wide, row_scales, BLOCK=1024, **options
     )
@@ -285,7 +285,7 @@ def _run_each_gain(
     out = plain.new_output(x, linear, dtype, 1) if out is None else out
     out_scale = linear.output_format.scale if linear.output_format else None
     outputs = len(linear.weight)
-    grid, settings = (len(x), triton.cdiv(outputs, 2048)), (2048, linear.activation, linear.gated)
+    grid, settings = (len(x), cdiv(outputs, 2048)), (2048, linear.activation, linear.gated)
     gpu.launch(
         rowwise.activation, grid, matrix.pick_by_gain(products), out, out_scale, outputs, *settings
     )
