@@ -25,6 +25,8 @@ from results import format_entry, read_results
 from stoker import StokerError
 
 HERE = Path(__file__).resolve().parent
+# As the reference check names them.
+TINY_FAMILIES = {"mixtral-8x7b": "mixtral", "qwen3-30b-a3b": "qwen3-moe", "gpt-oss-20b": "gpt-oss"}
 REFERENCE_CHECK = ["-q", "-m", "gpu", "tests/gpu/test_models.py", "-k"]
 
 
@@ -94,7 +96,8 @@ def plan_run(arguments: argparse.Namespace) -> Run:
 def check_reference(rows: list[Row]) -> None:
     formats = sorted({FORMATS.get(row.group, "fp8") for row in rows} - {"fp8"})
     tests = ["llama_8b_shape", *(f"(packed_8b_layers and {name})" for name in formats)]
-    tests += ["other_families"] * any(row.group in OTHER_MODELS for row in rows)
+    families = sorted({TINY_FAMILIES[row.group] for row in rows if row.group in OTHER_MODELS})
+    tests += [f"(other_families and {name})" for name in families]
     command = [sys.executable, "-m", "pytest", *REFERENCE_CHECK, " or ".join(tests)]
     check = subprocess.run(command, cwd=HERE.parent, stdout=subprocess.PIPE, text=True)
     print(check.stdout, flush=True)

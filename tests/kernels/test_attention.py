@@ -193,3 +193,12 @@ def test_a_long_context_of_drafts_is_split_and_merged(settings):
     size = StepSize(12, len(rows), True, prompt_parts=3)
     trial = AttentionTrial(ops, attention, rows, size, {1: [-1, 0, 0, 2]})
     assert relative_error(trial.run(), trial.reference()[0]) < 4e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True])
+def test_split_drafts_at_real_sizes(fp8):
+    ops, rows = make_ops(torch.bfloat16), [(5000, 9), (1100, 5), (70, 3)]
+    attention = random_attention(ops, Heads(32, 8, 128), 128, 64, fp8, tokens=8192)
+    trial = AttentionTrial(ops, attention, rows, StepSize(24, 24, True, prompt_parts=16))
+    assert relative_error(trial.run(), trial.reference()[0]) < 0.03
