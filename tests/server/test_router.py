@@ -21,6 +21,7 @@ from tests.support.texts import word_tokenizer
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 CONTEXT, SHORT_CONTEXT, LONG_PROMPT = 4096, 256, 200
+SMALL_QUEUE = "--max-batch-size", "4", "--max-queue-size", "1"
 ASK = {"model": "m", "prompt": [5, 9, 200], "max_tokens": 8, "seed": 3}
 HI = [{"role": "user", "content": "w1 w2"}]
 
@@ -37,7 +38,7 @@ def workers(tiny_llama, tmp_path_factory):
     flags = ("--served-model-name", "m", "--allow-routing", "--admin-key", "secret")
     flags += ("--tokens-per-block", "4", "--chat-template", folder / "chat.jinja")
     own = [
-        ("--kv-cache-max-tokens", str(SHORT_CONTEXT)),
+        ("--kv-cache-max-tokens", str(SHORT_CONTEXT), *SMALL_QUEUE),
         ("--lora", f"red={folder / 'red'}"),
         (),
     ]
@@ -164,6 +165,11 @@ def test_an_output_that_outgrows_its_workers_context_moves_on(router, workers):
     wait_for(lambda: router.workers()[workers[1].url]["ready"])
 
 
+def test_a_long_prompts_time_is_prefill_and_not_queue(router):
+    timings = post(router, prompt=[77] * 2000, return_perf_metrics=True)["perf_metrics"]
+    assert timings["prefill_seconds"] > timings["queue_seconds"]
+
+
 def test_a_router_says_why_a_worker_cannot_be_used(workers):
     command = [sys.executable, "-m", "stoker", "route", "--port", "0", "--worker", workers[0].url]
     done = subprocess.run(command, capture_output=True, text=True, timeout=100)
@@ -192,6 +198,8 @@ def test_a_stream_goes_on_elsewhere_when_its_worker_dies(router, workers):
 def test_workers_drain_at_sigterm_and_then_the_router_is_not_ready(router, workers):
     expected = post(workers[1], max_tokens=250)["choices"][0]["text"]
     router.workers({"url": workers[1].url, "action": "drain"})
+    # The last worker's own queue would refuse these.
+    assert len(post(router, prompt=[[index] for index in range(12)])["choices"]) == 12
     with router.client() as client, client.completions.create(**endless(max_tokens=250)) as stream:
         text = next(stream).choices[0].text
         workers[0].process.terminate()
@@ -204,3 +212,13 @@ def test_workers_drain_at_sigterm_and_then_the_router_is_not_ready(router, worke
     router.workers({"url": workers[1].url})
     wait_for(lambda: router.fetch("/health")[0] == 200)
     assert expected.startswith(post(router)["choices"][0]["text"])
+
+
+def test_a_stream_waits_for_the_only_workers_engine(router, workers):
+    before = router.workers()[workers[1].url]["total_requests"]
+    with router.client() as client, client.completions.create(**endless()) as stream:
+        next(stream)
+        workers[1].children[0].kill()
+        with pytest.raises(Exception, match=r"No worker could take the request in 0\.3 seconds"):
+            list(stream)
+    assert router.workers()[workers[1].url]["total_requests"] == before + 1

@@ -127,13 +127,18 @@ class Directory:
         arrival: float,
         timeout_seconds: float = 0.0,
         deadline_seconds: float | None = None,
+        *,
+        is_routed: bool = False,
     ) -> Ticket:
-        """Waits for start-up, and while the model's engine is being replaced."""
+        """Waits for start-up, and while the model's engine is being replaced.
+
+        A routed request has passed the limits of its router's queue, which knows its tenant.
+        """
         await self.wait_until_started()
         route, limits, tenant = find(), self._settings.options.limits, caller.tenant
         deadlines = Deadlines(None, deadline_seconds and arrival + deadline_seconds)
         try:
-            if route.engine:
+            if route.engine and not is_routed:
                 size = route.engine.spec.queue.max_size or limits.max_queue_size
                 if not self._quotas.is_light(tenant, size):
                     check_queue(route.engine, size)

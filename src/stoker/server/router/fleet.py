@@ -5,7 +5,7 @@ Each request holds its output so far, so one that a worker loses is submitted to
 
 import asyncio
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -21,6 +21,9 @@ _MAX_LOSSES = 4  # Or a request that kills workers would go on to kill them all.
 _PROMISE_SECONDS = 1.0  # After a first token, by when the worker's own events have come.
 _NUM_RECENT_ADAPTERS = 8
 
+# Takes tokens and finishes, the ids of requests that have started, and how many seconds ago.
+Deliver = Callable[[Deltas, list[int], float], None]
+
 
 @dataclass(slots=True)
 class Flight:
@@ -35,10 +38,7 @@ class Flight:
 
 
 class Fleet:
-    def __init__(
-        self, options: RouterOptions, deliver: Callable[[Deltas, list[int]], None]
-    ) -> None:
-        """`deliver` takes tokens and finishes, and the ids of requests that have started."""
+    def __init__(self, options: RouterOptions, deliver: Deliver) -> None:
         self.workers: dict[str, Worker] = {}
         self.context = 0  # The longest that front ends allow.
         self._options, self._deliver = options, deliver
@@ -102,7 +102,7 @@ class Fleet:
             else:
                 self._retire(flight, finish)
                 deltas.finishes.append(finish)
-        self._deliver(deltas, progress.started_ids)
+        self._deliver(deltas, progress.started_ids, progress.started_seconds_ago)
         self._place(outgrown)
         self._move(progress.lost)
 
@@ -115,12 +115,13 @@ class Fleet:
         is_short = len(request.output_ids) < min(request.max_tokens or room, room)
         return is_short and any(can_run(each, request) for each in self.workers.values())
 
-    def _move(self, causes: dict[int, str]) -> None:
+    def _move(self, causes: Mapping[int, str | None]) -> None:
         moving = []
         for request_id, cause in causes.items():
             flight = self._flights[request_id]
             assert flight.worker is not None
-            flight.lost_by.append(flight.worker)
+            if cause is not None:
+                flight.lost_by.append(flight.worker)
             self._leave_worker(flight)
             if flight.is_cancelled or len(flight.lost_by) == _MAX_LOSSES:
                 self._give_up(flight, None if flight.is_cancelled else cause)
@@ -182,7 +183,7 @@ class Fleet:
     def _give_up(self, flight: Flight, cause: str | None) -> None:
         finish = Finish(flight.request.id, "cancelled", error=cause)
         self._retire(flight, finish)
-        self._deliver(Deltas(finishes=[finish]), [])
+        self._deliver(Deltas(finishes=[finish]), [], 0.0)
 
     def _retire(self, flight: Flight, finish: Finish) -> None:
         del self._flights[finish.request_id]

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import sys
 from pathlib import Path
 from time import monotonic, perf_counter
@@ -18,6 +17,7 @@ from stoker.core.logs import show_logs
 from stoker.core.request import Deltas
 from stoker.core.status import EngineInfo
 from stoker.engine import wire
+from stoker.engine.children import exit_with_parent
 from stoker.protocols.job import Json
 from stoker.server.router.prefills import PrefillingFleet
 from stoker.server.router.workers import Worker, base_url
@@ -58,7 +58,7 @@ class _Hub:
             self._broadcast(self._beat())
             if (latest := self._info() or info) != info:
                 self._broadcast(wire.Ready(info := latest))  # type: ignore[arg-type]
-            self._deliver(Deltas(), [])
+            self._deliver(Deltas(), [], 0.0)
             await asyncio.sleep(_TICK_SECONDS)
 
     def _tidy(self) -> None:
@@ -95,13 +95,14 @@ class _Hub:
         for outbox in self._outboxes:
             outbox.send(self._encode(message))
 
-    def _deliver(self, deltas: Deltas, started_ids: list[int]) -> None:
+    def _deliver(self, deltas: Deltas, started_ids: list[int], seconds_ago: float) -> None:
         now, has_status = perf_counter(), deltas.finishes or not deltas.token_ids
         status = (self._fleet.stats(), wire.StepShape()) if has_status else None
         shares = wire.split_deltas(deltas, len(self._outboxes))
         for outbox, share in zip(self._outboxes, shares, strict=True):
             if status or started_ids or share.token_ids:
-                outbox.send(self._encode(wire.Update(share, started_ids, now, now, status)))
+                update = wire.Update(share, started_ids, now - seconds_ago, now, status)
+                outbox.send(self._encode(update))
 
     def _receive(self) -> None:
         messages = list(wire.waiting_messages(self._inbox))
@@ -154,12 +155,12 @@ def _describe(worker: Worker) -> Json:
 
 
 async def _serve(settings: ServerSettings, engine_id: int) -> None:
-    asyncio.get_running_loop().add_reader(0, os._exit, 0)  # The parent has gone.
     assert settings.options.router is not None
     wiring = wire.Wiring(settings.folder, settings.num_frontends, engine_id)
     await _Hub(settings.options.router, wiring).run()
 
 
 if __name__ == "__main__":
+    exit_with_parent(is_daemon=True)
     show_logs()
     uvloop.run(_serve(ServerSettings.load(Path(sys.argv[1])), int(sys.argv[2])))

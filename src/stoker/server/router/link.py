@@ -1,4 +1,4 @@
-"""A worker's end of a router's connection. Its requests are queued and counted like any others."""
+"""A worker's end of a router's connection. Its requests are counted like any others."""
 
 import asyncio
 import contextlib
@@ -56,7 +56,8 @@ class WorkerLink:
         self._open: dict[int, _Relayed] = {}  # By the router's ids, as are the next three.
         self._unstarted: set[int] = set()
         self._changed: set[int] = set()
-        self._lost: dict[int, str] = {}
+        self._lost: dict[int, str | None] = {}
+        self._status: Status | None = None  # As the router knows it.
         self._has_news = asyncio.Event()
         self._adapters: dict[str, tuple[object, Adapter]] = {}
 
@@ -87,16 +88,19 @@ class WorkerLink:
                 return
             if isinstance(message, wire.Cancel):
                 self._cancel(message.request_ids)
-                continue
-            try:
-                await self._start(message.unpack())
-            except StokerError as error:
-                self._lost |= {request.id: str(error) for request in message.requests}
-                self._has_news.set()
+            elif self._problem():
+                self._hand_back(message.requests, None)
+            else:
+                try:
+                    await self._start(message.unpack())
+                except StokerError as error:
+                    self._hand_back(message.requests, str(error))
+
+    def _hand_back(self, requests: list[Request], cause: str | None) -> None:
+        self._lost |= {request.id: cause for request in requests}
+        self._has_news.set()
 
     async def _start(self, requests: list[Request]) -> None:
-        if problem := self._problem():
-            raise EngineError(problem)
         if not requests:
             return
         wanted = requests[0].adapter
@@ -104,7 +108,7 @@ class WorkerLink:
         for request in requests:
             request.adapter = adapter
         arrival = perf_counter()
-        ticket = await self._directory.admit(self._route, self._caller, arrival)
+        ticket = await self._directory.admit(self._route, self._caller, arrival, is_routed=True)
         try:
             lora_request = self._directory.adapters[wanted.folder] if wanted else None
             streams = ticket.client.adopt(requests, lora_request, arrival)
@@ -141,9 +145,14 @@ class WorkerLink:
             started = [each for each in self._unstarted if self._open[each].ticket.has_started]
             self._unstarted.difference_update(started)
             progress, self._lost = Progress(Deltas(), started, self._lost), {}
+            if started:
+                latest = max(self._open[each].ticket.start_time() for each in started)
+                progress.started_seconds_ago = perf_counter() - latest
             changed, self._changed = self._changed, set()
             for request_id in changed:
                 self._add_news(progress, request_id)
+            if progress.lost:  # Or the router might send them straight back.
+                await self._send_status()
             if changed or started or progress.lost:
                 await self._send(progress)
 
@@ -183,16 +192,11 @@ class WorkerLink:
         )
 
     async def _report(self) -> None:
-        status: Status | None = None
         client: EngineClient | None = None
         cursor, num_steps = None, -1
         while self._open or not self._activity.is_closed:
+            now = await self._send_status()
             (replica,) = self._route().model.replicas
-            assert replica.client.info is not None
-            facts = replica.client.info, replica.stats, self._keys(), len(self._open)
-            now = Status(self._identity, *facts, self._problem())
-            if now != status:
-                await self._send(status := now)
             if replica.client is not client:  # A new engine has a new index.
                 client, cursor, num_steps = replica.client, None, -1
             if not now.problem and (now.stats.total_steps != num_steps or self._open):
@@ -207,6 +211,17 @@ class WorkerLink:
             if self._unstarted:
                 self._has_news.set()
             await asyncio.sleep(_BUSY_SECONDS if self._open else _IDLE_SECONDS)
+
+    async def _send_status(self) -> Status:
+        """Only if it has changed."""
+        (replica,) = self._route().model.replicas
+        assert replica.client.info is not None
+        facts = replica.client.info, replica.stats, self._keys(), len(self._open)
+        now = Status(self._identity, *facts, self._problem())
+        if now != self._status:
+            self._status = now
+            await self._send(now)
+        return now
 
     def _keys(self) -> dict[str, bytes]:
         keys = {}

@@ -32,7 +32,10 @@ class Status(Struct, array_like=True, tag="status"):
 class Progress(Struct, array_like=True, tag="progress"):
     deltas: Deltas
     started_ids: list[int]
-    lost: dict[int, str]  # Requests that it cannot go on with, though another worker may.
+    # Requests that it cannot go on with, though another worker may, and why. None if it was not
+    # ready when they came. A `Status` as new as these comes first.
+    lost: dict[int, str | None]
+    started_seconds_ago: float = 0.0  # A start is heard of only once its step has ended.
 
 
 ToWorker = wire.Submit | wire.Cancel

@@ -1,10 +1,8 @@
 """A fleet with context workers, which compute long prompts for its generation workers."""
 
-from collections.abc import Callable
-
 from stoker.core.request import Deltas, Request
 from stoker.engine import wire
-from stoker.server.router.fleet import Fleet, Flight
+from stoker.server.router.fleet import Deliver, Fleet, Flight
 from stoker.server.router.messages import Progress
 from stoker.server.router.picking import Choice, pick
 from stoker.server.router.workers import Worker
@@ -14,9 +12,7 @@ from stoker.server.settings import RouterOptions
 class PrefillingFleet(Fleet):
     """However a prefill ends, its requests then go to a worker as usual."""
 
-    def __init__(
-        self, options: RouterOptions, deliver: Callable[[Deltas, list[int]], None]
-    ) -> None:
+    def __init__(self, options: RouterOptions, deliver: Deliver) -> None:
         super().__init__(options, deliver)
         self._prefills: dict[int, tuple[list[Flight], Choice]] = {}  # By their first request's id.
 
@@ -29,6 +25,7 @@ class PrefillingFleet(Fleet):
     def on_progress(self, worker: Worker, progress: Progress) -> None:
         if worker.role != "context":
             return super().on_progress(worker, progress)
+        self._deliver(Deltas(), progress.started_ids, progress.started_seconds_ago)
         offers = {finish.request_id: finish.offer for finish in progress.deltas.finishes}
         for request_id, offer in (dict.fromkeys(progress.lost, b"") | offers).items():
             self._end_prefill(request_id, offer)
