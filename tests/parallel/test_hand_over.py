@@ -9,6 +9,7 @@ from itertools import count
 
 import psutil
 import pytest
+from safetensors.torch import load_file, save_file
 
 from stoker import KvCacheConfig
 from stoker.core.config import EngineConfig
@@ -107,8 +108,17 @@ def test_a_pipeline_saves_pages_before_a_transfer_takes_their_place(three, tiny_
             assert (tokens, finish.num_cached_tokens) == (run(local, ids)[0], 76)
 
 
-@pytest.mark.parametrize("fault", ["prompt", "tenant", "key", "cut", "expired", "format"])
-def test_an_offer_that_does_not_fit_is_computed_locally(three, tiny_llama, fault, monkeypatch):
+def fine_tuned(model, folder):
+    weights = load_file(shutil.copytree(model, folder / "tuned") / "model.safetensors")
+    weights["model.layers.1.input_layernorm.weight"][0] += 0.01
+    save_file(weights, folder / "tuned/model.safetensors")
+    return folder / "tuned"
+
+
+@pytest.mark.parametrize("fault", ["prompt", "tenant", "key", "cut", "expired", "format", "tuned"])
+def test_an_offer_that_does_not_fit_is_computed_locally(
+    three, tiny_llama, fault, monkeypatch, tmp_path
+):
     (local, context, generation), ids, fields = three, prompt(fault), {}
     monkeypatch.setattr(context, "_timeout_seconds", 0.1)
     offer = offer_of(context, prompt(9) if fault == "prompt" else ids)
@@ -125,6 +135,9 @@ def test_an_offer_that_does_not_fit_is_computed_locally(three, tiny_llama, fault
         elif fault == "format":
             local = stack.enter_context(engine(tiny_llama, dtype="int8"))
             generation = stack.enter_context(engine(tiny_llama, "generation", dtype="int8"))
+        elif fault == "tuned":
+            local = stack.enter_context(engine(model := fine_tuned(tiny_llama, tmp_path)))
+            generation = stack.enter_context(engine(model, "generation"))
         failures = generation.stats().total_failed_transfers
         tokens, finish = run(generation, ids, offer=offer, **fields)
         assert (tokens, finish.num_cached_tokens) == (run(local, ids)[0], 0)

@@ -4,22 +4,22 @@ Within a page, each head's keys are one run of bytes, and so are its values. So 
 of its heads from whichever of the other server's ranks has it, however the two are divided.
 """
 
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.core.transfer import LayerMap, RankMap, TransferError
-from stoker.layers.decoder import Decoder
+from stoker.layers.decoder import Block, Decoder
 from stoker.ops.operands import Attention
 
 Runs = NDArray[np.uint64]  # [runs, 3]: address, size in bytes, and GPU
 
 
 def map_layers(model: Decoder, drafters: list[Attention]) -> dict[Attention, LayerMap]:
-    # The sum tells most models of one shape apart.
     marks = {
-        block.attention: (block.attention.name, f"{block.attention_norm.weight.double().sum():.3g}")
+        block.attention: (block.attention.name, _fingerprint(block))
         for block in model.blocks
         if block.attention.donor is None
     }
@@ -40,6 +40,11 @@ def map_layers(model: Decoder, drafters: list[Attention]) -> dict[Attention, Lay
             is_draft=layer in drafters,
         )
     return maps
+
+
+def _fingerprint(block: Block) -> str:
+    """Training changes a norm, and every rank has all of it, whatever the layers' format."""
+    return f"{zlib.crc32(block.attention_norm.weight.float().cpu().numpy().tobytes()):08x}"
 
 
 def plan_reads(
