@@ -30,6 +30,7 @@ def test_several_nodes():
     assert reached == "x-front" and specs["Service", "x-pods"]["publishNotReadyAddresses"]
     assert specs["StatefulSet", "x-followers"]["ordinals"]["start"] == 1
     assert "livenessProbe" in containers["x-front"].keys() - containers["x-followers"].keys()
+    assert containers["x-followers"]["lifecycle"] == containers["x-front"]["lifecycle"]
     variables = {each["name"]: each.get("value") for each in containers["x-followers"]["env"]}
     assert variables == {"RANK": None, "WORLD_SIZE": "2", "MASTER_ADDR": "x-front-0.x-pods"}
 

@@ -1,10 +1,12 @@
 """Real ranks: their tokens, how they start, and how they end."""
 
+import contextlib
 import json
 import os
 import random
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -127,6 +129,26 @@ def test_a_leader_that_hangs_ends_as_any_rank_would(byte_llama):
         finally:
             if not has_ended(leader):
                 leader.kill()
+
+
+def test_a_launchers_processes_drain_together_at_sigterm(byte_llama):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        leader_address = f"127.0.0.1:{probe.getsockname()[1]}"
+    flags = ["--device", "cpu", "--served-model-name", "m", "--pp-size", "2"]
+    flags += ["--leader-address", leader_address]
+    leader, other = (Server(byte_llama, *flags, RANK=rank, WORLD_SIZE="2") for rank in "01")
+    with contextlib.ExitStack() as stack:
+        stack.push(other)
+        client = stack.enter_context(stack.enter_context(leader).client())
+        ask = {"model": "m", "prompt": "Once", "max_tokens": 100, "stream": True}
+        stream = client.completions.create(**ask, extra_body={"ignore_eos": True})
+        next(stream)
+        for parent in (psutil.Process(each.process.pid) for each in (other, leader)):
+            for process in (*parent.children(), parent):
+                process.terminate()
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert (leader.process.wait(20), other.process.wait(5)) == (0, 0)
+        assert "Traceback" not in leader.log + other.log
 
 
 TWO_HOSTS = """

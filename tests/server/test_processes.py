@@ -127,7 +127,8 @@ def test_requests_wait_for_the_model_and_then_sigterm_lets_open_ones_finish(foxe
         client = stack.enter_context(server.__enter__().client())
         stream = client.completions.create(**ENDLESS | {"max_tokens": 300}, stream=True)
         next(stream)
-        server.process.terminate()
+        for process in (*server.children, server.process):  # As systemd does.
+            process.terminate()
         assert list(stream)[-1].choices[0].finish_reason == "length"
         assert server.process.wait(10) == 0
         assert all(map(is_gone, server.children))

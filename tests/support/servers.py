@@ -28,13 +28,13 @@ def wait_for(condition, seconds=20):
 class Server:
     verb = "serve"
 
-    def __init__(self, model, *flags):
+    def __init__(self, model, *flags, **variables):
         self.headers, self.opener = {}, _direct
         self._folder = tempfile.TemporaryDirectory()
         self._log_path = Path(self._folder.name, "log")
         command = [sys.executable, "-m", "stoker", self.verb, str(model), "--port", "0", *flags]
         # One thread: on a busy machine, several spend their time waiting for each other.
-        environment = os.environ | {"OMP_NUM_THREADS": "1"}
+        environment = os.environ | {"OMP_NUM_THREADS": "1"} | variables
         with self._log_path.open("wb") as log:
             self.process = subprocess.Popen(command, stderr=log, env=environment)
 

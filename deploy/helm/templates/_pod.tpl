@@ -49,11 +49,11 @@ spec:
       livenessProbe:
         httpGet: {path: /health/live, port: metrics}
         timeoutSeconds: 5
+      {{- end }}
       lifecycle:
-        # SIGTERM closes the port, so the Service must first stop sending to it.
+        # SIGTERM closes the port, so the Service must first stop sending to it. Followers wait too.
         preStop:
           exec: {command: [sleep, "10"]}
-      {{- end }}
       resources: {{ toJson .resources }}
       securityContext:
         allowPrivilegeEscalation: false

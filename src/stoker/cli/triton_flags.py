@@ -124,6 +124,11 @@ class TritonFlags:
     log_file: Annotated[Path | None, _flag("Append the log here.", metavar="FILE")] = None
     target_model: Annotated[str | None, _flag("The model that --draft-model drafts for.")] = None
 
+    @property
+    def drain_seconds(self) -> float:
+        usual = 30 if self.model_repository else 20
+        return usual if self.exit_timeout_secs is None else self.exit_timeout_secs
+
     def server_options(self, host: str, port: int, num_frontends: int | None) -> ServerOptions:
         from stoker.server.access.restrictions import read_restrictions
 
@@ -136,15 +141,12 @@ class TritonFlags:
             raise ConfigError("gRPC's security flags need gRPC to be on. Give --grpc-port.")
         if (grpc_arguments := self._grpc_arguments()) and not grpc:
             logger.info("gRPC is off, so the flags for its connections make no difference.")
-        drain_seconds = self.exit_timeout_secs
-        if drain_seconds is None:
-            drain_seconds = 30 if self.model_repository else 20
         return ServerOptions(
             http=http,
             grpc=grpc,
             metrics=self._address("metrics", self.http_address or host, 8002),
             num_frontends=num_frontends,
-            drain_seconds=drain_seconds,
+            drain_seconds=self.drain_seconds,
             max_input_bytes=self.http_max_input_size,
             grpc_tls=tls,
             grpc_arguments=grpc_arguments,

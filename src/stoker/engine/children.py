@@ -52,11 +52,24 @@ def on_exit(child: Child, report: Callable[[int], None]) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def wait_for_parent() -> None:
-    """In a child: returns once the parent has died, or wants it to exit."""
-    with contextlib.suppress(OSError):
-        while os.read(0, 1):
-            pass
+def exit_with_parent(tidy: Callable[[], None] = lambda: None, *, is_daemon: bool = False) -> None:
+    """In a child: exits once the parent has died or wants it to, whatever else is going on.
+
+    SIGTERM is left to the parent, which needs its children in order to drain. systemd and Slurm
+    send it to every process.
+    """
+
+    def watch() -> None:
+        with contextlib.suppress(OSError):
+            while os.read(0, 1):
+                pass
+        try:
+            tidy()
+        finally:
+            os._exit(0)
+
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=is_daemon).start()
 
 
 def describe_exit(status: int) -> str:

@@ -18,11 +18,12 @@ from stoker.core.logs import show_logs
 from stoker.core.plan import LAST_SAMPLED, Plan
 from stoker.core.request import Deltas
 from stoker.engine import wire
-from stoker.engine.children import Child, start_child, wait_for_parent
+from stoker.engine.children import Child, exit_with_parent, start_child
 from stoker.engine.errands import Errands
 
 if TYPE_CHECKING:
     from stoker.engine.loop import Engine
+    from stoker.engine.ranks.crew import Crew
 
 logger = logging.getLogger("stoker.engine.process")  # __name__ is "__main__" in the child.
 
@@ -43,6 +44,7 @@ def start_engine_process(
 class _Host:
     def __init__(self, wiring: wire.Wiring, batching: wire.Batching) -> None:
         self.has_started = False
+        self.crews: list[Crew] = []
         self._wiring, self._batching = wiring, batching
         context = zmq.Context()
         self._inbox = wire.open_inbox(context, wiring.engine_address)
@@ -58,6 +60,12 @@ class _Host:
     def broadcast(self, message: wire.FromEngine) -> None:
         for outbox in self._outboxes:
             outbox.send(self._encode(message))
+
+    def tidy(self) -> None:
+        for crew in self.crews:
+            crew.dismiss()
+        # A parent that was killed has left it behind.
+        shutil.rmtree(self._wiring.folder, ignore_errors=True)
 
     def end_for_lost_rank(self, cause: str) -> None:
         """On another thread, since the loop's may be idle, or waiting for that rank."""
@@ -128,18 +136,12 @@ def _shape_of(plan: Plan | None) -> wire.StepShape:
     return wire.StepShape(len(plan.slots) - decodes, len(plan.token_ids) - decodes, decodes)
 
 
-def _exit_with_parent(folder: str) -> None:
-    wait_for_parent()
-    shutil.rmtree(folder, ignore_errors=True)  # A parent that was killed has left it behind.
-    os._exit(0)  # The main thread may be deep in a download or a step.
-
-
 def _main() -> None:
     kinds = tuple[EngineConfig, wire.Wiring, wire.Batching]
     config, wiring, batching = msgspec.json.decode(sys.argv[1], type=kinds)
     host = _Host(wiring, batching)
     # Not a daemon: after a failure, the process lives on until the parent has heard of it.
-    threading.Thread(target=_exit_with_parent, args=(wiring.folder,)).start()
+    exit_with_parent(host.tidy)
     show_logs()
     usual_thresholds = gc.get_threshold()
     try:
@@ -148,7 +150,7 @@ def _main() -> None:
 
         hash_ahead(str(config.model))  # While PyTorch is imported.
         gc.set_threshold(_STARTING_GC_THRESHOLD)
-        engine = start_engine(config, host.end_for_lost_rank)
+        engine = start_engine(config, host.end_for_lost_rank, host.crews.append)
         gc.freeze()  # A full collection over PyTorch's objects would stall several steps.
         gc.set_threshold(*usual_thresholds)
         host.run(engine)

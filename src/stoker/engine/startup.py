@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 
 
 def start_engine(
-    config: EngineConfig, on_lost_rank: Callable[[str], None] = lambda cause: None
+    config: EngineConfig,
+    on_lost_rank: Callable[[str], None] = lambda cause: None,
+    on_crew: Callable[["Crew"], None] = lambda crew: None,
 ) -> Engine:
     """`on_lost_rank` is called at once, on another thread. The engine's next step raises too."""
     layout = layout_of(config)
@@ -41,7 +43,7 @@ def start_engine(
     from stoker.engine.ranks.crew import Crew
 
     follow_if_launched(config)
-    crew = Crew(config, layout, on_lost_rank)
+    on_crew(crew := Crew(config, layout, on_lost_rank))
     try:
         from stoker.engine.ranks.lanes import Lanes
         from stoker.engine.ranks.leader import lead

@@ -7,7 +7,7 @@ step takes far too long. Nothing here imports PyTorch, so followers start while 
 import math
 import threading
 from collections.abc import Callable
-from time import monotonic
+from time import monotonic, sleep
 
 import msgspec
 import zmq
@@ -27,6 +27,8 @@ from stoker.engine.ranks.messages import (
     Start,
     Watch,
 )
+
+_SENDING_SECONDS = 0.1  # For ZeroMQ's own thread.
 
 
 class Crew:
@@ -95,6 +97,13 @@ class Crew:
         self._failure, self._is_closing = self._failure or error, True
         self._thread.join()
         self._context.destroy(200)
+
+    def dismiss(self) -> None:
+        """From any thread, as the process exits. Its own ranks notice, but other hosts cannot."""
+        if self.host is not None:
+            self._is_closing = True
+            self._has_ended.wait(1)
+            sleep(_SENDING_SECONDS)
 
     def _listen(self, name: str, at: tuple[str, int] | None) -> tuple[zmq.Socket, str]:
         socket = self._context.socket(zmq.ROUTER)

@@ -17,7 +17,7 @@ import zmq
 from stoker.core.errors import StokerError
 from stoker.core.layout import Place
 from stoker.core.logs import show_logs
-from stoker.engine.children import wait_for_parent
+from stoker.engine.children import exit_with_parent
 from stoker.engine.ranks import hearing, messages
 from stoker.engine.ranks.launchers import layout_of
 from stoker.engine.ranks.messages import BEAT_SECONDS, Beat, End, Start
@@ -62,7 +62,7 @@ class _Link:
         with contextlib.suppress(psutil.Error):
             if self._leader and "stoker.engine.process" in self._leader.cmdline():
                 self._leader.kill()
-                sleep(_GRACE_SECONDS)  # For `_exit_with_parent` to tidy up.
+                sleep(_GRACE_SECONDS)  # For `_tidy`.
 
 
 def _follow(link: _Link, seat: list[int]) -> None:
@@ -97,16 +97,14 @@ def _follow(link: _Link, seat: list[int]) -> None:
         worker.follow(messages.read_work(messages.decode_work(work.recv())))
 
 
-def _exit_with_parent(address: str) -> None:
-    wait_for_parent()
+def _tidy(address: str) -> None:
     if address.startswith("ipc://"):  # A leader that was killed has left its folder behind.
         shutil.rmtree(os.path.dirname(address.removeprefix("ipc://")), ignore_errors=True)
-    os._exit(0)
 
 
 def _main() -> None:
     address, rank, *seat, timeout_seconds = sys.argv[1:]
-    threading.Thread(target=_exit_with_parent, args=(address,)).start()
+    exit_with_parent(lambda: _tidy(address))
     show_logs(logging.ERROR)  # The leader says all that the others would.
     is_leaders_child = rank == seat[1]  # Its index among its parent's ranks.
     link = _Link(address, int(rank), float(timeout_seconds), is_leaders_child)

@@ -4,6 +4,7 @@ Each runs the same command, and starts an equal run of ranks: one, or all of a h
 """
 
 import os
+import signal
 import time
 from dataclasses import dataclass
 from socket import gethostbyname
@@ -18,6 +19,7 @@ from stoker.engine.children import Child, describe_exit, start_child, stop_child
 from stoker.engine.ranks.messages import JOIN_SECONDS, End
 
 _DEFAULT_PORT = 29501
+_EXIT_SECONDS = 5  # For a leader that has drained.
 # By launcher: this process's index, their number, its index on its host, and the number there.
 _VARIABLES = (
     ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
@@ -67,13 +69,20 @@ def start_followers(launch: Launch, address: str, timeout_seconds: float) -> dic
     }
 
 
-def follow_if_launched(config: EngineConfig) -> None:
-    """In any process but a launcher's first: runs its ranks until the leader ends, and exits."""
+def follow_if_launched(config: EngineConfig, drain_seconds: float | None = None) -> None:
+    """In any process but a launcher's first: runs its ranks until the leader ends, and exits.
+
+    With `drain_seconds`, they go on after SIGTERM, since the leader has requests to finish.
+    """
     launch = find_launch(config, layout_of(config))
     if launch.address is None or 0 in launch.ranks:
         return
     from stoker.engine.ranks import hearing  # One process alone has no use for ZeroMQ.
 
+    deadlines: list[float] = []
+    if drain_seconds is not None:
+        patience = drain_seconds + _EXIT_SECONDS
+        signal.signal(signal.SIGTERM, lambda *_: deadlines.append(time.monotonic() + patience))
     address = "tcp://{}:{}".format(*launch.address)  # ZeroMQ looks the name up at each try.
     followers = start_followers(launch, address, config.rank_timeout_seconds)
     socket = hearing.connect(address, f"host {launch.ranks[0]}")
@@ -82,6 +91,10 @@ def follow_if_launched(config: EngineConfig) -> None:
         for message in hearing.news(socket, config.rank_timeout_seconds):
             if isinstance(message, End):
                 raise EngineError(message.error) if message.error else SystemExit(0)
+            if deadlines and time.monotonic() > deadlines[0]:
+                socket.send(msgspec.msgpack.encode(End(f"Rank {launch.ranks[0]} was stopped.")))
+                time.sleep(0.5)  # Closing would drop it.
+                raise SystemExit(0)
             for rank, child in followers.items():
                 if status := child.poll():  # The leader answers by ending them all.
                     socket.send(

@@ -1,14 +1,12 @@
 """Tunes a model's sites that no table covers, into the user's table: `python -m ... CONFIG`."""
 
-import os
 import sys
-import threading
 
 import msgspec
 
 from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError
-from stoker.engine.children import wait_for_parent
+from stoker.engine.children import exit_with_parent
 from stoker.ops.cuda.tactics import read_table, user_table_path, write_table
 from stoker.tools.export import with_progress
 from stoker.tools.tune import start_tuner
@@ -24,13 +22,8 @@ def _fill_gaps(config: EngineConfig) -> None:
         write_table(path, read_table(path) | sites)
 
 
-def _exit_with_parent() -> None:
-    wait_for_parent()
-    os._exit(1)
-
-
 if __name__ == "__main__":
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    exit_with_parent(is_daemon=True)
     try:
         _fill_gaps(msgspec.json.decode(sys.argv[1], type=EngineConfig))
     except StokerError as error:
