@@ -7,13 +7,20 @@ import ssl
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import grpc
 import psutil
 import pytest
 import tritonclient.grpc as grpcclient
 import trustme
 from tritonclient.utils import InferenceServerException
 
+from stoker.server.listener import tls_context
+from stoker.server.router import start
+from stoker.server.settings import Tls
+from stoker.server.triton.grpc import _credentials
+from tests.support.commands import stoker
 from tests.support.folders import edit_json
 from tests.support.servers import wait_for
 from tests.support.tritonserver import TritonServer, save_counting_model
@@ -48,6 +55,41 @@ def server(pems, tmp_path_factory):
         server.tls.load_cert_chain(both)
         server.opener = opener(server.tls)
         yield server
+
+
+@pytest.mark.parametrize(
+    ("encoding", "indent"), [("utf-8-sig", ""), ("utf-16", ""), ("ascii", " ")]
+)
+def test_a_pem_works_however_it_was_saved(encoding, indent, pems, tmp_path, monkeypatch):
+    def saved(name, *texts):
+        lines = ([indent + line for line in text.splitlines()] for text in texts)
+        (tmp_path / name).write_bytes(b"".join("\r\n".join(x).encode(encoding) for x in lines))
+        return str(tmp_path / name)
+
+    root, both = (Path(each).read_text() for each in pems)
+    key, mark, certificate = both.partition("-----BEGIN CERTIFICATE")
+    roots = saved("roots", trustme.CA().cert_pem.bytes().decode(), root)
+    tls = Tls(saved("certificate", mark + certificate), saved("key", key), roots)
+    assert len(tls_context(tls).get_ca_certs()) == 2
+
+    listener = grpc.server(ThreadPoolExecutor(1))
+    port = listener.add_secure_port("127.0.0.1:0", _credentials(tls))
+    listener.start()
+    try:
+        client = grpc.ssl_channel_credentials(root.encode(), both.encode(), both.encode())
+        with grpc.secure_channel(f"127.0.0.1:{port}", client) as channel:
+            grpc.channel_ready_future(channel).result(30)
+    finally:
+        listener.stop(0).wait()
+
+    def serve_router(options, router, defaults):
+        trusted.extend(ssl.create_default_context(cafile=router.root_certificates).get_ca_certs())
+
+    trusted = []
+    monkeypatch.setenv("STOKER_LOG_FORMAT", "text")  # So that it is put back.
+    monkeypatch.setattr(start, "serve_router", serve_router)
+    stoker("route", "--worker", "a:1", "--worker-ca-certs", roots)
+    assert len(trusted) == 2
 
 
 def test_clients_need_a_certificate(server, pems):

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stoker.checkpoint.files import read_bytes, read_text
+from stoker.checkpoint.files import read_bytes
+from stoker.checkpoint.pem import read_pem
 from stoker.core.errors import ConfigError, ModelError
 from stoker.core.extras import needs_extra
 
@@ -47,12 +48,7 @@ def _load_key(path: str | Path, kind: str, advice: str) -> Any:
     except ModuleNotFoundError:
         raise ConfigError(needs_extra("A signature", "signing")) from None
 
-    try:
-        text = read_text(os.path.expanduser(path))
-    except ModelError as error:
-        raise ConfigError(str(error)) from None
-    # A key that was pasted from a manifest or a message is often indented.
-    pem = "\n".join(line.strip() for line in text.splitlines() if line.strip()).encode()
+    pem = read_pem(path)
     password = os.environ.get(PASSWORD_VARIABLE, "").encode() if b"ENCRYPTED" in pem else None
     key: object
     try:

@@ -1,8 +1,10 @@
 """`stoker route`: one endpoint over several servers of a model."""
 
+import contextlib
 from typing import Annotated, Any
 
 import typer
+from msgspec.structs import replace
 
 from stoker.cli.flag_groups import with_flags
 from stoker.cli.operator_flags import OperatorFlags
@@ -74,6 +76,7 @@ def route(
     settings_file: SettingsFlag = None,
 ) -> None:
     """Serve one endpoint over several servers. It chooses by cached prefix, load and adapter."""
+    from stoker.checkpoint.pem import plain_pem_file
     from stoker.server.router.start import serve_router
     from stoker.server.router.workers import base_url
 
@@ -106,7 +109,6 @@ def route(
         max_seq_len=max_seq_len,
         max_wait_seconds=max_worker_wait_seconds,
         key=worker_key,
-        root_certificates=worker_ca_certs,
         allows_joining=allow_joining,
     )
     defaults = EngineConfig(
@@ -114,4 +116,5 @@ def route(
         allowed_media_domains=allowed_media_domains or (),
         allowed_local_media_path=allowed_local_media_path,
     )
-    serve_router(options, router, defaults)
+    with plain_pem_file(worker_ca_certs) if worker_ca_certs else contextlib.nullcontext() as root:
+        serve_router(options, replace(router, root_certificates=root), defaults)

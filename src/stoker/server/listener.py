@@ -7,6 +7,7 @@ import resource
 import socket
 import ssl
 
+from stoker.checkpoint.pem import plain_pem_file
 from stoker.core.checks import quoted
 from stoker.core.errors import ConfigError
 from stoker.server.settings import Address, Tls
@@ -75,9 +76,11 @@ def tls_context(tls: Tls) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     files = f"{tls.certificate} and {tls.key}"
     try:
-        context.load_cert_chain(tls.certificate, tls.key, password=lambda: "")  # Never prompt.
+        with plain_pem_file(tls.certificate) as certificate, plain_pem_file(tls.key) as key:
+            context.load_cert_chain(certificate, key, password=lambda: "")  # Never prompt.
         if files := tls.root or "":
-            context.load_verify_locations(tls.root)
+            with plain_pem_file(files) as root:
+                context.load_verify_locations(root)
             context.verify_mode = ssl.CERT_REQUIRED
     except ssl.SSLError as error:
         raise ConfigError(

@@ -3,13 +3,13 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import grpc
 from google.protobuf import json_format
 from tritonclient.grpc import service_pb2
 
+from stoker.checkpoint.pem import read_pem
 from stoker.core.errors import ConfigError, StokerError
 from stoker.protocols.job import Json, sendable
 from stoker.protocols.triton import grpc_codec
@@ -26,6 +26,7 @@ from stoker.server.access.caller import Caller
 from stoker.server.access.keys import Keys
 from stoker.server.access.restrictions import check_access
 from stoker.server.activity import Activity
+from stoker.server.listener import tls_context
 from stoker.server.settings import ServerOptions, Tls
 from stoker.server.triton.service import Mode, Service
 
@@ -72,6 +73,8 @@ class GrpcServer:
             else:
                 self._server.add_secure_port(target, _credentials(tls))
         except RuntimeError:
+            if tls:
+                tls_context(tls)  # gRPC gives no cause, and this names a file that is at fault.
             cause = " Check that the key and the certificate belong together." if tls else ""
             raise ConfigError(f"gRPC cannot listen on {target}.{cause}") from None
         await self._server.start()
@@ -249,9 +252,6 @@ async def _abort(context: Any, error: Exception) -> Any:
 
 
 def _credentials(tls: Tls) -> Any:
-    try:
-        pair = Path(tls.key).read_bytes(), Path(tls.certificate).read_bytes()
-        root = Path(tls.root).read_bytes() if tls.root else None
-    except OSError as error:
-        raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    pair = read_pem(tls.key), read_pem(tls.certificate)
+    root = read_pem(tls.root) if tls.root else None
     return grpc.ssl_server_credentials([pair], root, require_client_auth=root is not None)
