@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
-from stoker.checkpoint.hub import resolve_model
+from stoker.checkpoint.hub import resolve_files, resolve_model
 from stoker.core.errors import ModelError
 
 COMMIT = "1" * 40
@@ -118,6 +118,25 @@ def test_cache_of_another_library_works_offline(hub, tmp_path):
     shutil.rmtree(tmp_path / "assets")
     stop(hub)
     assert resolve_model("acme/model") == folder
+
+
+def test_without_the_hub_only_a_whole_copy_is_used(hub):
+    folder = resolve_model("acme/model")
+    stop(hub)
+    assert resolve_model("acme/model") == folder
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(ModelError, match="cannot be reached"):
+        resolve_model("acme/model")
+
+
+def test_an_adapter_that_is_cached_needs_no_hub(hub, monkeypatch):
+    monkeypatch.delitem(FILES, "config.json")
+    for name in ("adapter.json", "adapter.bin"):
+        monkeypatch.setitem(FILES, name, name.encode())
+    wanted = "acme/model", ["adapter.safetensors", "adapter.bin"], ["adapter.json"]
+    folder = resolve_files(*wanted)
+    stop(hub)
+    assert resolve_files(*wanted) == folder and files_in(folder) == {"adapter.json", "adapter.bin"}
 
 
 def test_unreachable_hub(hub):

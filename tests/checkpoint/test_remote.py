@@ -3,6 +3,8 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+from unittest.mock import Mock
 from urllib.parse import parse_qsl, unquote, urlsplit
 from zlib import crc32
 
@@ -11,6 +13,7 @@ import pytest
 import torch
 
 from stoker import LLM
+from stoker.checkpoint import remote
 from stoker.checkpoint.remote import mirror
 from stoker.core.errors import ModelError
 from tests.support.commands import logits_of, stoker, write_keys
@@ -33,6 +36,67 @@ def test_a_copy_follows_its_source_and_fetches_only_changes(tmp_path, monkeypatc
     store.pipe(f"{url}/../escaped", b"1")
     with pytest.raises(ModelError, match="cannot be a file's"):
         mirror(url)
+
+
+def s3_error(status, kind=OSError):
+    """As s3fs wraps botocore's."""
+    error, cause = kind("said the bucket"), Exception()
+    error.__cause__, cause.response = cause, {"ResponseMetadata": {"HTTPStatusCode": status}}
+    return error
+
+
+@pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    """Its `fail` makes a method raise from then on."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    store, url = fsspec.filesystem("memory"), f"memory://{tmp_path.name}/model"
+    store.pipe({f"{url}/{name}": b"1" for name in ("config.json", "a.bin", "b.bin")})
+
+    def fail(method, error):
+        monkeypatch.setattr(type(store), method, failing := Mock(side_effect=error))
+        return failing
+
+    return SimpleNamespace(store=store, url=url, fail=fail)
+
+
+@pytest.mark.parametrize("error", [ConnectionRefusedError(), TimeoutError(), s3_error(503)])
+def test_a_whole_copy_stands_in_for_an_unreachable_bucket(bucket, error, caplog, monkeypatch):
+    folder, find = mirror(bucket.url), bucket.fail("find", error)
+    assert mirror(bucket.url) == mirror(bucket.url, weights=False) == folder
+    assert caplog.text.count("cannot be reached") == find.call_count == 1
+    monkeypatch.setattr(remote, "_QUIET_SECONDS", 0)
+    assert mirror(bucket.url) == folder and find.call_count == 2
+
+
+@pytest.mark.parametrize(
+    "error",
+    [s3_error(403, PermissionError), s3_error(404, FileNotFoundError), OSError("Forbidden: b")],
+)
+def test_a_copy_does_not_hide_a_refusal(bucket, error):
+    mirror(bucket.url)
+    bucket.fail("find", error)
+    with pytest.raises(ModelError, match="Cannot copy"):
+        mirror(bucket.url)
+
+
+@pytest.mark.parametrize("cause", ["no weights", "lost", "old weights", "cut short", "removed"])
+def test_a_partial_copy_is_never_used(bucket, cause):
+    folder = mirror(bucket.url, weights=cause != "no weights")
+    if cause == "lost":
+        (folder / "b.bin").unlink()
+    elif cause == "old weights":
+        bucket.store.pipe({f"{bucket.url}/{name}": b"22" for name in ("config.json", "a.bin")})
+        mirror(bucket.url, weights=False)
+    elif cause != "no weights":
+        bucket.store.pipe(f"{bucket.url}/c.bin", b"1")
+        bucket.fail("get_file", ConnectionResetError())
+        if cause == "removed":
+            bucket.store.rm(bucket.url, recursive=True)
+        with pytest.raises(ModelError):
+            mirror(bucket.url)
+    bucket.fail("find", ConnectionRefusedError())
+    with pytest.raises(ModelError, match="Cannot copy"):
+        mirror(bucket.url)
 
 
 @pytest.mark.parametrize("command", ["build", "convert"])

@@ -6,6 +6,7 @@ A model that is already cached is used as it is, with no request to the Hub.
 import contextlib
 import glob
 import json
+import os
 import shlex
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -125,7 +126,9 @@ def _resolve_repo(repo: str, revision: str | None, weights: bool) -> Path:
         raise
     except Exception as error:  # The Hub's client passes on its transports' own error types.
         # Another library may have cached the model; without the Hub, what is there has to do.
-        if cached and _is_complete(cached, [file.name for file in cached.iterdir()], weights):
+        # With a listing, it is known to lack a file.
+        is_foreign = cached and not _recall_listing(cached.name)
+        if cached and is_foreign and _is_complete(cached, os.listdir(cached), weights):
             return cached
         raise ModelError(_explain(error, repo, revision)) from None
 
