@@ -1,13 +1,16 @@
 """Files of settings and of tenants, STOKER_* variables, and hosts that a server answers to."""
 
+import dataclasses
 import logging
 import re
 from types import SimpleNamespace
 
 import pytest
+import yaml
 from typer.testing import CliRunner
 
 from stoker.cli.main import app
+from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError
 from stoker.core.logs import set_log_format, show_logs
 from stoker.protocols.fields import decode_object
@@ -16,8 +19,9 @@ from stoker.server import supervisor
 from stoker.server.access.keys import digest_of
 from stoker.server.access.origins import Origins
 from stoker.server.access.tenants_file import read_keys
+from stoker.server.repository import model_yaml
 from stoker.server.router import start
-from stoker.server.settings import AccessOptions, ServerOptions, Tenant
+from stoker.server.settings import AccessOptions, ServerOptions, Tenant, Tls
 
 
 @pytest.fixture
@@ -71,6 +75,12 @@ def test_trtllm_serves_file_works_however_it_was_saved(settle):
     [
         ("max_bach_size: 1", {}, "Did you mean max_batch_size"),
         ("kv_cache_config: {max_token: 9}", {}, "Did you mean kv_cache_config.max_tokens"),
+        ("speculative_config: {is_public_pol: no}", {}, "mean speculative_config.is_public_pool"),
+        ("speculative_config: {max_draft_len: 4, max_draft_size: 2}", {}, "^(?!.*max_draft_len)"),
+        ("speculative_config: {decoding_type: NGram, modes: 2}", {}, "^(?!.*Did you mean)"),
+        ("max_batch_size: 1\nmax_bach_size: 1", {}, "^(?!.*mean max_batch_size)"),
+        ("speculative_config: {mode: ngram, max_ngram_size: x}", {}, "max_ngram_size must be"),
+        ("speculative_config: {is_public_pool: no, shares_outputs: no}", {}, "twice"),
         ("port: 1\nport: 2", {}, "line 2.*set twice"),
         ("context_parallel_size: 2", {}, "no use for the key"),
         ("api_key:", {}, "leave the server open"),
@@ -103,6 +113,67 @@ def test_a_mistake_among_the_tenants_is_named_without_a_key(tmp_path, text, mess
     with pytest.raises(StokerError, match=message) as caught:
         read_keys(tmp_path / "t.yaml", [], [])
     assert "s3cret" not in str(caught.value)
+
+
+_BOTH = ("api_key", "admin_key", "tenants", "ssl_certfile", "ssl_ca_certs", "allowed_hosts")
+_SERVE_ONLY = ("verify_key", "grpc_use_ssl", "grpc_use_ssl_mutual")
+_SERVE_ONLY += ("http_restricted_api", "grpc_restricted_protocol")
+
+
+@pytest.mark.parametrize(
+    ("command", "names"),
+    [("serve a/b", _BOTH + _SERVE_ONLY), ("route --worker a:1", (*_BOTH, "worker_ca_certs"))],
+)
+def test_no_protection_is_turned_off_by_an_empty_value(command, names, monkeypatch, tmp_path):
+    monkeypatch.setenv("STOKER_LOG_FORMAT", "text")
+    monkeypatch.setattr(supervisor, "serve_model", lambda *_, **__: None)
+    monkeypatch.setattr(start, "serve_router", lambda *_: None)
+
+    def refusal(*flags, **variables):
+        return str(CliRunner().invoke(app, [*command.split(), *flags], env=variables).exception)
+
+    for name in names:
+        flag, variable = "--" + name.replace("_", "-"), f"STOKER_{name.upper()}"
+        (path := tmp_path / "s.yaml").write_text(f"{name}:")
+        assert f"{name} in {path} is empty" in refusal("--config", str(path))
+        assert f"{variable} is empty" in refusal(**{variable: ""})
+        assert f"{flag} is empty" in refusal(flag, "")
+    for variable in ("STOKER_CONFIG", "STOKER_KV_TRANSFER_KEY"):
+        assert f"{variable} is empty" in refusal(**{variable: ""})
+
+
+def test_grpc_checks_clients_even_with_a_certificate_of_its_own(settle):
+    text = "ssl_certfile: a\nssl_ca_certs: ca\ngrpc_port: 1\ngrpc_use_ssl: true\n"
+    text += "grpc_server_cert: b\ngrpc_server_key: c\ngrpc_root_cert: own"
+    assert settle(text, "a/b")[1].grpc_tls == Tls("b", "c", "ca")
+    assert settle(text, "a/b", "--grpc-use-ssl-mutual=true")[1].grpc_tls == Tls("b", "c", "own")
+
+
+def test_sections_take_what_they_do_in_model_yaml(settle, tmp_path):
+    texts = [
+        "speculative_config: {decoding_type: NGram, max_draft_len: 4, max_matching_ngram_size: 2,"
+        " is_public_pool: false}",
+        "speculative_config: {mode: medusa, draft_model: a/c, max_ngram_size: 2, tree_width: 2,"
+        " shares_outputs: no, tree_paths: [[0], [0, 1]], max_tree_size: 5}",
+        "speculative_config: {speculative_model_dir: a/c}\nlora_config: {host_cache_bytes: 9}",
+        "speculative_config: {speculative_model: a/c}\nuse_cuda_graph: true",
+        "lora_config: {max_lora_rank: 8, max_loras: 2, lora_target_modules: [q_proj, v_proj]}",
+        "scheduler_config: {capacity_scheduler_policy: GUARANTEED_NO_EVICT}",
+        "kv_cache_config: {enable_block_reuse: true, max_tokens: 99, tokens_per_block: 8,"
+        " free_gpu_memory_fraction: 0.5, dtype: fp8, max_attention_window: [64, 32],"
+        " sink_token_length: 4, host_cache_size: 9, enable_partial_reuse: true}",
+    ]
+    covered = set()
+    for text in texts:
+        (tmp_path / "model.yaml").write_text(text)
+        arguments = model_yaml.read_model_yaml(tmp_path)
+        expected = model_yaml.apply_arguments(EngineConfig(model="a/b"), arguments, [])
+        assert settle(text, "a/b")[0] == expected
+        sections = (x for x in yaml.safe_load(text).items() if isinstance(x[1], dict))
+        covered |= {f"{section}.{key}" for section, keys in sections for key in keys}
+    assert covered >= model_yaml.section_keys().keys()
+    drafting = settle(texts[0], "a/b", "--max-draft-len", "3")[0].speculative_config
+    assert dataclasses.astuple(drafting)[:5] == ("ngram", None, 3, 2, False)
 
 
 def test_a_router_reads_settings_and_names_mistakes_too(monkeypatch, tmp_path):

@@ -6,6 +6,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 from stoker.cli.borrowed_flags import translate
+from stoker.cli.guards import check_guard_flags
 from stoker.cli.help_page import write_flags
 from stoker.core.logs import set_log_format
 
@@ -38,6 +39,8 @@ class Command(TyperCommand):
     def invoke(self, ctx: Any) -> Any:
         if "log_format" in ctx.params:
             set_log_format(ctx.params["log_format"])
+        if "settings_file" in ctx.params:  # A server. To a client, an empty key is none.
+            check_guard_flags(ctx.params)
         for level, message in ctx.meta.pop(_NOTES, ()):
             logger.log(level, "%s", message)
         return super().invoke(ctx)

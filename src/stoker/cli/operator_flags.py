@@ -80,11 +80,14 @@ class OperatorFlags:
             if getattr(self, name) and access.tenants and not access.admin_digests:
                 flag = name.replace("_", "-")
                 raise ConfigError(f"With API keys, --{flag} needs an --admin-key.")
+        grpc_tls = options.grpc_tls or tls
+        if tls and grpc_tls and not grpc_tls.root:  # A certificate of its own lets no more in.
+            grpc_tls = replace(grpc_tls, root=tls.root)
         limits = {name: getattr(self, name) for name in LimitOptions.__struct_fields__}
         return replace(
             options,
             http_tls=tls,
-            grpc_tls=options.grpc_tls or tls,
+            grpc_tls=grpc_tls,
             access=access,
             limits=LimitOptions(**limits),
             adapters=AdapterOptions(

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from stoker.cli.settings_file import with_file_fields
 from stoker.core.config import (
     DTYPES,
     KV_CACHE_DTYPES,
@@ -244,7 +245,8 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     shared = inspect.signature(engine_config).parameters
     _, *own = inspect.signature(command, eval_str=True).parameters.values()
     model, *flags = shared.values()
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (model, *own, *flags)]
+    context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (model, *own, *flags, context)]
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
@@ -252,9 +254,11 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
         from stoker.engine.ranks.launchers import follow_if_launched
 
         config = engine_config(**{name: values.pop(name) for name in shared})
+        config = with_file_fields(config, values.pop("context"))
         if config.model != NO_MODEL:
             open_engine(config.model, config.verify_key)  # Before any process reads its templates.
-        follow_if_launched(config)
+        serving = values.get("triton")
+        follow_if_launched(config, serving and serving.drain_seconds)
         command(config, **values)
 
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

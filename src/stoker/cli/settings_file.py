@@ -1,11 +1,13 @@
 """Settings from STOKER_* variables and a YAML file. A flag beats a variable, and that the file.
 
-The file's keys are the flags' names, and trtllm-serve's sections are translated to them.
+The file's keys are the flags' names, and trtllm-serve's sections are translated to them. A
+section takes what it does in a repository's model.yaml, even if no flag covers that.
 """
 
 import difflib
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,8 +15,12 @@ import typer
 
 from stoker.cli.borrowed_flags import RENAMED, is_idle
 from stoker.cli.command import note, own_flags
+from stoker.cli.guards import check_guard
 from stoker.core.checks import quoted
+from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError
+from stoker.core.lora import LoraConfig
+from stoker.core.speculative import SpeculativeConfig
 
 _FLAGS = {
     "kv_cache_config.free_gpu_memory_fraction": "free_gpu_memory_fraction",
@@ -27,27 +33,24 @@ _FLAGS = {
     "kv_cache_config.dtype": "kv_cache_dtype",
     "kv_cache_config.enable_block_reuse": "enable_block_reuse",
     "scheduler_config.capacity_scheduler_policy": "scheduler_policy",
-    "speculative_config.decoding_type": "speculative_decoding_mode",
+    "speculative_config.mode": "speculative_decoding_mode",
     "speculative_config.max_draft_len": "max_draft_len",
-    "speculative_config.speculative_model_dir": "draft_model",
-    "speculative_config.speculative_model": "draft_model",
+    "speculative_config.draft_model": "draft_model",
+    "speculative_config.tree_width": "draft_tree_width",
     "lora_config.lora_dir": "lora_dir",
     "lora_config.max_lora_rank": "max_lora_rank",
     "lora_config.max_loras": "max_loras",
     "lora_config.lora_target_modules": "lora_target_modules",
 }
 _SECTIONS = {name.partition(".")[0] for name in _FLAGS}
-_NO_EFFECT = (
-    *("backend", "trust_remote_code", "attn_backend", "guided_decoding_backend", "gpus_per_node"),
-    *("cuda_graph_config", "max_beam_width", "print_iter_log", "enable_iter_perf_stats"),
-    *("return_perf_metrics", "num_postprocess_workers", "stream_interval"),
-    *("kv_cache_config.enable_partial_reuse", "cache_transceiver_config.backend"),
+_NO_EFFECT = (  # Beside model.yaml's.
+    *("stream_interval", "lora_config.max_cpu_loras", "cache_transceiver_config.backend"),
     "cache_transceiver_config.max_tokens_in_buffer",
-    *("scheduler_config.context_chunking_policy", "lora_config.max_cpu_loras"),
 )
+_OFF_BY_DEFAULT = {"speculative_config": SpeculativeConfig, "lora_config": LoraConfig}
+_FIELDS = "stoker.fields"  # In a context: by section, the file's values that no flag covers.
 _NOT_FLAGS = ("CONFIG", "KEY_PASSWORD", "KV_TRANSFER_KEY")
 _WORKERS_OWN = ("LOAD_FORMAT",)  # A router may share its variables with them. This is no typo.
-_GUARDS = ("api_key", "admin_key", "tenants")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -74,6 +77,15 @@ SettingsFlag = Annotated[
 ]
 
 
+def with_file_fields(config: EngineConfig, context: typer.Context) -> EngineConfig:
+    """Adds what the file's sections set and no flag covers."""
+    for name, fields in context.meta.get(_FIELDS, {}).items():
+        section = getattr(config, name)
+        section = replace(section, **fields) if section else _OFF_BY_DEFAULT[name](**fields)
+        config = replace(config, **{name: section})
+    return config
+
+
 def _check_variables(context: typer.Context) -> None:
     """One that is nearly a flag's is a mistake. Others may be Kubernetes's, for a Service."""
     variables = {name.upper(): flag.name.upper() for name, (flag, _) in _spellings(context).items()}
@@ -81,8 +93,8 @@ def _check_variables(context: typer.Context) -> None:
     for name, value in os.environ.items():
         if (rest := name.removeprefix("STOKER_")) == name:
             continue
-        if rest.lower() in _GUARDS and not value.strip():
-            raise ConfigError(f"{name} is empty, which would leave the server open. Unset it.")
+        if variables.get(rest) == rest:
+            check_guard(rest.lower(), value, name)
         if variables.get(rest) != rest and rest not in _WORKERS_OWN:
             for guess in difflib.get_close_matches(rest.upper(), variables, 1, 0.85):
                 advice = f"Did you mean STOKER_{variables[guess]}?"
@@ -91,29 +103,78 @@ def _check_variables(context: typer.Context) -> None:
 
 
 def _defaults(context: typer.Context, values: dict[str, Any], path: Path) -> dict[str, Any]:
-    from stoker.core.yaml_files import is_null, suggestion
+    from stoker.core.yaml_files import is_null
+    from stoker.server.repository.model_yaml import NO_EFFECT
 
-    flags = _spellings(context)
+    flags, pairs = _spellings(context), _flattened(values)
+    settings = _settings_by_key(flags)
     defaults: dict[str, Any] = {}
-    idle, own = [], own_flags(context.command)
-    for key, value in _flattened(values):
+    idle, seen, own = [], set(), own_flags(context.command)
+    for key, value in pairs:
         is_borrowed = key not in flags and is_idle("--" + key.replace("_", "-"), own)
-        if is_borrowed or key in _NO_EFFECT or (key, value) == ("context_parallel_size", "1"):
+        has_no_effect = key in _NO_EFFECT or key.rpartition(".")[2] in NO_EFFECT
+        if is_borrowed or has_no_effect or (key, value) == ("context_parallel_size", "1"):
             idle.append(key)
-        elif (found := flags.get(_FLAGS.get(key, key))) is None:
+        elif (name := settings.get(key)) is None:
             if key not in _SECTIONS or not is_null(value):
-                guess = suggestion(key, [*flags, *_FLAGS, *_SECTIONS, *_NO_EFFECT])
+                guess = _suggestion(key, settings, [each for each, _ in pairs], NO_EFFECT)
                 raise ConfigError(f"{path} has no use for the key {quoted(key)}.{guess}")
-        elif value and not is_null(value):
-            flag, is_negated = found
-            if flag.name in defaults:
-                raise ConfigError(f"{path} sets {flag.name} twice, the second time as {key}.")
-            defaults[flag.name] = _value_for(flag, is_negated, value, f"{key} in {path}")
-        elif key in _GUARDS:
-            raise ConfigError(f"{key} in {path} is empty, which would leave the server open.")
+        elif not value or is_null(value):
+            check_guard(name, "", f"{key} in {path}")
+        elif name in seen:
+            raise ConfigError(f"{path} sets {name} twice, the second time as {key}.")
+        else:
+            seen.add(name)
+            section, _, field = name.rpartition(".")
+            if section:
+                context.meta.setdefault(_FIELDS, {}).setdefault(section, {})[field] = _typed(value)
+            else:
+                flag, is_negated = flags.get(key) or _flag_named(name, flags)
+                defaults[name] = _value_for(flag, is_negated, value, f"{key} in {path}")
     if idle:
         note(context, logging.INFO, f"These keys make no difference here: {', '.join(idle)}.")
     return defaults
+
+
+def _settings_by_key(flags: dict[str, tuple[Any, bool]]) -> dict[str, str]:
+    """What each key sets: a flag's parameter or, where there is none, a `section.field`."""
+    from stoker.server.repository.model_yaml import section_keys
+
+    settings = {key: flag.name for key, (flag, _) in flags.items()}
+    has_engine = "load_format" in flags
+    for key, field in ({key: key for key in _FLAGS} | section_keys()).items():
+        if _FLAGS.get(field) in flags:
+            settings[key] = settings[_FLAGS[field]]
+        elif has_engine:
+            settings[key] = field
+    return settings
+
+
+def _flag_named(name: str, flags: dict[str, tuple[Any, bool]]) -> tuple[Any, bool]:
+    return next((flag, False) for flag, _ in flags.values() if flag.name == name)
+
+
+def _suggestion(key: str, settings: dict[str, str], given: list[str], idle: tuple[str, ...]) -> str:
+    """Never of what the file sets already, under any name."""
+    taken = {settings.get(x, x) for x in given} | {x.partition(".")[0] for x in given}
+    sections = {each.partition(".")[0] for each in settings if "." in each}
+    known = [
+        x for x in (*settings, *sections, *_NO_EFFECT, *idle) if settings.get(x, x) not in taken
+    ]
+    # With its section's name before it, any key would be close to all of that section's.
+    prefix = "".join(key.rpartition(".")[:2])
+    names = [each.removeprefix(prefix) for each in known if each.startswith(prefix)]
+    guesses = difflib.get_close_matches(key.removeprefix(prefix), names, 1)
+    return "".join(f" Did you mean {prefix}{each}?" for each in guesses)
+
+
+def _typed(value: Any) -> Any:
+    """What is neither a count nor a switch is left for the config to refuse."""
+    if isinstance(value, list):
+        return list(map(_typed, value))
+    if not isinstance(value, str):
+        return value
+    return int(value) if value.isdecimal() else _TRUTHS.get(value.lower(), value)
 
 
 def _spellings(context: typer.Context) -> dict[str, tuple[Any, bool]]:

@@ -66,7 +66,7 @@ def _section(values: Any, known: Sequence[str], where: object) -> dict[str, Any]
         raise ConfigError(f"Expected {', '.join(known)} under {where}.")
     for key in values:
         if key not in known:  # It could be a key in the wrong place, so only a near miss is shown.
-            guess = suggestion(key, known)
+            guess = suggestion(key, (each for each in known if each not in values))
             problem = f"no setting {quoted(key)}" if guess else "a setting that is not known"
             advice = guess or f" Use {', '.join(known)}."
             raise ConfigError(f"There is {problem} for {where}.{advice}")

@@ -29,11 +29,12 @@ _SECTIONS: dict[str, Any] = {"speculative_config": SpeculativeConfig, "lora_conf
 _SPELLINGS = {
     "decoding_type": "mode",
     "speculative_model_dir": "draft_model",
+    "speculative_model": "draft_model",
     "max_matching_ngram_size": "max_ngram_size",
     "is_public_pool": "shares_outputs",
 }
 _OWN_KEYS = ("tokenizer", "triton_config")
-_NO_EFFECT = (
+NO_EFFECT = (
     *("backend", "trust_remote_code", "attn_backend", "guided_decoding_backend", "gpus_per_node"),
     *("cuda_graph_config", "use_cuda_graph", "cuda_graph_padding_enabled", "max_beam_width"),
     *("print_iter_log", "enable_iter_perf_stats", "return_perf_metrics", "num_postprocess_workers"),
@@ -83,6 +84,17 @@ def arguments_for(config: Any, defaults: Any) -> Json:
     return json.loads(json.dumps(arguments))  # Plain enums and lists.
 
 
+def section_keys() -> dict[str, str]:
+    """Each `section.key` that is read, with the `section.field` that it sets."""
+    kinds: dict[str, Any] = {"kv_cache_config": KvCacheConfig, "scheduler_config": SchedulerConfig}
+    return {
+        f"{section}.{key}": f"{section}.{field}"
+        for section, kind in (kinds | _SECTIONS).items()
+        for key in (*kind.__dataclass_fields__, *_SPELLINGS)
+        if (field := _SPELLINGS.get(key, key)) in kind.__dataclass_fields__
+    }
+
+
 def _apply(config: _Config, arguments: Json, idle: list[str]) -> _Config:
     changes = {}
     for name, value in arguments.items():
@@ -93,7 +105,7 @@ def _apply(config: _Config, arguments: Json, idle: list[str]) -> _Config:
         elif name in vars(config):
             is_nested = dataclasses.is_dataclass(getattr(config, name)) and isinstance(value, dict)
             changes[name] = _apply(getattr(config, name), value, idle) if is_nested else value
-        elif name in _NO_EFFECT:
+        elif name in NO_EFFECT:
             idle.append(name)
         elif not (str(name).endswith("_parallel_size") and value == 1):
             raise ConfigError(f"{quoted(name)}: {quoted(value)} is not supported. Remove it.")
