@@ -1,5 +1,6 @@
 """Reading and writing repositories, with no server."""
 
+import logging
 import shlex
 import shutil
 from pathlib import Path
@@ -120,6 +121,25 @@ def test_model_yaml_reads_the_same_with_tabs_and_quoted_numbers(root):
     path.write_text(text.replace("  ", "\t").replace(": ", ":\u00a0"), encoding="utf-8-sig")
     assert read_models(root, "llmapi") == expected
     assert expected[0].replicas[0].kv_cache_config.max_tokens == 16384
+
+
+@pytest.mark.parametrize(
+    ("model", "name"), [("tensorrt_llm", "model.yaml"), ("preprocessing", "hooks.py")]
+)
+def test_a_version_that_lacks_an_earlier_ones_file_is_warned_of(root, model, name):
+    def warnings():
+        options = RepositoryOptions(folders=[str(root)], allows_hooks=True)
+        (spec,) = Repository(options, EngineConfig(model="unused")).read(model)
+        return [x for level, x in spec.notes if level == logging.WARNING and f"no {name}" in x]
+
+    for version in ("1", "2", "10"):
+        (root / model / version).mkdir(exist_ok=True)
+    assert not warnings()
+    (root / model / "1" / name).touch()
+    (warning,) = warnings()
+    assert str(root / model / "1" / name) in warning
+    (root / model / "10" / name).touch()
+    assert not warnings()
 
 
 def test_an_older_postprocessing_may_pass_logprobs_through(root):

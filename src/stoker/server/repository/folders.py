@@ -130,6 +130,7 @@ class Repository:
         notes: Notes = []
         kind, parameters = model_folder.kind_of(config, folder.parent), Parameters(config)
         model_folder.note_idle_fields(config, kind, notes)
+        model_folder.note_left_behind(kind, folder, notes)
         fields: dict[str, Any] = {}
         mapped_roles = None
         if kind == "engine":

@@ -84,12 +84,14 @@ def kind_of(config: Json, folder: Path) -> Kind:
     )
 
 
+def _versions_in(folder: Path) -> list[int]:
+    names = (path.name for path in folder.iterdir() if path.is_dir())
+    return sorted(int(name) for name in names if re.fullmatch(r"0|[1-9][0-9]{0,17}", name))
+
+
 def choose_versions(config: Json, folder: Path) -> list[int]:
     """Git drops empty folders, so a model without any has version 1."""
-    names = (path.name for path in folder.iterdir() if path.is_dir())
-    present = sorted(int(name) for name in names if re.fullmatch(r"0|[1-9][0-9]{0,17}", name)) or [
-        1
-    ]
+    present = _versions_in(folder) or [1]
     policy = config["version_policy"]
     if "all" in policy:
         return present
@@ -99,6 +101,16 @@ def choose_versions(config: Json, folder: Path) -> list[int]:
     if not wanted or set(wanted) - set(present):
         raise ModelError(f"version_policy asks for {wanted}, but the versions here are {present}.")
     return wanted
+
+
+def note_left_behind(kind: Kind, version_folder: Path, notes: Notes) -> None:
+    """A version inherits nothing, which is easily missed by whoever copies in only new weights."""
+    name, folder = model_yaml.FILE_NAME if kind == "engine" else HOOKS_NAME, version_folder.parent
+    earlier = [folder / str(x) / name for x in _versions_in(folder) if x < int(version_folder.name)]
+    found = [path for path in earlier if path.exists()]
+    if found and not (version_folder / name).exists():
+        problem = f"{version_folder} has no {name}, and {found[-1]} does not apply to it."
+        notes.append((logging.WARNING, f"{problem} Copy that file if this version needs it."))
 
 
 def read_hook(
