@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from stoker.core.sampling import SamplingParams
     from stoker.core.speculative import (
         DraftTargetDecodingConfig,
+        Eagle3DecodingConfig,
         EagleDecodingConfig,
         LookaheadDecodingConfig,
         MedusaDecodingConfig,
@@ -42,6 +43,7 @@ __all__ = [
     "CompletionOutput",
     "ConfigError",
     "DraftTargetDecodingConfig",
+    "Eagle3DecodingConfig",
     "EagleDecodingConfig",
     "EngineError",
     "GuidedDecodingParams",

@@ -160,3 +160,13 @@ def test_a_draft_that_does_not_fit_is_refused(fitted, tmp_path, name, mode, chan
 def test_bad_settings_are_refused(options, cause):
     with pytest.raises(ConfigError, match=cause):
         SpeculativeConfig(**options)
+
+
+def test_the_configs_take_the_arguments_of_tensorrt_llms_examples():
+    eagle3 = stoker.Eagle3DecodingConfig(speculative_model="a/b", eagle3_one_model=True)
+    assert vars(eagle3) == vars(stoker.SpeculativeConfig(mode="eagle", draft_model="a/b"))
+    tree = stoker.EagleDecodingConfig(speculative_model="a/b", max_draft_len=63, num_eagle_layers=4)
+    assert (tree.max_draft_len, tree.max_tree_size) == (4, 63)
+    assert stoker.MTPDecodingConfig(max_draft_len=3, relaxed_topk=10).max_draft_len == 3
+    with pytest.raises(TypeError, match="is_keep_al'"):
+        stoker.NGramDecodingConfig(is_use_oldest=True, is_keep_al=True)

@@ -1,5 +1,6 @@
 """How to speculate. The subclasses have TensorRT-LLM's names and arguments."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from typing import Any
 
 from stoker.core.checks import Checks
 from stoker.core.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 MAX_DRAFT_TOKENS = 63  # With their root, a tree's nodes are the bits of one integer.
 
@@ -19,6 +22,12 @@ _SPELLINGS = {
     "drafttarget": "draft_target",
 }
 _WITHOUT_MODEL = MODES[:4]
+# TensorRT-LLM's, which choose among its implementations or loosen its verifier.
+IDLE_ARGUMENTS = (
+    *("is_keep_all", "is_use_oldest", "eagle3_one_model", "max_non_leaves_per_layer"),
+    *("greedy_sampling", "posterior_threshold", "use_mtp_vanilla", "mtp_eagle_one_model"),
+    *("use_relaxed_acceptance_for_thinking", "relaxed_topk", "relaxed_delta"),
+)
 
 _check = Checks(lambda message, _name: ConfigError(message))
 _store = object.__setattr__
@@ -72,6 +81,23 @@ def _checked_paths(paths: Any) -> tuple[tuple[int, ...], ...]:
 Paths = Sequence[Sequence[int]]
 
 
+def _pass_over(others: dict[str, Any]) -> None:
+    for name in others:
+        if name not in IDLE_ARGUMENTS:
+            raise TypeError(f"This config of speculation has no argument {name!r}.")
+    if others:
+        logger.info("No difference from %s: drafts are verified exactly.", ", ".join(others))
+
+
+def _draft_model(folder: Any, others: dict[str, Any]) -> Any:
+    """TensorRT-LLM's releases have two names for it."""
+    other = others.pop("speculative_model", None)
+    if folder is not None and other is not None:
+        raise ConfigError("speculative_model and speculative_model_dir are one setting. Give one.")
+    _pass_over(others)
+    return other if folder is None else folder
+
+
 class NGramDecodingConfig(SpeculativeConfig):
     def __init__(
         self,
@@ -79,7 +105,9 @@ class NGramDecodingConfig(SpeculativeConfig):
         max_draft_len: int | None = None,
         max_matching_ngram_size: int = 4,
         is_public_pool: bool = True,
+        **others: Any,
     ) -> None:
+        _pass_over(others)
         super().__init__(
             mode="ngram",
             max_draft_len=max_draft_len,
@@ -105,25 +133,27 @@ class LookaheadDecodingConfig(SpeculativeConfig):
 
 
 class DraftTargetDecodingConfig(SpeculativeConfig):
-    def __init__(self, *, speculative_model_dir: Any, max_draft_len: int | None = None) -> None:
-        super().__init__(
-            mode="draft_target", draft_model=speculative_model_dir, max_draft_len=max_draft_len
-        )
+    def __init__(
+        self, *, speculative_model_dir: Any = None, max_draft_len: int | None = None, **others: Any
+    ) -> None:
+        draft_model = _draft_model(speculative_model_dir, others)
+        super().__init__(mode="draft_target", draft_model=draft_model, max_draft_len=max_draft_len)
 
 
 class MedusaDecodingConfig(SpeculativeConfig):
     def __init__(
         self,
         *,
-        speculative_model_dir: Any,
+        speculative_model_dir: Any = None,
         max_draft_len: int | None = None,
         num_medusa_heads: int | None = None,
         medusa_choices: Paths | None = None,
+        **others: Any,
     ) -> None:
         """Here `max_draft_len` counts a tree's nodes, as it does in TensorRT-LLM."""
         super().__init__(
             mode="medusa",
-            draft_model=speculative_model_dir,
+            draft_model=_draft_model(speculative_model_dir, others),
             max_draft_len=num_medusa_heads,
             max_tree_size=max_draft_len,
             tree_width=4,
@@ -135,16 +165,22 @@ class EagleDecodingConfig(SpeculativeConfig):
     def __init__(
         self,
         *,
-        speculative_model_dir: Any,
+        speculative_model_dir: Any = None,
         max_draft_len: int | None = None,
         eagle_choices: Paths | None = None,
         use_dynamic_tree: bool = False,
         dynamic_tree_max_topK: int = 4,
         max_total_draft_tokens: int | None = None,
+        num_eagle_layers: int | None = None,
+        **others: Any,
     ) -> None:
+        """Beside `num_eagle_layers`, which is the depth, `max_draft_len` counts a tree's nodes."""
+        if num_eagle_layers is not None:
+            max_total_draft_tokens = max_total_draft_tokens or max_draft_len
+            max_draft_len = num_eagle_layers
         super().__init__(
             mode="eagle",
-            draft_model=speculative_model_dir,
+            draft_model=_draft_model(speculative_model_dir, others),
             max_draft_len=max_draft_len,
             max_tree_size=max_total_draft_tokens,
             tree_width=dynamic_tree_max_topK if use_dynamic_tree else 1,
@@ -152,6 +188,14 @@ class EagleDecodingConfig(SpeculativeConfig):
         )
 
 
+class Eagle3DecodingConfig(EagleDecodingConfig):
+    pass
+
+
 class MTPDecodingConfig(SpeculativeConfig):
-    def __init__(self, *, num_nextn_predict_layers: int = 1) -> None:
-        super().__init__(mode="mtp", max_draft_len=num_nextn_predict_layers)
+    def __init__(
+        self, *, num_nextn_predict_layers: int = 1, max_draft_len: int | None = None, **others: Any
+    ) -> None:
+        _pass_over(others)
+        depth = num_nextn_predict_layers if max_draft_len is None else max_draft_len
+        super().__init__(mode="mtp", max_draft_len=depth)

@@ -13,7 +13,7 @@ from stoker.core.checks import quoted
 from stoker.core.config import EngineConfig, KvCacheConfig, SchedulerConfig
 from stoker.core.errors import ConfigError, ModelError
 from stoker.core.lora import LoraConfig
-from stoker.core.speculative import SpeculativeConfig
+from stoker.core.speculative import IDLE_ARGUMENTS, SpeculativeConfig
 from stoker.core.yaml_files import with_plain_spaces
 from stoker.protocols.job import Json
 from stoker.server.repository.parameters import Notes, note_no_effect
@@ -32,13 +32,14 @@ _SPELLINGS = {
     "speculative_model": "draft_model",
     "max_matching_ngram_size": "max_ngram_size",
     "is_public_pool": "shares_outputs",
+    "num_nextn_predict_layers": "max_draft_len",
 }
 _OWN_KEYS = ("tokenizer", "triton_config")
 NO_EFFECT = (
     *("backend", "trust_remote_code", "attn_backend", "guided_decoding_backend", "gpus_per_node"),
     *("cuda_graph_config", "use_cuda_graph", "cuda_graph_padding_enabled", "max_beam_width"),
     *("print_iter_log", "enable_iter_perf_stats", "return_perf_metrics", "num_postprocess_workers"),
-    *("enable_partial_reuse", "context_chunking_policy"),
+    *("enable_partial_reuse", "context_chunking_policy", *IDLE_ARGUMENTS),
 )
 
 
@@ -101,7 +102,7 @@ def _apply(config: _Config, arguments: Json, idle: list[str]) -> _Config:
         if name in _OPERATORS_OWN:
             raise ConfigError(f"{name} decides what is trusted, so only the server's flag sets it.")
         if name in _SECTIONS and isinstance(value, dict):
-            changes[name] = _read_section(name, value)
+            changes[name] = _read_section(name, value, idle)
         elif name in vars(config):
             is_nested = dataclasses.is_dataclass(getattr(config, name)) and isinstance(value, dict)
             changes[name] = _apply(getattr(config, name), value, idle) if is_nested else value
@@ -112,12 +113,15 @@ def _apply(config: _Config, arguments: Json, idle: list[str]) -> _Config:
     return dataclasses.replace(config, **changes)
 
 
-def _read_section(section: str, values: Json) -> Any:
+def _read_section(section: str, values: Json, idle: list[str]) -> Any:
     kind, fields = _SECTIONS[section], {}
     for name, value in values.items():
-        if (own_name := _SPELLINGS.get(name, name)) not in kind.__dataclass_fields__:
+        if (own_name := _SPELLINGS.get(name, name)) in kind.__dataclass_fields__:
+            fields[own_name] = value
+        elif name in NO_EFFECT:
+            idle.append(name)
+        else:
             raise ConfigError(f"{quoted(name)} in {section} is not supported. Remove it.")
-        fields[own_name] = value
     return kind(**fields)
 
 
