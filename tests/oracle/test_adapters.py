@@ -13,11 +13,13 @@ from stoker import (
     ConfigError,
     LoraConfig,
     LoRARequest,
+    ModelError,
     ModelRunner,
     OutputError,
     RequestError,
     SamplingParams,
 )
+from stoker.checkpoint.peft import read_peft_folder
 from tests.support.adapters import save_adapter
 from tests.support.folders import edit_json
 from tests.support.oracle import generate, load_oracle, oracle_logits, start_llm
@@ -196,6 +198,8 @@ QUERY = "base_model.model.model.layers.0.self_attn.q_proj.lora_"
         ({"r": 8}, {}, OutputError, r"imply \[8, 64\]"),
         ({}, {"base_model.model.model.norm.weight": torch.ones(64)}, OutputError, "model.norm"),
         ({}, {"base_model.model.lm_head.weight": torch.ones(256, 64)}, OutputError, "lm_head"),
+        ({}, {"base_model.model.lm_head.weight": torch.ones(260, 64)}, OutputError, "260 rows"),
+        ({"r": 8, "base_model_name_or_path": "gpt2"}, {}, OutputError, "its config names 'gpt2'"),
         ({}, {f"{QUERY}A.weight": torch.full((4, 64), math.nan)}, OutputError, "not finite"),
         (
             {},
@@ -216,6 +220,12 @@ def test_an_adapter_that_cannot_be_applied_whole_fails_alone(
         with pytest.raises(error, match=cause):
             llm.generate(PROMPT, lora_request=LoRARequest("bad", 1, folder), use_tqdm=False)
         assert len(generate(llm, [PROMPT], 2)[0]) == 2
+
+
+def test_a_folder_above_an_adapter_points_to_it(adapters, tmp_path):
+    shutil.copytree(list(adapters)[1].lora_path, tmp_path / "sql")
+    with pytest.raises(ModelError, match=r"not an adapter.* Did you mean .*/sql\?"):
+        read_peft_folder(tmp_path)
 
 
 def test_an_engine_must_have_room_for_the_adapter(tiny_llama, adapters):

@@ -32,6 +32,7 @@ class PeftFolder:
     is_rank_stabilized: bool
     rank_pattern: dict[str, int]
     alpha_pattern: dict[str, float]
+    base_name: str = ""  # Of the model that it was trained on.
 
     @property
     def max_rank(self) -> int:
@@ -49,8 +50,11 @@ def read_peft_folder(folder: Path) -> PeftFolder:
     path = folder / CONFIG_FILE
     weights = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
     if not path.is_file() or weights is None:
+        # PEFT saves a named adapter, and a trainer each checkpoint, one folder down.
+        below = max(folder.glob(f"*/{CONFIG_FILE}"), default=None)
+        advice = f" Did you mean {below.parent}?" if below else ""
         raise ModelError(
-            f"{folder} is not an adapter: it needs {CONFIG_FILE} and {WEIGHT_FILES[0]}."
+            f"{folder} is not an adapter: it needs {CONFIG_FILE} and {WEIGHT_FILES[0]}.{advice}"
         )
     config = {key: value for key, value in read_json(path).items() if value is not None}
     refused = [key for key in _REFUSED if config.get(key)]
@@ -77,6 +81,7 @@ def read_peft_folder(folder: Path) -> PeftFolder:
         bool(use_rslora),
         _pattern(path, config, "rank_pattern", int),
         _pattern(path, config, "alpha_pattern", float),
+        str(config.get("base_model_name_or_path", "")),
     )
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from stoker.checkpoint.peft import PeftFolder
 from stoker.checkpoint.weights import Weights
+from stoker.core.checks import quoted
 from stoker.core.errors import ConfigError, ModelError
 from stoker.core.lora import UNIT_RANK
 from stoker.layers.block import Block
@@ -44,6 +45,11 @@ class _Shape:
 def _short_name(module: str) -> str:
     """transformers' releases nest the text model of a multimodal one in different ways."""
     return re.sub(r"^((language_)?model\.)+", "", module)
+
+
+def _advice_on_base(folder: PeftFolder) -> str:
+    stated = f": its config names {quoted(folder.base_name)}" if folder.base_name else ""
+    return f"Check that it was made for this model{stated}."
 
 
 def _plain_gates(block: Block) -> list[Linear]:
@@ -133,6 +139,7 @@ class Banks:
         if (layer := self._modules.get(_short_name(module))) is None:
             raise ModelError(
                 f"The adapter changes {module}, which this model does not have, or cannot adapt. "
+                f"{_advice_on_base(folder)} "
                 "Routed experts, their router, latent attention's kv_b_proj and the encoder of "
                 "images take no adapter. Merge such an adapter into its model with PEFT."
             )
@@ -145,7 +152,8 @@ class Banks:
         if [down.shape, up.shape] != wanted:
             raise ModelError(
                 f"The adapter's matrices for {module} are {list(down.shape)} and {list(up.shape)}, "
-                f"where its config and this model imply {list(wanted[0])} and {list(wanted[1])}."
+                f"where its config and this model imply {list(wanted[0])} and {list(wanted[1])}. "
+                + _advice_on_base(folder)
             )
         scaled = up.float().T * folder.scale_of(module)
         if not all(x.to(self._like.dtype).isfinite().all() for x in (down, scaled)):
@@ -160,7 +168,14 @@ class Banks:
         """PEFT also saves an adapted embedding or head itself, in case it was resized."""
         module = name.removeprefix("base_model.model.").removesuffix(".weight")
         layer = self._modules.get(_short_name(module.removesuffix(".base_layer")))
-        if layer is not None and stored.read(name).shape == self._like.shape:
+        shape = stored.read(name).shape
+        if layer is not None and shape[1:] == self._like.shape[1:] and shape != self._like.shape:
+            raise ModelError(
+                f"The adapter's {name} has {shape[0]:,} rows, and this model's vocabulary has "
+                f"{len(self._like):,} tokens. Merge the adapter into its resized model with PEFT, "
+                "and serve that."
+            )
+        if layer is not None and shape == self._like.shape:
             base, rows = self._base_rows(layer)
             is_readable = not base.is_meta and base.itemsize > 1 and base.is_floating_point()
             tensor = stored.read(name)[rows].float()
