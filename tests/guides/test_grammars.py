@@ -3,9 +3,11 @@
 import json
 import random
 import threading
+from typing import Literal
 
 import numpy as np
 import pytest
+from pydantic import UUID4, BaseModel, ConfigDict, Field, SecretStr
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from stoker import (
@@ -237,6 +239,66 @@ def test_any_character_can_be_in_a_choice(llm):
     assert answer(llm, guided_decoding=GuidedDecodingParams(choice=[text])) == text
 
 
+@pytest.mark.parametrize(
+    ("grammar", "text"),
+    [
+        (r'root ::= "d\u00e9cembre \U0001F600\u0022" [\u0410-\u0410]', 'décembre 😀"\u0410'),
+        (r'root ::= "\\u00e9"', r"\u00e9"),
+        ('root ::= start\nstart ::= "a"', "a"),
+        ('start ::= "start" # start', "start"),
+        ('?start: "a"', "a"),
+    ],
+)
+def test_grammars_as_people_write_them(llm, grammar, text):
+    assert answer(llm, guided_decoding=GuidedDecodingParams(grammar=grammar)) == text
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"] = "dog"
+
+
+class Owner(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    id: UUID4
+    format: SecretStr = Field(max_length=2)
+    pet: Cat | Dog = Field(discriminator="kind")
+
+
+def test_what_pydantic_describes_it_accepts(model):
+    schema = Owner.model_json_schema()
+    for pet in schema["$defs"].values():
+        pet["additionalProperties"] = False
+    grammar = grammar_of(json_part(schema), "json")
+    owners = [Owner.model_validate_json(model.write(grammar, seed)) for seed in range(8)]
+    assert {owner.pet.kind for owner in owners} == {"cat", "dog"}
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"type": "string", "pattern": "^(?!a)b$"},
+        {"type": "integer", "minimum": -(2**63)},
+        {"type": "dict"},
+        {"$ref": "#/$defs/missing"},
+    ],
+)
+def test_only_a_strict_tool_is_refused_for_its_schema(model, field):
+    def grammar_with(is_strict):
+        toolbox, schema = toolbox_of("required"), {"properties": {"x": field}, "required": ["x"]}
+        toolbox.add(Tool("odd", parameters=schema, is_strict=is_strict), "tools")
+        toolbox.allows_parallel_calls = False
+        return call_grammar(toolbox, formats.HERMES, model.tokenizer.special_ids, None)
+
+    wish = '<tool_call>\n{"name": "get", "arguments": {}'
+    assert calls_in(model.write(grammar_with(False), 0, wish), formats.HERMES)[0] == ["get"]
+    with pytest.raises(RequestError, match="The tool 'odd' is strict"):
+        grammar_with(True)
+
+
 def test_a_schemas_own_options_keep_the_limit_on_white_space(llm):
     schema = {"type": "array", "maxItems": 0, "x-guidance": {"lenient": True}}
     (space,) = llm._text.tokenizer.encode(" ")
@@ -262,6 +324,7 @@ def test_a_large_grammar_that_passes_its_trial_is_enforced(llm):
     ("wanted", "cause"),
     [
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"type": "string", "format": "isbn"}}, 'isbn.*"x-guidance": {"lenient": true}'),
         ({"json": "{"}, "cannot be read"),
         ({"json": {"enum": ["x" * 2**20]}}, "larger than 1 MiB"),
         ({"json": {"const": float("nan")}}, "as JSON"),

@@ -64,6 +64,9 @@ def test_tool_calls(chat):
     assert chat(ask(CALLS), tools=TOOLS) == (None, "Checking.", calls, "tool_calls")
     assert chat(ask(CALLS), tools=TOOLS, parallel_tool_calls=False)[2] == calls[:1]
     assert chat(ask(CALLS), tools=TOOLS, max_tokens=5)[2:] == ([("weather", '{"city')], "length")
+    cut = [("weather", '{"city": "Zürich", "')]
+    assert chat(ask(CALLS), tools=TOOLS, stop="days")[2:] == (cut, "stop")
+    assert chat(ask(CALLS), tools=TOOLS, stop="</tool_call>")[2:] == (calls[:1], "tool_calls")
     assert chat(ask(PLAIN), tools=TOOLS) == (None, "Hello there, Zürich", [], "stop")
 
 
@@ -73,6 +76,8 @@ def test_tool_choice_decides_what_the_model_is_shown(chat, prompt_of):
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
     prompt = prompt_of(ask(PLAIN), tools=TOOLS, tool_choice=allowed)
     assert "clock" in prompt and "weather" not in prompt
+    with pytest.raises(openai.BadRequestError, match=r"clock.*not among the tools"):
+        chat(ask(PLAIN), tools=TOOLS[:1], tool_choice=allowed)
 
 
 def test_custom_tools_take_free_text(openai_client):

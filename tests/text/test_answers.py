@@ -12,8 +12,11 @@ TYPES = {
     "n": {"type": "integer"},
     "on": {"type": "boolean"},
     "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "version": {"allOf": [{"$ref": "#/$defs/Version"}]},
+    "fixed": {"const": "1"},
+    "loop": {"$ref": "#/properties/loop"},
 }
-SCHEMAS = {"f": {"properties": TYPES}, "g": None}
+SCHEMAS = {"f": {"properties": TYPES, "$defs": {"Version": {"enum": ["3.10"]}}}, "g": None}
 TRICKY = 'a "b" \\ }{ <c>\n Zürich'
 ARGUMENTS = {"s": TRICKY, "n": 1, "deep": {"k": [1.5, None, True]}}
 AS_JSON = json.dumps(ARGUMENTS, ensure_ascii=False)
@@ -187,6 +190,9 @@ def test_a_models_slips_are_mended():
         ("on", "True", True),
         ("maybe", "null", None),
         ("maybe", "7", "7"),
+        ("version", "3.10", "3.10"),
+        ("fixed", "1", "1"),
+        ("loop", "1", 1),
         ("unlisted", "['a']", ["a"]),
     ],
 )

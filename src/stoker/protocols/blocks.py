@@ -65,7 +65,9 @@ class BlockReply(Reply):
         if not self._blocks:  # Clients take the first block for granted.
             self._blocks.append(Block("text", 0, Tool("")))
             events += self._open(self._blocks[0])
-        self._blocks[-1].is_cut_off = self.generations[0].finish_reason == "length"
+        (generation,) = self.generations
+        was_stopped = self._parser.was_stopped_in_call(generation.stop_reason)
+        self._blocks[-1].is_cut_off = was_stopped or generation.finish_reason == "length"
         return events + self._close(self._blocks[-1])
 
     def _num_thinking_tokens(self) -> int:

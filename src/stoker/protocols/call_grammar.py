@@ -2,14 +2,19 @@
 
 import re
 from collections.abc import Callable, Mapping
+from time import monotonic
 
+from stoker.core.checks import quoted
 from stoker.core.constraints import Grammar
-from stoker.guides.grammars import combine, json_part, literal
+from stoker.core.errors import RequestError
+from stoker.guides.grammars import Part, combine, grammar_of, json_part, literal
+from stoker.guides.schemas import Schema, outlined
 from stoker.protocols.output_formats import OutputFormat
-from stoker.protocols.toolbox import Toolbox
+from stoker.protocols.toolbox import Tool, Toolbox
 from stoker.text.answers.formats import CallFormat
 
 _BARE_CALL = r'/\s*\{\s*"(name|type)"(?s:.*)/'
+_MENDING_SECONDS = 10  # For trying tools one by one.
 
 
 def call_grammar(
@@ -19,7 +24,7 @@ def call_grammar(
     answer: OutputFormat | None,
 ) -> Grammar:
     """Unless a call is forced, the model may give `answer` instead, or else write any text."""
-    frame, lead = call_format.frame, call_format.answer_lead
+    frame, lead, began = call_format.frame, call_format.answer_lead, monotonic()
     atoms = _speller("".join(frame) + lead, special_ids)
 
     def spelled(text: str) -> str:
@@ -28,8 +33,7 @@ def call_grammar(
     parts, calls = {}, []
     before, _, after = frame.call.partition("ARGUMENTS")
     for index, (name, tool) in enumerate(toolbox.callable_tools.items()):
-        schema = tool.parameters or {"additionalProperties": False}
-        parts[f"tool{index}"] = json_part({"type": "object", **schema}, is_exact=tool.is_strict)
+        parts[f"tool{index}"] = json_part(_schema_of(tool), is_exact=tool.is_strict)
         calls.append(f"{spelled(before.replace('NAME', name))} @tool{index} {spelled(after)}")
     is_parallel = toolbox.allows_parallel_calls and not lead
     more = f"({spelled(frame.between)} call)*" if is_parallel else ""
@@ -47,9 +51,34 @@ def call_grammar(
         rules += [f"start: {spelled(lead)} TEXT | {' '.join(opener)} calls", "TEXT: /(?s:.*)/"]
     else:
         rules += _after_any_text(call_format, opener)
-    return combine(
-        "\n".join(rules), parts, "tools" if answer is None else f"{answer.name} or tools"
-    )
+    lark, field = "\n".join(rules), "tools" if answer is None else f"{answer.name} or tools"
+    try:
+        return combine(lark, parts, field)
+    except RequestError:
+        deadline = began + _MENDING_SECONDS
+        for index, (name, tool) in enumerate(toolbox.callable_tools.items()):
+            if monotonic() > deadline:
+                raise
+            parts[f"tool{index}"] = _enforceable_part(name, tool)
+    return combine(lark, parts, field)
+
+
+def _schema_of(tool: Tool) -> Schema:
+    return {"type": "object", **(tool.parameters or {"additionalProperties": False})}
+
+
+def _enforceable_part(name: str, tool: Tool) -> Part:
+    """A tool that is not strict keeps as much of its schema as compiles."""
+    schema = _schema_of(tool)
+    for each in (schema, outlined(schema) | {"type": "object"}):
+        try:
+            grammar_of(part := json_part(each, is_exact=tool.is_strict), "Its schema")
+        except RequestError as error:
+            if tool.is_strict:
+                raise RequestError(f"The tool {quoted(name)} is strict. {error}", "tools") from None
+        else:
+            return part
+    return json_part({"type": "object"})
 
 
 def answer_grammar(lead: str, special_ids: Mapping[str, int], answer: OutputFormat) -> Grammar:

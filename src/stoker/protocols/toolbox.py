@@ -96,11 +96,14 @@ class Toolbox:
 
     def force(self, name: str) -> None:
         """One call of this tool. The model still sees all, so that the prompt stays the same."""
+        self.check_offered(name)
+        self._only, self.must_call, self.allows_parallel_calls = name, True, False
+
+    def check_offered(self, name: str) -> None:
         if name not in self.tools:
             raise RequestError(
                 f"tool_choice names {quoted(name)}, which is not among the tools.", "tool_choice"
             )
-        self._only, self.must_call, self.allows_parallel_calls = name, True, False
 
     def find(self, name: str) -> Tool:
         """A model may call a tool that was not offered. The client can tell it so."""

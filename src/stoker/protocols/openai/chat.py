@@ -178,8 +178,10 @@ class ChatReply(ChoicesReply):
         return logprobs.for_chat()
 
     def _finish_reason(self, index: int) -> str | None:
-        reason = super()._finish_reason(index)
-        return "tool_calls" if reason == "stop" and self._answers[index].num_calls else reason
+        reason, answer = super()._finish_reason(index), self._answers[index]
+        if answer.parser.was_stopped_in_call(self.generations[index].stop_reason):
+            return reason
+        return "tool_calls" if reason == "stop" and answer.num_calls else reason
 
     def _usage(self) -> Json:
         parsers = (answer.parser for answer in self._answers)

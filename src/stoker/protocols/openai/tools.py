@@ -62,9 +62,11 @@ def read_toolbox(
     allowed = read_item(fields, _Allowed, where)
     names = set()
     for index, entry in enumerate(allowed.tools):
-        _, fields, entry_where = _unwrap(entry, f"{where}.tools[{index}]", is_nested)
+        kind, fields, entry_where = _unwrap(entry, f"{where}.tools[{index}]", is_nested)
         named = read_item(fields, _Named, entry_where)
-        names.add(full_name(named.name, named.namespace))
+        names.add(name := full_name(named.name, named.namespace))
+        if kind in ("function", "custom"):
+            toolbox.check_offered(name)
     toolbox.choose(allowed.mode, names)
     return toolbox
 

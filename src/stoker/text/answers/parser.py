@@ -46,6 +46,10 @@ class AnswerParser:
     def num_calls(self) -> int:
         return self._writer.num_calls
 
+    def was_stopped_in_call(self, stop_reason: str | int | None) -> bool:
+        """Whether a stop string has cut the last call's arguments short."""
+        return isinstance(stop_reason, str) and self._writer.has_unfinished_call
+
     @property
     def markup(self) -> tuple[str, ...]:
         """Special tokens inside these strings must be decoded, or the parser cannot see them."""

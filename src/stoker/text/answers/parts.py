@@ -41,11 +41,20 @@ class PartWriter:
         self._parts: list[Part] = []
         self._held_space = ""
         self._held_arguments: list[str] | None = None
+        self._latest_arguments: list[str] = []
 
     @property
     def is_idle(self) -> bool:
         """Whether it holds no white space back, and waits to drop none."""
         return not (self._held_space or self.trims_start)
+
+    @property
+    def has_unfinished_call(self) -> bool:
+        try:
+            decode_json("".join(self._latest_arguments))
+        except ValueError:
+            return self.num_calls > 0
+        return False
 
     def drain(self) -> list[Part]:
         parts, self._parts = self._parts, []
@@ -73,9 +82,12 @@ class PartWriter:
         self.trims_start = True
         if self._is_call_wanted():
             self._parts.append(Part("call", name))
+            self._latest_arguments = []
             self._held_arguments = [] if name in self._free_text_tools else None
 
     def arguments(self, text: str) -> None:
+        if self._is_call_wanted():
+            self._latest_arguments.append(text)
         if self._held_arguments is not None:
             self._held_arguments.append(text)
         elif self._is_call_wanted():

@@ -6,6 +6,8 @@ The arguments become JSON. Strings stream; other values wait for their closing t
 import ast
 import json
 import re
+from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 from stoker.text.answers.json_calls import read_named, read_objects
@@ -56,7 +58,7 @@ def read_qwen(scanner: Scanner, writer: PartWriter, opener: str) -> Waits[None]:
             return
         yield from scanner.accept("\n", after_space=False)
         writer.arguments(f"{separator}{_encode(key)}: ")
-        types = _types_of(_member(_member(writer.schemas.get(name), "properties"), key))
+        types = _types_of(writer.schemas.get(name), key)
         if not (end := (yield from _copy_value(scanner, writer, _QWEN_VALUE_ENDS, types))):
             return
         separator = ", "
@@ -119,16 +121,31 @@ def _copy_value(
     return end or ""
 
 
-def _types_of(schema: object) -> set[str]:
-    stated = _member(schema, "type")
-    types = {each for each in (stated if isinstance(stated, list) else [stated]) if _is_text(each)}
-    choices = _member(schema, "enum")
-    if isinstance(choices, list) and all(map(_is_text, choices)):
-        types.add("string")
-    for key in ("anyOf", "oneOf"):
-        if isinstance(options := _member(schema, key), list):
-            types = types.union(*map(_types_of, options))
+def _types_of(parameters: object, key: str) -> set[str]:
+    declared = [_member(_member(x, "properties"), key) for x in _cases([parameters], parameters)]
+    types = set[str]()
+    for schema in _cases(declared, parameters):
+        stated = schema.get("type")
+        types |= {str(x) for x in (stated if isinstance(stated, list) else [stated]) if x}
+        choices = schema.get("enum", [schema.get("const")])
+        if isinstance(choices, list) and all(map(_is_text, choices)):
+            types.add("string")
     return types
+
+
+def _cases(schemas: list[object], root: object) -> Iterator[dict[str, Any]]:
+    """These, and all that they refer to or combine, each once."""
+    seen = set()
+    while schemas:
+        if not isinstance(schema := schemas.pop(), dict) or id(schema) in seen:
+            continue
+        seen.add(id(schema))
+        yield schema
+        if _is_text(target := schema.get("$ref")):
+            schemas.append(reduce(_member, str(target).split("/")[1:], root))
+        for key in ("anyOf", "oneOf", "allOf"):
+            if isinstance(options := schema.get(key), list):
+                schemas += options
 
 
 def _is_text(value: object) -> bool:
