@@ -1,14 +1,18 @@
 """Images come only from the hosts and the folder that are allowed. All of those are made here."""
 
+import base64
+import io
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
+from PIL import Image
 
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError, RequestError
 from stoker.text import media
+from stoker.text.pictures import open_picture
 
 
 def read(url, **allowed):
@@ -62,3 +66,25 @@ def test_bad_settings_are_refused(tmp_path):
     ]:
         with pytest.raises(ConfigError, match=next(iter(settings))):
             EngineConfig(model="m", **settings)
+
+
+def saved(picture, **options):
+    picture.save(file := io.BytesIO(), "PNG", **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("picture", "options", "colour"),
+    [
+        (Image.new("I;16", (2, 1), 100 * 257), {}, (100, 100, 100)),
+        (Image.new("RGBA", (2, 1), (0, 0, 0, 0)), {}, (255, 255, 255)),
+        (Image.new("LA", (2, 1), (0, 51)), {}, (204, 204, 204)),
+        (Image.new("P", (2, 1), 0), {"transparency": 0}, (255, 255, 255)),
+        (Image.new("RGB", (2, 1), (1, 2, 3)), {"exif": b"Exif\0\0not a TIFF"}, (1, 2, 3)),
+    ],
+)
+def test_a_picture_is_read_as_a_viewer_shows_it(picture, options, colour):
+    url = "data:image/png;base64," + base64.encodebytes(saved(picture, **options)).decode()
+    assert (
+        open_picture(url, "image", EngineConfig(model="m").media_access).getpixel((1, 0)) == colour
+    )

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from stoker.core.errors import ConfigError, RequestError
@@ -30,7 +30,22 @@ def open_picture(source: object, name: str, access: MediaAccess) -> Any:
         # So far only the header has been read.
         if not 0 < picture.width * picture.height <= MAX_IMAGE_PIXELS:
             raise Image.DecompressionBombError
-        return ImageOps.exif_transpose(picture).convert("RGB")
+        picture.load()
+        with suppress(Exception):  # A viewer too would pass over damaged EXIF.
+            picture = ImageOps.exif_transpose(picture)
+        return _as_seen(picture)
+
+
+def _as_seen(picture: Any) -> Any:
+    """In RGB, on white. Plain conversion would clip 16 bits, and show what is transparent."""
+    from PIL import Image
+
+    if picture.mode.startswith("I"):
+        picture = picture.convert("I").point(lambda level: level / 257 + 0.5).convert("L")
+    if picture.has_transparency_data:
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+    return picture.convert("RGB")
 
 
 @contextmanager
