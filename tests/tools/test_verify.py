@@ -112,6 +112,15 @@ def test_each_threshold_decides_alone(byte_llama, verify):
         assert flag in failure
 
 
+def test_an_engine_as_the_reference_keeps_its_own_dtype_and_context(tiny_llama, tmp_path, verify):
+    engine = tmp_path / "engine"
+    flags = ("--dtype", "float32", "--max_seq_len", 32, "--device", "cpu")
+    stoker("build", "--model_dir", tiny_llama, "--output_dir", engine, *flags)
+    _, report = verify(tiny_llama, "--reference", engine, "--dtype", "bfloat16", "--max_tokens", 2)
+    assert "bfloat16" in report["model_runs_on"] and "float32" in report["reference_runs_on"]
+    assert report["num_generated"] == 2 * 3  # In windows of 29 tokens, less one that is too short.
+
+
 def test_a_model_that_gives_nans_fails(tiny_llama, tmp_path, verify):
     model = edited_copy(tiny_llama, tmp_path / "model")
     edit_weights(model, lambda t: t["model.layers.1.mlp.up_proj.weight"].fill_(math.nan))

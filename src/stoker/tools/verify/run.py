@@ -56,7 +56,7 @@ def verify(config: EngineConfig, trial: Trial) -> Report:
     reference = _choose_reference(blueprint, trial, encoder)
     context = blueprint.config.max_seq_len or blueprint.family.max_seq_len
     if not isinstance(reference, RemoteSide):
-        context = min(context, reference.blueprint.family.max_seq_len)
+        context = min(context, reference.context)
     window = max(min(trial.window, context - max(trial.max_tokens, 1)), 2)
     prompts = list(encoder.windows(read_documents(trial.prompts or _BUILT_IN), window))
     if not prompts:
@@ -102,6 +102,12 @@ class _LocalReference:
     blueprint: Blueprint
     uses_transformers: bool
     has_same_layers: bool
+
+    @property
+    def context(self) -> int:
+        """The longest text that it can score. Stoker's loop needs room for one token more."""
+        longest = self.blueprint.config.max_seq_len or self.blueprint.family.max_seq_len
+        return longest if self.uses_transformers else longest - 1
 
     def start(self) -> StokerSide | TransformersSide:
         if self.uses_transformers:

@@ -125,12 +125,17 @@ class StokerSide:
 def as_reference(config: EngineConfig, model: str) -> EngineConfig:
     """`model` as it is stored, on the same device."""
     is_same = model == config.model
-    cache = replace(config.kv_cache_config, dtype="auto")
+    cache = replace(
+        config.kv_cache_config, dtype="auto", max_attention_window=None, sink_token_length=None
+    )
     return replace(
         config,
         model=model,
         revision=config.revision if is_same else None,
+        dtype="auto",
         quantization=None,
+        max_seq_len=None,
+        enable_chunked_prefill=True,
         kv_cache_config=cache,
         verify_key=None,
         trust_engine=False,
