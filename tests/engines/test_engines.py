@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from stoker import LLM, KvCacheConfig
+from stoker import LLM, KvCacheConfig, StokerError
 from stoker.checkpoint.manifest import (
     FORMAT_VERSION,
     MANIFEST,
@@ -136,6 +136,21 @@ def test_settings_files_and_a_dry_run(byte_llama, tmp_path, caplog):
     assert defaults == {"max_batch_size": 7, "max_seq_len": 64, "tokens_per_block": 16}
     assert "mamba_conv1d_plugin" in caplog.text
     assert "weights are random" in caplog.text
+    for wrong, cause in [
+        (("--sign_key", tmp_path / "absent.pem"), "absent.pem"),
+        (("--tokenizer", tmp_path / "absent"), "absent"),
+        (("--output_dir", tmp_path), "already holds files"),
+    ]:
+        with pytest.raises(StokerError, match=cause):
+            stoker("build", *flags, *wrong, "--dry_run")
+
+
+def test_another_tokenizer_leaves_the_settings_for_images(byte_llama, tmp_path):
+    model = shutil.copytree(byte_llama, tmp_path / "model")
+    edit_json(model / "preprocessor_config.json", max_pixels=784)
+    flags = ("--tokenizer", byte_llama, "--device", "cpu")
+    stoker("build", "--model_dir", model, "--output_dir", tmp_path / "engine", *flags)
+    assert "784" in (tmp_path / "engine/preprocessor_config.json").read_text()
 
 
 def cut(path):

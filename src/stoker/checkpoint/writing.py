@@ -18,6 +18,18 @@ from stoker.core.errors import ConfigError
 
 _SHARD_BYTES = 2**30  # Bounds the memory that writing takes, and lets all cores hash an engine.
 _PARTIAL = ".stoker-partial-"
+_SETTINGS_FILES = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
+
+
+def check_target(shown: Path, may_replace: Callable[[Path], bool]) -> None:
+    target = shown.expanduser()
+    if target.exists() and not target.is_dir():
+        raise ConfigError(f"{shown} is a file. Give a folder as --output-dir.")
+    if target.exists() and _contents(target) and not may_replace(target):
+        raise ConfigError(
+            f"{shown} already holds files, which would be lost. "
+            "Remove it, or give another --output-dir."
+        )
 
 
 @contextmanager
@@ -26,22 +38,12 @@ def new_folder(
 ) -> Iterator[Path]:
     """Yields a folder to fill, which takes the place of `target` if nothing is raised."""
     shown, target = target, Path(os.path.realpath(target.expanduser()))
-
-    def check() -> None:
-        if target.exists() and not target.is_dir():
-            raise ConfigError(f"{shown} is a file. Give a folder as --output-dir.")
-        if target.exists() and _contents(target) and not may_replace(target):
-            raise ConfigError(
-                f"{shown} already holds files, which would be lost. "
-                "Remove it, or give another --output-dir."
-            )
-
     # A volume cannot be renamed, and a shell would be left behind in a replaced folder.
     stays = os.path.ismount(target) or target == Path.cwd()
     staging = (target if stays else target.parent) / f"{_PARTIAL}{uuid.uuid4().hex[:8]}"
     new, old = staging / "new", staging / "old"
     try:
-        check()
+        check_target(shown, may_replace)
         new.mkdir(parents=True)
         yield new
         for path in new.rglob("*"):
@@ -50,7 +52,7 @@ def new_folder(
             _move_contents(target, old)
             _move_contents(new, target)
         else:
-            check()
+            check_target(shown, may_replace)
             _swap(new, target, old)
         _flush(target.parent)
     except (OSError, SafetensorError) as error:
@@ -96,9 +98,9 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def copy_text_files(source: Path, target: Path, only_generation_config: bool = False) -> None:
-    """The tokenizer, the chat templates and the generation config."""
-    for pattern in ["generation_config.json"] if only_generation_config else TEXT_FILES:
+def copy_text_files(source: Path, target: Path, with_tokenizer: bool = True) -> None:
+    """The settings for generation and for images, and the tokenizer with its chat templates."""
+    for pattern in TEXT_FILES if with_tokenizer else _SETTINGS_FILES:
         for path in source.glob(pattern):
             copy = target / path.relative_to(source)
             copy.parent.mkdir(exist_ok=True)

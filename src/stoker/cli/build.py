@@ -129,14 +129,14 @@ def build(
     )
 
     from stoker.checkpoint.manifest import SIGNATURE
-    from stoker.tools.build.run import BuildOptions, build_engine, check_build
+    from stoker.tools.build.run import BuildOptions, build_engine, rehearse_build
     from stoker.worker.memory import describe_bytes
 
     options = BuildOptions(
         model_config=model_config, tokenizer=tokenizer, sign_key=sign_key, tunes=not fast_build
     )
     if dry_run:
-        check_build(config, options)
+        rehearse_build(config, output_dir, options)
         print("The model and the flags are fit to build. Nothing was written.")
         return
     was_signed = (output_dir / SIGNATURE).exists()

@@ -1,6 +1,7 @@
 """The `stoker` command. Commands import what is heavy only once they run."""
 
 import logging
+import signal
 import sys
 from typing import Annotated
 
@@ -50,6 +51,9 @@ for _tool in (verify, inspect, tune, plan, doctor):
 app.add_typer(bench.app, name="bench")
 app.add_typer(repository.app, name="repository")
 
+# An exception lets these remove their temporary files, which are as large as a model.
+_WRITERS = {"quantize", "convert", "build", "verify"}
+
 
 def _print_version(asked: bool) -> None:
     if asked:
@@ -69,6 +73,8 @@ def _root(
 
 def main() -> None:
     show_logs()
+    if _WRITERS.intersection(sys.argv[1:2]):
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="stoker")
     except StokerError as error:

@@ -51,7 +51,7 @@ def plain_config(stored: StoredModel, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def copy_text(stored: StoredModel, tokenizer: str | None, folder: Path) -> None:
-    copy_text_files(stored.folder, folder, only_generation_config=tokenizer is not None)
+    copy_text_files(stored.folder, folder, with_tokenizer=tokenizer is None)
     if tokenizer is not None:
         copy_text_files(resolve_model(tokenizer, weights=False), folder)
     if vocabulary_file(folder) is None:

@@ -5,6 +5,7 @@ import logging
 import os
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from stoker.checkpoint.manifest import (
     is_only_an_engine,
     seal,
 )
-from stoker.checkpoint.writing import new_folder, write_json
+from stoker.checkpoint.writing import check_target, new_folder, write_json
 from stoker.core.config import EngineConfig
 from stoker.core.errors import EngineError
 from stoker.parallel.fitting import check_layout
@@ -46,7 +47,7 @@ def build_engine(config: EngineConfig, output_dir: Path, options: BuildOptions) 
     """The limits in `config` become the engine's defaults."""
     signer = signing.load_signer(options.sign_key) if options.sign_key else None
     with new_folder(output_dir, is_only_an_engine) as folder, export.explaining_exhaustion():
-        blueprint, device = check_build(config, options)
+        blueprint, device = _check_build(config, options)
         config = blueprint.config
         layout = config.layout(blueprint.stored.layout)
         manifest = Manifest(
@@ -81,8 +82,17 @@ def build_engine(config: EngineConfig, output_dir: Path, options: BuildOptions) 
     return manifest
 
 
-def check_build(config: EngineConfig, options: BuildOptions) -> tuple[Blueprint, torch.device]:
-    """All that can be refused before any weight is read."""
+def rehearse_build(config: EngineConfig, output_dir: Path, options: BuildOptions) -> None:
+    """Refuses what `build_engine` would before it reads a weight."""
+    if options.sign_key:
+        signing.load_signer(options.sign_key)
+    check_target(output_dir, is_only_an_engine)
+    blueprint, _ = _check_build(config, options)
+    with tempfile.TemporaryDirectory() as folder:
+        export.copy_text(blueprint.stored, options.tokenizer, Path(folder))
+
+
+def _check_build(config: EngineConfig, options: BuildOptions) -> tuple[Blueprint, torch.device]:
     blueprint, device = read_blueprint(config, options.model_config), choose_device(config.device)
     check_layout(config.layout(blueprint.stored.layout), blueprint)
     if blueprint.needs_fp8_arithmetic:

@@ -25,7 +25,9 @@ class QuantizedInput:
     def __init__(self, blueprint: Blueprint, dtype: str) -> None:
         self._blueprint, self.num_pieces = blueprint, blueprint.family.num_layers + 2
         self.dtype = stored_dtype(dtype, blueprint)
-        if blueprint.scheme_to_apply or len(set(blueprint.schemes)) != 1:
+        if blueprint.scheme_to_apply:
+            raise self._refusal("weights that are rounded only as they load")
+        if len(set(blueprint.schemes)) != 1:
             raise self._refusal("a mix of formats")
         self.scheme = scheme = blueprint.schemes[0]
         any_groups = {"group_size": 128} if scheme.weights == "int4" and scheme.group_size else {}
