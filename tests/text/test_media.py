@@ -85,6 +85,5 @@ def saved(picture, **options):
 )
 def test_a_picture_is_read_as_a_viewer_shows_it(picture, options, colour):
     url = "data:image/png;base64," + base64.encodebytes(saved(picture, **options)).decode()
-    assert (
-        open_picture(url, "image", EngineConfig(model="m").media_access).getpixel((1, 0)) == colour
-    )
+    opened = open_picture(url, "image", EngineConfig(model="m").media_access)
+    assert opened.getpixel((1, 0)) == colour

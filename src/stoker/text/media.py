@@ -14,7 +14,7 @@ from stoker.core.images import MediaAccess
 
 MAX_FILE_BYTES = 20 * 2**20
 _FETCH_SECONDS = 10.0
-_NO_SPACE = str.maketrans("", "", "\r\n")  # The `base64` command wraps its lines.
+_NO_LINE_ENDS = str.maketrans("", "", "\r\n")  # The `base64` command wraps its lines.
 
 
 def read_media(source: object, name: str, access: MediaAccess) -> bytes:
@@ -51,7 +51,7 @@ def _decode(url: str, name: str) -> bytes:
     header, _, encoded = url.partition(",")
     try:
         if header.endswith(";base64"):
-            return base64.b64decode(encoded.translate(_NO_SPACE), validate=True)
+            return base64.b64decode(encoded.translate(_NO_LINE_ENDS), validate=True)
     except (binascii.Error, ValueError):
         pass
     raise RequestError(f"{name} is a data URL, but not in valid base64.", name)
