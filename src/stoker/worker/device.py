@@ -71,16 +71,14 @@ def make_ops(device: torch.device, dtype: torch.dtype) -> ReferenceOps:
             "Install it with `pip install triton`, or use --device cpu."
         ) from error
     _start_triton()
+    _hash_triton_ahead()
     return CudaOps(device, dtype)
 
 
 def _start_triton() -> None:
     """Its driver is built from C on first use, which slim containers cannot do."""
-    from triton.runtime import cache, driver
+    from triton.runtime import driver
 
-    # Its cache's keys need a hash of the whole compiler, which can be made while weights load.
-    if hash_compiler := getattr(cache, "triton_key", None):
-        threading.Thread(target=hash_compiler, name="stoker-triton-key").start()
     try:
         driver.active.get_current_target()
     except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
@@ -89,3 +87,11 @@ def _start_triton() -> None:
             f"Triton cannot start ({cause}). It needs a C compiler, Python's headers and a "
             "writable TRITON_CACHE_DIR: on Debian or Ubuntu, `apt install gcc python3-dev`."
         ) from error
+
+
+def _hash_triton_ahead() -> None:
+    """Its cache's keys need a hash of the whole compiler, which can be made while weights load."""
+    from triton.runtime import cache
+
+    if hash_compiler := getattr(cache, "triton_key", None):
+        threading.Thread(target=hash_compiler, name="stoker-triton-key").start()
