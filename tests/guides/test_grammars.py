@@ -246,6 +246,7 @@ def test_any_character_can_be_in_a_choice(llm):
         (r'root ::= "\\u00e9"', r"\u00e9"),
         ('root ::= start\nstart ::= "a"', "a"),
         ('start ::= "start" # start', "start"),
+        (r'root ::= "\uD83D\uDE00" # \U12345678', "😀"),
         ('?start: "a"', "a"),
     ],
 )
@@ -275,6 +276,18 @@ def test_what_pydantic_describes_it_accepts(model):
     grammar = grammar_of(json_part(schema), "json")
     owners = [Owner.model_validate_json(model.write(grammar, seed)) for seed in range(8)]
     assert {owner.pet.kind for owner in owners} == {"cat", "dog"}
+
+
+class Pair(BaseModel):
+    kind: Literal["pair"] = "pair"
+    other: "Cat | Pair" = Field(discriminator="kind")
+
+
+def test_a_union_may_hold_itself(model):
+    schema = Pair.model_json_schema()
+    wish = '{"kind":"pair","other":{"kind":"pair","other":{"kind":"cat"}}}'
+    assert model.write(grammar_of(json_part(schema), "json"), 0, wish).startswith(wish)
+    assert schema == Pair.model_json_schema()
 
 
 @pytest.mark.parametrize(

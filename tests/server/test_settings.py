@@ -156,6 +156,9 @@ def test_sections_take_what_they_do_in_model_yaml(settle, tmp_path):
         "speculative_config: {mode: medusa, draft_model: a/c, max_ngram_size: 2, tree_width: 2,"
         " shares_outputs: no, tree_paths: [[0], [0, 1]], max_tree_size: 5}",
         "speculative_config: {decoding_type: MTP, num_nextn_predict_layers: 3, relaxed_topk: 10}",
+        "speculative_config: {decoding_type: Eagle, speculative_model: a/c, eagle_choices: [[0]]}",
+        "speculative_config: {draft_model: a/c, medusa_choices: [[0]], max_total_draft_tokens: 5}",
+        "speculative_config: {mode: lookahead, max_window_size: 3, max_verification_set_size: 2}",
         "speculative_config: {speculative_model_dir: a/c}\nlora_config: {host_cache_bytes: 9}",
         "speculative_config: {speculative_model: a/c}\nuse_cuda_graph: true",
         "lora_config: {max_lora_rank: 8, max_loras: 2, lora_target_modules: [q_proj, v_proj]}",

@@ -77,6 +77,8 @@ def saved(picture, **options):
     ("picture", "options", "colour"),
     [
         (Image.new("I;16", (2, 1), 100 * 257), {}, (100, 100, 100)),
+        (Image.new("I;16", (2, 1), 1000), {"transparency": 1000}, (255, 255, 255)),
+        (Image.new("I;16", (2, 1), 232 * 257), {"transparency": 1000}, (232, 232, 232)),
         (Image.new("RGBA", (2, 1), (0, 0, 0, 0)), {}, (255, 255, 255)),
         (Image.new("LA", (2, 1), (0, 51)), {}, (204, 204, 204)),
         (Image.new("P", (2, 1), 0), {"transparency": 0}, (255, 255, 255)),

@@ -116,9 +116,12 @@ def test_an_engine_as_the_reference_keeps_its_own_dtype_and_context(tiny_llama, 
     engine = tmp_path / "engine"
     flags = ("--dtype", "float32", "--max_seq_len", 32, "--device", "cpu")
     stoker("build", "--model_dir", tiny_llama, "--output_dir", engine, *flags)
-    _, report = verify(tiny_llama, "--reference", engine, "--dtype", "bfloat16", "--max_tokens", 2)
+    flags = ("--dtype", "bfloat16", "--max_tokens", 2)
+    _, report = verify(tiny_llama, "--reference", engine, *flags)
     assert "bfloat16" in report["model_runs_on"] and "float32" in report["reference_runs_on"]
     assert report["num_generated"] == 2 * 3  # In windows of 29 tokens, less one that is too short.
+    limits = ("--max_seq_len", 32, "--kv_cache_max_tokens", 32)
+    assert verify(tiny_llama, "--reference_backend", "stoker", *limits)[1]["top1_agreement"] == 1
 
 
 def test_a_model_that_gives_nans_fails(tiny_llama, tmp_path, verify):

@@ -101,6 +101,8 @@ class Compiler:
 
 def problem_of(matcher: LLMatcher) -> str:
     problem = matcher.get_error().removesuffix("\n<non-verbose/>")
+    if "symbols.len()" in problem:  # A panic, with its backtrace.
+        return "it has too many rules. Make it smaller."
     return problem.replace("NoExtensionBias", "no token of this model's can come next.")
 
 

@@ -91,15 +91,19 @@ def _as_lark(grammar: str) -> str:
         return grammar
     # The converter keeps the name `start` for the root.
     other_name = "start-of-own" if re.search(r"(?m)^[ \t]*root\s*::=", grammar) else "root"
-    grammar = _GBNF_WORD.sub(lambda word: other_name if word[0] == "start" else word[0], grammar)
-    return gbnf_to_lark(_ESCAPE.sub(_without_long_escape, grammar))
+
+    def mend(word: re.Match[str]) -> str:
+        if word[0][0] in '"[':
+            return _ESCAPE.sub(_without_long_escape, word[0])
+        return other_name if word[0] == "start" else word[0]
+
+    return gbnf_to_lark(_GBNF_WORD.sub(mend, grammar))
 
 
 def _without_long_escape(escape: re.Match[str]) -> str:
     """The converter drops their leading zeros, and then takes the letters after them for digits."""
-    if not (digits := escape[1] or escape[2]):
+    if not (digits := escape[1] or escape[2]) or 0xD800 <= (code := int(digits, 16)) < 0xE000:
         return escape[0]
-    code = int(digits, 16)
     return f"\\x{code:02x}" if code < 256 else chr(code)
 
 

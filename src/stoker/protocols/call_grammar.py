@@ -7,14 +7,15 @@ from time import monotonic
 from stoker.core.checks import quoted
 from stoker.core.constraints import Grammar
 from stoker.core.errors import RequestError
+from stoker.core.schemas import Schema
 from stoker.guides.grammars import Part, combine, grammar_of, json_part, literal
-from stoker.guides.schemas import Schema, outlined
+from stoker.guides.schemas import outlined
 from stoker.protocols.output_formats import OutputFormat
 from stoker.protocols.toolbox import Tool, Toolbox
 from stoker.text.answers.formats import CallFormat
 
 _BARE_CALL = r'/\s*\{\s*"(name|type)"(?s:.*)/'
-_MENDING_SECONDS = 10  # For trying tools one by one.
+_MENDING_SECONDS = 10  # For finding the tools that are at fault.
 
 
 def call_grammar(
@@ -24,7 +25,7 @@ def call_grammar(
     answer: OutputFormat | None,
 ) -> Grammar:
     """Unless a call is forced, the model may give `answer` instead, or else write any text."""
-    frame, lead, began = call_format.frame, call_format.answer_lead, monotonic()
+    frame, lead = call_format.frame, call_format.answer_lead
     atoms = _speller("".join(frame) + lead, special_ids)
 
     def spelled(text: str) -> str:
@@ -33,7 +34,7 @@ def call_grammar(
     parts, calls = {}, []
     before, _, after = frame.call.partition("ARGUMENTS")
     for index, (name, tool) in enumerate(toolbox.callable_tools.items()):
-        parts[f"tool{index}"] = json_part(_schema_of(tool), is_exact=tool.is_strict)
+        parts[f"tool{index}"] = _part_of(tool)
         calls.append(f"{spelled(before.replace('NAME', name))} @tool{index} {spelled(after)}")
     is_parallel = toolbox.allows_parallel_calls and not lead
     more = f"({spelled(frame.between)} call)*" if is_parallel else ""
@@ -52,15 +53,35 @@ def call_grammar(
     else:
         rules += _after_any_text(call_format, opener)
     lark, field = "\n".join(rules), "tools" if answer is None else f"{answer.name} or tools"
+    deadline = monotonic() + _MENDING_SECONDS
     try:
         return combine(lark, parts, field)
     except RequestError:
-        deadline = began + _MENDING_SECONDS
-        for index, (name, tool) in enumerate(toolbox.callable_tools.items()):
-            if monotonic() > deadline:
-                raise
-            parts[f"tool{index}"] = _enforceable_part(name, tool)
-    return combine(lark, parts, field)
+        if answer is not None:
+            grammar_of(answer.part, answer.name)
+        if monotonic() > deadline:
+            raise
+    named = enumerate(toolbox.callable_tools.items())
+    return combine(lark, parts | _mended({f"tool{i}": each for i, each in named}, deadline), field)
+
+
+def _mended(tools: dict[str, tuple[str, Tool]], deadline: float) -> dict[str, Part]:
+    """New parts for those whose schemas do not compile, which are found by halving."""
+    if len(tools) == 1:
+        return {key: _enforceable_part(*each) for key, each in tools.items()}
+    mended, keys = dict[str, Part](), list(tools)
+    for half in (keys[: len(keys) // 2], keys[len(keys) // 2 :]):
+        try:
+            if monotonic() < deadline:
+                parts = {key: _part_of(tools[key][1]) for key in half}
+                combine("start: " + " | ".join(f"@{key}" for key in half), parts, "tools")
+        except RequestError:
+            mended |= _mended({key: tools[key] for key in half}, deadline)
+    return mended
+
+
+def _part_of(tool: Tool) -> Part:
+    return json_part(_schema_of(tool), is_exact=tool.is_strict)
 
 
 def _schema_of(tool: Tool) -> Schema:

@@ -38,10 +38,13 @@ def open_picture(source: object, name: str, access: MediaAccess) -> Any:
 
 def _as_seen(picture: Any) -> Any:
     """In RGB, on white. Plain conversion would clip 16 bits, and show what is transparent."""
+    import numpy as np
     from PIL import Image
 
-    if picture.mode.startswith("I"):
-        picture = picture.convert("I").point(lambda level: level / 257 + 0.5).convert("L")
+    if picture.mode.startswith("I;16"):
+        levels = np.asarray(picture)
+        alpha = 255 * (levels != picture.info.get("transparency", -1))
+        picture = Image.fromarray(np.dstack([np.rint(levels / 257), alpha]).astype(np.uint8))
     if picture.has_transparency_data:
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))

@@ -32,7 +32,10 @@ _SPELLINGS = {
     "speculative_model": "draft_model",
     "max_matching_ngram_size": "max_ngram_size",
     "is_public_pool": "shares_outputs",
-    "num_nextn_predict_layers": "max_draft_len",
+    **dict.fromkeys(("num_nextn_predict_layers", "max_window_size"), "max_draft_len"),
+    **dict.fromkeys(("eagle_choices", "medusa_choices"), "tree_paths"),
+    "max_total_draft_tokens": "max_tree_size",
+    "max_verification_set_size": "tree_width",
 }
 _OWN_KEYS = ("tokenizer", "triton_config")
 NO_EFFECT = (
@@ -114,10 +117,11 @@ def _apply(config: _Config, arguments: Json, idle: list[str]) -> _Config:
 
 
 def _read_section(section: str, values: Json, idle: list[str]) -> Any:
-    kind, fields = _SECTIONS[section], {}
+    kind, fields = _SECTIONS[section], Json()
     for name, value in values.items():
         if (own_name := _SPELLINGS.get(name, name)) in kind.__dataclass_fields__:
-            fields[own_name] = value
+            if fields.setdefault(own_name, value) != value:
+                raise ConfigError(f"{section} sets {own_name} twice, the second time as {name}.")
         elif name in NO_EFFECT:
             idle.append(name)
         else:

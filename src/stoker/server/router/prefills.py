@@ -1,6 +1,6 @@
 """A fleet with context workers, which compute long prompts for its generation workers."""
 
-from stoker.core.request import Deltas, Request
+from stoker.core.request import Request
 from stoker.engine import wire
 from stoker.server.router.fleet import Deliver, Fleet, Flight
 from stoker.server.router.messages import Progress
@@ -25,7 +25,6 @@ class PrefillingFleet(Fleet):
     def on_progress(self, worker: Worker, progress: Progress) -> None:
         if worker.role != "context":
             return super().on_progress(worker, progress)
-        self._deliver(Deltas(), progress.started_ids, progress.started_seconds_ago)
         offers = {finish.request_id: finish.offer for finish in progress.deltas.finishes}
         for request_id, offer in (dict.fromkeys(progress.lost, b"") | offers).items():
             self._end_prefill(request_id, offer)

@@ -6,10 +6,8 @@ The arguments become JSON. Strings stream; other values wait for their closing t
 import ast
 import json
 import re
-from collections.abc import Iterator
-from functools import reduce
-from typing import Any
 
+from stoker.core.schemas import cases, member
 from stoker.text.answers.json_calls import read_named, read_objects
 from stoker.text.answers.parts import TOOL_NAME, PartWriter, decode_json
 from stoker.text.answers.scanner import Scanner, Waits
@@ -122,39 +120,15 @@ def _copy_value(
 
 
 def _types_of(parameters: object, key: str) -> set[str]:
-    declared = [_member(_member(x, "properties"), key) for x in _cases([parameters], parameters)]
+    declared = (member(each, "properties", key) for each in cases([parameters], parameters))
     types = set[str]()
-    for schema in _cases(declared, parameters):
+    for schema in cases(declared, parameters):
         stated = schema.get("type")
         types |= {str(x) for x in (stated if isinstance(stated, list) else [stated]) if x}
         choices = schema.get("enum", [schema.get("const")])
-        if isinstance(choices, list) and all(map(_is_text, choices)):
+        if isinstance(choices, list) and all(isinstance(each, str) for each in choices):
             types.add("string")
     return types
-
-
-def _cases(schemas: list[object], root: object) -> Iterator[dict[str, Any]]:
-    """These, and all that they refer to or combine, each once."""
-    seen = set()
-    while schemas:
-        if not isinstance(schema := schemas.pop(), dict) or id(schema) in seen:
-            continue
-        seen.add(id(schema))
-        yield schema
-        if _is_text(target := schema.get("$ref")):
-            schemas.append(reduce(_member, str(target).split("/")[1:], root))
-        for key in ("anyOf", "oneOf", "allOf"):
-            if isinstance(options := schema.get(key), list):
-                schemas += options
-
-
-def _is_text(value: object) -> bool:
-    return isinstance(value, str)
-
-
-def _member(schema: object, key: str) -> Any:
-    """Schemas come from clients, and may hold anything."""
-    return schema.get(key) if isinstance(schema, dict) else None
 
 
 def _encode(value: object) -> str:

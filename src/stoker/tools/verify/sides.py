@@ -126,7 +126,11 @@ def as_reference(config: EngineConfig, model: str) -> EngineConfig:
     """`model` as it is stored, on the same device."""
     is_same = model == config.model
     cache = replace(
-        config.kv_cache_config, dtype="auto", max_attention_window=None, sink_token_length=None
+        config.kv_cache_config,
+        dtype="auto",
+        max_tokens=None,
+        max_attention_window=None,
+        sink_token_length=None,
     )
     return replace(
         config,
