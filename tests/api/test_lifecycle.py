@@ -123,7 +123,7 @@ def test_asyncio(start):
     llm, _ = start()
 
     async def main():
-        whole = await llm.generate_async([1]).aresult()
+        whole = await llm.generate_async([1])
         stream = llm.generate_async([1], streaming=True)
         diffs = [result.outputs[0].token_ids_diff async for result in stream]
         assert len(diffs) > 1

@@ -30,6 +30,17 @@ def test_the_output_can_include_the_prompt(llm):
     assert (text, ids) == (output.text, output.token_ids)
 
 
+def test_a_choice_that_starts_late_shows_the_prompt_once(scripted):
+    params = SamplingParams(max_tokens=3, n=2, exclude_input_from_output=False)
+    texts, ids = ["", ""], [[], []]
+    with LLM(scripted, max_batch_size=1, device="cpu") as llm:
+        for step in llm.generate_async(PLAIN, params, streaming=True):
+            for output in step.outputs:
+                texts[output.index] += output.text_diff
+                ids[output.index] += output.token_ids_diff
+    assert (texts, ids) == (["1Hello there"] * 2, [each.token_ids for each in step.outputs])
+
+
 def test_continuing_a_message(llm):
     messages = [{"role": "user", "content": THINK}, {"role": "assistant", "content": PLAIN}]
     result = llm.chat(messages, use_tqdm=False, continue_final_message=True)

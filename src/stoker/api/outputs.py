@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from types import SimpleNamespace
@@ -46,6 +46,7 @@ class CompletionOutput(_View):
         "_generation",
         "_has_shown_end",
         "_is_last",
+        "_num_advances",
         "_num_chars_before",
         "_num_tokens",
         "_num_tokens_before",
@@ -60,6 +61,7 @@ class CompletionOutput(_View):
         self._reader: TextReader | None = None
         self._text = ""
         self._is_last = self._has_shown_end = False
+        self._num_advances = 0
         self._num_tokens = self._num_tokens_before = self._num_chars_before = 0
 
     @property
@@ -82,7 +84,8 @@ class CompletionOutput(_View):
         """The ids that the latest iteration added."""
         self._catch_up()
         new_ids = self._generation.token_ids[self._num_tokens_before : self._num_tokens]
-        return new_ids if self._num_tokens_before else self._echoed_ids() + new_ids
+        is_first = self._num_advances <= 1 or not self._generation.streaming
+        return self._echoed_ids() + new_ids if is_first else new_ids
 
     @property
     def text_diff(self) -> str:
@@ -164,8 +167,9 @@ class CompletionOutput(_View):
 
     def _advance(self) -> None:
         self._generation.raise_if_failed()
-        if self._generation.streaming and (self._num_tokens or self._has_shown_end):
+        if self._generation.streaming and self._num_advances:
             self._num_tokens_before, self._num_chars_before = self._num_tokens, len(self.text)
+        self._num_advances += 1
         self._show_all()
         self._has_shown_end = self._is_last
 
@@ -251,6 +255,9 @@ class RequestOutput(_View):
                 await ended.wait()
         self._advance()
         return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.aresult().__await__()
 
     def __iter__(self) -> Iterator[Self]:
         news: SimpleQueue[None] = SimpleQueue()
