@@ -1,13 +1,15 @@
+import contextlib
 import json
 
 import pytest
 
-from stoker import RequestError
+from stoker import ConfigError, RequestError
 from stoker.protocols.job import ServedModel
 from stoker.text.model_text import ModelText, TextSource
+from stoker.tools.batch import run
 from stoker.tools.batch.reading import InputFile
 from stoker.tools.batch.requests import RowDefaults, RowTranslator
-from tests.support.commands import start_batch
+from tests.support.commands import start_batch, stoker
 from tests.support.folders import edit_json, edited_copy
 from tests.support.scripted import CALLS, ENDLESS, PLAIN, THINK
 from tests.support.servers import wait_for
@@ -75,6 +77,24 @@ def test_a_killed_batch_resumes_with_every_row_once(scripted, tmp_path):
 
     assert "307 results, 3 of them errors" in finish(*arguments)
     assert output.read_bytes().splitlines() == lines
+
+
+@pytest.mark.parametrize("new_content", ["other\n", ""])
+def test_a_batch_stops_if_its_input_changes(scripted, tmp_path, monkeypatch, new_content):
+    @contextlib.asynccontextmanager
+    async def slow_start(*_):
+        async def run_rows(rows, record):
+            for row in rows:
+                record({"line": row.line, "error": None})
+
+        source.write_text(new_content)
+        yield run_rows
+
+    (source := tmp_path / "in.txt").write_text("one\ntwo\n")
+    monkeypatch.setattr(run, "running_engine", slow_start)
+    with pytest.raises(ConfigError, match="has changed since the batch began"):
+        stoker("batch", scripted, source, tmp_path / "out.jsonl")
+    assert (tmp_path / "out.jsonl").read_text() == ""
 
 
 @pytest.fixture

@@ -41,7 +41,6 @@ class _Result(msgspec.Struct):
 
 class Results:
     def __init__(self, path: Path, last_line: int) -> None:
-        self.last_line = last_line
         self.num_done = 0
         self.num_failed = 0
         self._path = path

@@ -7,6 +7,8 @@ import logging
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from time import perf_counter
 
@@ -74,7 +76,8 @@ def run_batch(batch: Batch) -> None:
     if output.exists() and output.samefile(source.path):
         raise ConfigError(f"{batch.output} is the input. Write the results to another file.")
     num_rows = last_line = 0
-    for row in source.rows():
+    rows = partial(_unchanged_rows, source, _stamp(source.path))
+    for row in rows():
         num_rows, last_line = num_rows + 1, row.line
     if not num_rows:
         raise ConfigError(f"{source.path} has no rows.")
@@ -91,10 +94,11 @@ def run_batch(batch: Batch) -> None:
             results.open(source.digest(), batch.settings(), overwrite=batch.overwrite)
             if results.num_done:
                 logger.info("%d of %d rows are already done.", results.num_done, num_rows)
+            left = (row for row in rows() if not results.has(row.line))
             if results.num_done < num_rows and batch.ray_address:
-                _run_on_ray(batch, batch.ray_address, results, num_rows)
+                _run_on_ray(batch, batch.ray_address, left, results, num_rows)
             elif results.num_done < num_rows:
-                asyncio.run(_run_here(batch, text, results, num_rows))
+                asyncio.run(_run_here(batch, text, left, results, num_rows))
             results.put_in_order()
     except OSError as error:
         raise StokerError(
@@ -106,24 +110,38 @@ def run_batch(batch: Batch) -> None:
     logger.info("%s has %d results, %d of them errors.", batch.output, num_rows, results.num_failed)
 
 
+def _stamp(path: Path) -> tuple[int, ...]:
+    with contextlib.suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return ()
+
+
+def _unchanged_rows(source: InputFile, stamp: tuple[int, ...]) -> Iterator[Row]:
+    """The input is read as the batch goes, and no row of another may reach the output."""
+    for row in chain(source.rows(), [None]):
+        if _stamp(source.path) != stamp:
+            raise ConfigError(
+                f"{source.path} has changed since the batch began. Put it back and repeat the "
+                "command, or start again with --overwrite."
+            )
+        if row is not None:
+            yield row
+
+
 class _Progress:
     """Writes results, and shows how far the batch has come."""
 
-    def __init__(self, batch: Batch, results: Results, num_rows: int) -> None:
-        self._source, self._results = batch.source, results
+    def __init__(self, results: Results, num_rows: int) -> None:
+        self._results = results
         self._start, self._num_tokens = perf_counter(), 0
         interval = 0.25 if sys.stderr.isatty() else 30
         self._bar = tqdm(
             total=num_rows, initial=results.num_done, unit="row", smoothing=0, mininterval=interval
         )
 
-    def rows_to_run(self) -> Iterator[Row]:
-        return (row for row in self._source.rows() if not self._results.has(row.line))
-
     def record(self, result: Json) -> None:
         results = self._results
-        if result["line"] > results.last_line:
-            raise ConfigError(f"{self._source.path} has changed since the batch began.")
         if results.has(result["line"]):
             return
         results.add(result)
@@ -143,21 +161,25 @@ class _Progress:
         self._bar.close()
 
 
-async def _run_here(batch: Batch, text: ModelText, results: Results, num_rows: int) -> None:
+async def _run_here(
+    batch: Batch, text: ModelText, rows: Iterator[Row], results: Results, num_rows: int
+) -> None:
     async with running_engine(batch.config, text, batch.defaults) as run_rows:
-        with contextlib.closing(_Progress(batch, results, num_rows)) as progress:
-            await run_rows(progress.rows_to_run(), record=progress.record)
+        with contextlib.closing(_Progress(results, num_rows)) as progress:
+            await run_rows(rows, record=progress.record)
 
 
-def _run_on_ray(batch: Batch, address: str, results: Results, num_rows: int) -> None:
+def _run_on_ray(
+    batch: Batch, address: str, rows: Iterator[Row], results: Results, num_rows: int
+) -> None:
     from stoker.tools.batch.cluster import Setup, run_on_ray
 
     # Ray's workers have another working folder.
     config = replace(batch.config, model=_identity(batch.config.model))
     tokenizer = batch.tokenizer and _identity(batch.tokenizer)
     setup = Setup(config, batch.defaults, tokenizer, batch.chat_template)
-    with contextlib.closing(_Progress(batch, results, num_rows)) as progress:
-        rows, num_left = progress.rows_to_run(), num_rows - results.num_done
+    with contextlib.closing(_Progress(results, num_rows)) as progress:
+        num_left = num_rows - results.num_done
         run_on_ray(address, batch.num_ray_workers, setup, rows, num_left, progress.record)
     if results.num_done < num_rows:
         raise StokerError("Ray has not returned every row. The same command runs the rest.")
