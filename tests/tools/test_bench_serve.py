@@ -91,6 +91,19 @@ def test_stream_is_read_however_it_is_split():
     assert list(array("f", trace.gaps_s)) == [0.5, 1.5]
 
 
+def test_calls_are_output_and_each_choice_is_timed_apart():
+    timer = StreamTimer(trace := Trace(0.0))
+    for now in (1.0, 1.5, 2.0):
+        calls = ({"choices": [{"index": i, "delta": {"tool_calls": [{}]}}]} for i in range(2))
+        timer.feed(events(*calls).encode(), now)
+    timer.feed(events(usage(6)).encode() + b"data: [DONE]", 3.0)
+    timer.finish(3.0)
+    trace.finished = 3.0
+    result = summarize([JobResult([trace], 0.1)], 1, None, Objectives())
+    assert (result.first_token_ms.p50, result.per_token_ms.p50) == (1000, 500)
+    assert list(array("f", trace.gaps_s)) == [0.5] * 4
+
+
 @pytest.mark.parametrize(
     ("stream", "cause"),
     [

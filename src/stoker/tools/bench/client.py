@@ -27,9 +27,15 @@ class _Delta(Struct):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    tool_calls: list[Any] | None = None
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self.content or self.reasoning_content or self.reasoning or self.tool_calls)
 
 
 class _Choice(Struct):
+    index: int | None = None
     text: str | None = None
     delta: _Delta | None = None
     finish_reason: str | None = None
@@ -63,6 +69,7 @@ class StreamTimer:
         self._gaps_s = array("f")
         self._usage: _Usage | None = None
         self._has_ended = False
+        self._last_times: dict[int, float] = {}  # By choice.
 
     def feed(self, data: bytes, now: float) -> None:
         *lines, self._partial_line = (self._partial_line + data).split(b"\n")
@@ -77,8 +84,9 @@ class StreamTimer:
         if self._usage is None:
             raise StreamError("The server ignores stream_options.include_usage: no token counts.")
         trace, details = self._trace, self._usage.prompt_tokens_details
-        trace.first_token = trace.first_token or now  # Every token was one that has no text.
         trace.last_token = trace.last_token or now
+        trace.first_token = trace.first_token or trace.last_token  # No token had any text.
+        trace.num_choices = len(self._last_times) or 1
         trace.input_tokens = self._usage.prompt_tokens
         trace.output_tokens = self._usage.completion_tokens
         trace.cached_tokens = (details and details.cached_tokens) or 0
@@ -96,19 +104,16 @@ class StreamTimer:
             raise StreamError(error_message(payload))
         if chunk.usage is not None:
             self._usage = chunk.usage
-        if not chunk.choices:
-            return
-        trace, choice = self._trace, chunk.choices[0]
-        delta = choice.delta
-        if choice.text or (delta and (delta.content or delta.reasoning_content or delta.reasoning)):
-            if trace.first_token:
-                self._gaps_s.append(now - trace.last_token)
-            else:
-                trace.first_token = now
-            trace.last_token = now
-        if choice.finish_reason:
-            self._has_ended = True
-            trace.last_token = now  # The last tokens may have had no text.
+        trace = self._trace
+        for choice in chunk.choices or ():
+            if choice.text or (choice.delta and choice.delta.has_output):
+                if before := self._last_times.get(index := choice.index or 0):
+                    self._gaps_s.append(now - before)
+                trace.first_token = trace.first_token or now
+                trace.last_token = self._last_times[index] = now
+            if choice.finish_reason:
+                self._has_ended = True
+                trace.last_token = now  # The last tokens may have had no text.
 
 
 def error_message(body: bytes) -> str:

@@ -195,4 +195,5 @@ def summarize(
 
 
 def _per_token_s(trace: Trace) -> float:
-    return (trace.last_token - trace.first_token) / max(trace.output_tokens - 1, 1)
+    num_gaps = trace.output_tokens / trace.num_choices - 1
+    return (trace.last_token - trace.first_token) / max(num_gaps, 1)

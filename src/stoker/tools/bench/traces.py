@@ -26,6 +26,7 @@ class Trace(Struct, array_like=True):
     cached_tokens: int | None = None  # Triton's protocol does not count them.
     gaps_s: bytes = b""  # float32: the time between one chunk of output and the next.
     error: str | None = None
+    num_choices: int = 1  # They share `output_tokens`, and are generated side by side.
 
 
 class JobResult(Struct):
