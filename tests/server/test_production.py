@@ -360,6 +360,11 @@ def test_logs_and_traces_have_the_requests_id_and_never_its_text(server, collect
     lines = [json.loads(line) for line in server.log.splitlines()]
     (line,) = [each for each in lines if each.get("request_id") == "r-1"]
     assert (line["tenant"], line["prompt_tokens"], line["outcome"]) == ("two", 2, "length")
+    with pytest.raises(InferenceServerException):
+        client = grpcclient.InferenceServerClient(server.grpc_target)
+        client.infer("tensorrt_llm", [], request_id="r-2", headers=key("two"))
+    (line,) = (json.loads(line) for line in server.log.splitlines() if '"r-2"' in line)
+    assert line["status"] == "INVALID_ARGUMENT"
     assert "w123" not in server.log and "-key" not in server.log
 
     def names():

@@ -189,6 +189,23 @@ def test_the_steps_by_hand_give_the_ensembles_text(client):
     assert after.as_numpy("OUTPUT").tolist() == [(FOX + ANSWER).encode()]
 
 
+def test_stop_words_as_ids_wait_for_the_least_length(client, fox_ids):
+    ask = fox_ids | {"request_output_len": 3, "exclude_input_in_output": True}
+    ask["stop_words_list"] = np.array([[[BLUE], [1]]], np.int32)
+    results = (infer(client, "tensorrt_llm", **ask, min_length=least) for least in (0, 2))
+    assert [each.as_numpy("sequence_length").item() for each in results] == [1, 3]
+
+
+def test_a_row_gets_the_outputs_that_it_alone_asks_for(client):
+    ask = {"input_ids": [[5, 6]] * 2, "input_lengths": [[2]] * 2, "request_output_len": [[1]] * 2}
+    ask = {name: np.array(value, np.int32) for name, value in ask.items()}
+    ask["return_log_probs"] = np.array([[False], [True]])
+    ask["return_generation_logits"] = np.array([[True], [False]])
+    output = infer(client, "tensorrt_llm", **ask).as_numpy
+    assert output("output_log_probs")[1].item() < 0
+    assert output("generation_logits").any(axis=(1, 2, 3)).tolist() == [True, False]
+
+
 def test_logprobs_logits_and_counts(client):
     switches = ("log_probs", "context_logits", "generation_logits", "perf_metrics")
     switches += ("num_input_tokens", "num_output_tokens")

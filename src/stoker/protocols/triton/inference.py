@@ -86,7 +86,7 @@ class Inference:
         self, grid: Grid, wanted: Sequence[Declared], facts: Facts, send: Send
     ) -> None:
         sequences = [sequence for beams in grid for sequence in beams]
-        responder = Responder(grid, wanted, sequences[0].prompt.row, facts)
+        responder = Responder(grid, wanted, facts)
         has_ended = False
         while not has_ended:
             for sequence in sequences:

@@ -8,7 +8,7 @@ import numpy as np
 
 from stoker.core.scores import Score
 from stoker.protocols.triton.sequences import OutputSequence
-from stoker.protocols.triton.signature import Declared, Row
+from stoker.protocols.triton.signature import Declared
 from stoker.protocols.triton.steps import padded
 from stoker.protocols.triton.tensors import Output
 
@@ -78,7 +78,8 @@ def _logits(lines: list[list[Score]], leading: tuple[int, ...], facts: Facts) ->
     logits = np.zeros((len(lines), max(map(len, lines)), facts.vocab_size), np.float32)
     for line, scores in zip(logits, lines, strict=True):
         for position, score in enumerate(scores):
-            line[position] = np.frombuffer(score.logits, np.float32)
+            if score.logits:
+                line[position] = np.frombuffer(score.logits, np.float32)
     return (*leading, *logits.shape[1:]), logits.ravel()
 
 
@@ -167,13 +168,15 @@ KINDS: dict[str, _Kind] = {
 class Responder:
     """Makes the responses for one grid of sequences, as they advance."""
 
-    def __init__(self, grid: Grid, wanted: Sequence[Declared], row: Row, facts: Facts) -> None:
+    def __init__(self, grid: Grid, wanted: Sequence[Declared], facts: Facts) -> None:
         self._grid = grid
         self._facts = facts
         self._parts: list[tuple[Declared, _Kind, Output | None]] = []
+        rows = [beams[0].prompt.row for beams in grid]  # One that has not asked gets zeros.
         for tensor in wanted:
             kind = KINDS.get(tensor.role)
-            if kind and (not kind.switch or not tensor.is_optional or row.scalar(kind.switch)):
+            switch = kind and tensor.is_optional and kind.switch
+            if kind and (not switch or any(row.scalar(switch) for row in rows)):
                 constant = self._make(tensor, kind) if kind.is_constant else None
                 self._parts.append((tensor, kind, constant))
 

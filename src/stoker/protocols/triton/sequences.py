@@ -15,7 +15,8 @@ _MAX_BACKLOG = 8
 class StopSequences:
     """A generation's scanner, for stop words that are given as ids."""
 
-    def __init__(self, words: Sequence[Sequence[int]]) -> None:
+    def __init__(self, words: Sequence[Sequence[int]], min_tokens: int) -> None:
+        self._num_unstoppable = min_tokens
         self.stop_string: str | None = None
         self._words = set(map(tuple, words))
         self._lengths = set(map(len, words))
@@ -24,7 +25,8 @@ class StopSequences:
     def push(self, token_ids: Sequence[int]) -> str:
         self._recent.extend(token_ids)
         recent = tuple(self._recent)
-        if any(recent[-length:] in self._words for length in self._lengths):
+        self._num_unstoppable -= len(token_ids)
+        if self._num_unstoppable < 0 and any(recent[-n:] in self._words for n in self._lengths):
             self.stop_string = ""
         return ""
 
@@ -50,7 +52,7 @@ class OutputSequence:
             self._decoder = CompletionText(step.tokenizer, generation.request, generation.params)
             self._hook_inputs = prompt.row.by_name() if step.hook else {}
         for each in generation.running if prompt.stop_sequences else ():
-            each.scanner = StopSequences(prompt.stop_sequences)
+            each.scanner = StopSequences(prompt.stop_sequences, each.request.sampler.min_tokens)
 
     async def wait(self) -> None:
         """Until there is something to advance by."""

@@ -22,7 +22,7 @@ from stoker.protocols.triton.errors import (
 )
 from stoker.protocols.triton.inference import Send
 from stoker.protocols.triton.tensors import Output
-from stoker.server.access.caller import Caller
+from stoker.server.access.caller import Caller, request_id_from
 from stoker.server.access.keys import Keys
 from stoker.server.access.restrictions import check_access
 from stoker.server.activity import Activity
@@ -167,6 +167,7 @@ class GrpcServer:
                 request = grpc_codec.read_request(call)
                 await self._service.infer(route, caller, version, request, Mode.INFER, open_reply)
         except Exception as error:
+            _log_refusal(self._options, call.id, context, error)
             return await _abort(context, error)
         return replies[0]
 
@@ -174,7 +175,7 @@ class GrpcServer:
         room = asyncio.Semaphore(_MAX_REQUESTS_IN_STREAM)
         try:
             caller = self._check_access("inference", context)
-            stream = _Stream(self._service, self._activity, context, caller)
+            stream = _Stream(self._service, self._activity, self._options, context, caller)
             async with asyncio.TaskGroup() as requests:
                 async for call in calls:
                     await room.acquire()
@@ -184,6 +185,7 @@ class GrpcServer:
             if not context.done():
                 await _abort(context, failures.exceptions[0])
         except StokerError as error:
+            _log_refusal(self._options, "", context, error)
             await _abort(context, error)
 
     def _check_access(self, api: str, context: Any) -> Caller:
@@ -196,8 +198,15 @@ class GrpcServer:
 class _Stream:
     """Many requests may share it. One that fails does not end it, unless the client asked."""
 
-    def __init__(self, service: Service, activity: Activity, context: Any, caller: Caller) -> None:
-        self._caller = caller
+    def __init__(
+        self,
+        service: Service,
+        activity: Activity,
+        options: ServerOptions,
+        context: Any,
+        caller: Caller,
+    ) -> None:
+        self._caller, self._options = caller, options
         self._service = service
         self._activity = activity
         self._context = context
@@ -226,6 +235,7 @@ class _Stream:
                     route, self._caller, call.model_version, request, Mode.STREAM, open_reply
                 )
         except Exception as error:
+            _log_refusal(self._options, call.id, self._context, error)
             if self._ends_on_error or self._context.done():
                 raise
             await self._write(grpc_codec.stream_error(call.id, _logged(error)), before)
@@ -238,6 +248,14 @@ class _Stream:
                 await self._context.write(data)
             except (grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError):
                 raise asyncio.CancelledError from None  # The client has left.
+
+
+def _log_refusal(options: ServerOptions, call_id: str, context: Any, error: Exception) -> None:
+    """Not the message, which may quote a prompt."""
+    if options.logs_requests:
+        given = call_id or dict(context.invocation_metadata()).get("x-request-id")
+        fields = {"request_id": request_id_from(given), "status": status_of(error)[1]}
+        logger.info("A request got an error.", extra={"fields": fields})
 
 
 def _logged(error: Exception) -> str:
