@@ -199,6 +199,7 @@ QUERY = "base_model.model.model.layers.0.self_attn.q_proj.lora_"
         ({}, {"base_model.model.model.norm.weight": torch.ones(64)}, OutputError, "model.norm"),
         ({}, {"base_model.model.lm_head.weight": torch.ones(256, 64)}, OutputError, "lm_head"),
         ({}, {"base_model.model.lm_head.weight": torch.ones(260, 64)}, OutputError, "260 rows"),
+        ({}, {f"{QUERY[:-5]}weight": torch.ones(64, 64)}, OutputError, "cannot apply"),
         ({"r": 8, "base_model_name_or_path": "gpt2"}, {}, OutputError, "its config names 'gpt2'"),
         ({}, {f"{QUERY}A.weight": torch.full((4, 64), math.nan)}, OutputError, "not finite"),
         (

@@ -169,7 +169,8 @@ class Banks:
         module = name.removeprefix("base_model.model.").removesuffix(".weight")
         layer = self._modules.get(_short_name(module.removesuffix(".base_layer")))
         shape = stored.read(name).shape
-        if layer is not None and shape[1:] == self._like.shape[1:] and shape != self._like.shape:
+        spans_vocabulary = isinstance(layer, Embedding) or layer is self._modules["lm_head"]
+        if spans_vocabulary and shape[1:] == self._like.shape[1:] and shape != self._like.shape:
             raise ModelError(
                 f"The adapter's {name} has {shape[0]:,} rows, and this model's vocabulary has "
                 f"{len(self._like):,} tokens. Merge the adapter into its resized model with PEFT, "
