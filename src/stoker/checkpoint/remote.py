@@ -43,12 +43,10 @@ def mirror(url: str, *, weights: bool = True) -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stoker", "remote")
     home = cache / sha256(url.rstrip("/").encode()).hexdigest()[:32]
     try:
-        from fsspec.core import url_to_fs
-
         (home / "files").mkdir(parents=True, exist_ok=True)
         with (home / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            _update(url_to_fs, url, home, weights)
+            _update(url, home, weights)
     except ImportError:
         raise ModelError(needs_extra(url, "cloud")) from None
     except Exception as error:  # Each store's library has errors of its own.
@@ -56,7 +54,9 @@ def mirror(url: str, *, weights: bool = True) -> Path:
     return home / "files"
 
 
-def _update(url_to_fs: Any, url: str, home: Path, weights: bool) -> None:
+def _update(url: str, home: Path, weights: bool) -> None:
+    from fsspec.core import url_to_fs
+
     is_whole = _is_whole(home, weights)
     if is_whole and time.monotonic() < _unreachable_at.get(home, -_QUIET_SECONDS) + _QUIET_SECONDS:
         return

@@ -1,7 +1,7 @@
 """Rewrites of JSON Schemas, for what llguidance would refuse."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -22,8 +22,8 @@ _FINE_RULES = (
 
 def restated(schema: Mapping[str, Any]) -> Schema:
     """It allows nothing that `schema` does not."""
-    every: list[Schema] = []
-    root = _rewrite(deepcopy(dict(schema)), every.append)  # A reference may lead anywhere in it.
+    root = deepcopy(dict(schema))
+    every = list(_subschemas(root))
     for each in every:
         _restate_format(each)
     # Each union may refer to all the others.
@@ -35,7 +35,13 @@ def restated(schema: Mapping[str, Any]) -> Schema:
 
 def outlined(schema: Mapping[str, Any]) -> Schema:
     """With its structure, but no rules for the text of strings and numbers."""
-    return _rewrite(schema, _outline)
+    root = deepcopy(dict(schema))
+    for each in _subschemas(root):
+        for key in _FINE_RULES:
+            each.pop(key, None)
+        if isinstance(kind := each.get("type"), str) and kind not in _TYPES:
+            del each["type"]
+    return root
 
 
 def _restate_format(schema: Schema) -> None:
@@ -62,22 +68,15 @@ def _restate_union(union: Schema, tag: str, root: Schema) -> None:
                 case["required"] = [tag, *required]
 
 
-def _outline(schema: Schema) -> None:
-    for key in _FINE_RULES:
-        schema.pop(key, None)
-    if isinstance(kind := schema.get("type"), str) and kind not in _TYPES:
-        del schema["type"]
-
-
-def _rewrite(value: Any, change: Callable[[Schema], None]) -> Any:
+def _subschemas(value: object) -> Iterator[Schema]:
+    """Itself first. What is only data, such as a `const`, is not entered."""
     if isinstance(value, list):
-        return [_rewrite(each, change) for each in value]
-    if not isinstance(value, Mapping):
-        return value
-    change(schema := dict(value))
-    for key, held in schema.items():
-        if key in _HOLDS_SCHEMAS:
-            schema[key] = _rewrite(held, change)
-        elif key in _HOLDS_NAMED and isinstance(held, Mapping):
-            schema[key] = {name: _rewrite(each, change) for name, each in held.items()}
-    return schema
+        for each in value:
+            yield from _subschemas(each)
+    elif isinstance(value, dict):
+        yield value
+        for key, held in value.items():
+            if key in _HOLDS_SCHEMAS:
+                yield from _subschemas(held)
+            elif key in _HOLDS_NAMED and isinstance(held, dict):
+                yield from _subschemas(list(held.values()))

@@ -40,8 +40,8 @@ class PartWriter:
         self._max_calls = max_calls
         self._parts: list[Part] = []
         self._held_space = ""
-        self._held_arguments: list[str] | None = None
-        self._latest_arguments: list[str] = []
+        self._arguments: list[str] = []  # Of the latest call that is wanted.
+        self._holds_arguments = False  # Free text is sent in one piece.
 
     @property
     def is_idle(self) -> bool:
@@ -51,7 +51,7 @@ class PartWriter:
     @property
     def has_unfinished_call(self) -> bool:
         try:
-            decode_json("".join(self._latest_arguments))
+            decode_json("".join(self._arguments))
         except ValueError:
             return self.num_calls > 0
         return False
@@ -82,25 +82,22 @@ class PartWriter:
         self.trims_start = True
         if self._is_call_wanted():
             self._parts.append(Part("call", name))
-            self._latest_arguments = []
-            self._held_arguments = [] if name in self._free_text_tools else None
+            self._arguments, self._holds_arguments = [], name in self._free_text_tools
 
     def arguments(self, text: str) -> None:
         if self._is_call_wanted():
-            self._latest_arguments.append(text)
-        if self._held_arguments is not None:
-            self._held_arguments.append(text)
-        elif self._is_call_wanted():
-            self._add("arguments", text)
+            self._arguments.append(text)
+            if not self._holds_arguments:
+                self._add("arguments", text)
 
     def string_argument(self, text: str) -> None:
         """A piece from between the quotes of a string."""
         self.arguments(json.dumps(text, ensure_ascii=False)[1:-1])
 
     def end_call(self) -> None:
-        if self._held_arguments is not None:
-            held, self._held_arguments = "".join(self._held_arguments), None
-            self._add("arguments", _free_text_of(held))
+        if self._holds_arguments:
+            self._holds_arguments = False
+            self._add("arguments", _free_text_of("".join(self._arguments)))
 
     def _is_call_wanted(self) -> bool:
         return self._max_calls is None or self.num_calls <= self._max_calls

@@ -111,6 +111,7 @@ def run_batch(batch: Batch) -> None:
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
+    """Without ctime, since a backup or a chmod must not stop a batch."""
     with contextlib.suppress(OSError):
         status = path.stat()
         return status.st_ino, status.st_size, status.st_mtime_ns
