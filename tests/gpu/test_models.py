@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from stoker import LLM, SamplingParams
 from stoker.core.config import EngineConfig, KvCacheConfig
 from stoker.core.request import Request, Sampler
 from stoker.engine.loop import Engine
@@ -131,8 +132,8 @@ def test_real_weights(name, dtype, quantization, tmp_path):
 @pytest.mark.parametrize(
     "name",
     [
-        *("qwen3", "gemma2", "gemma3", "phi", "nemotron", "falcon-7b", "bloom", "gemma4-shared"),
-        *("qwen3.5", *WITH_EXPERTS),
+        *("mistral", "qwen2-window", "qwen3", "gemma", "gemma2", "gemma3", "gemma4-shared", "phi"),
+        *("phi3", "nemotron", "falcon-7b", "gpt2", "gptj", "bloom", "qwen3.5", *WITH_EXPERTS),
     ],
 )
 def test_other_families(name, tmp_path):
@@ -141,6 +142,26 @@ def test_other_families(name, tmp_path):
     families.save_calm_model(name, tmp_path, max_position_embeddings=1024, **sizes)
     config = config_for(tmp_path, "bfloat16", None, max_batch_size=64, max_num_tokens=256)
     assert_within_rounding(config, "cpu", crowd=70, longest=600, routes=name in WITH_EXPERTS)
+
+
+@pytest.mark.parametrize("kind", ["llava", "qwen2_5_vl"])
+def test_images_in_chunks_are_near_transformers(kind, byte_llama, tmp_path):
+    vision = pytest.importorskip("tests.support.vision")
+    model = vision.save_vision_model(kind, tmp_path, byte_llama)
+    seen, other = (vision.random_picture(seed, 75, 50) for seed in range(2))
+    ids = [*range(10, 19), vision.IMAGE_ID, 30, 31]
+    prompt = {"prompt_token_ids": ids, "multi_modal_data": {"image": [seen]}}
+    params = SamplingParams(max_tokens=12, ignore_eos=True, return_generation_logits=True)
+    limits = {"max_batch_size": 4, "max_num_tokens": 16}
+    with LLM(tmp_path, device="cuda", dtype="bfloat16", **limits) as llm:
+        result = llm.generate(prompt, params, use_tqdm=False)
+    output = result.outputs[0]
+    ids, got = [*result.prompt_token_ids, *output.token_ids[:-1]], output.generation_logits
+    exact, wrong = (model.logits(ids, [image])[-12:] for image in (seen, other))
+    model.oracle.bfloat16()
+    rounding = distance(model.logits(ids, [seen])[-12:].float(), exact).mean()
+    assert distance(torch.as_tensor(got), exact).mean() < 1.5 * rounding
+    assert distance(wrong, exact).mean() > 3 * rounding
 
 
 @pytest.fixture
