@@ -393,15 +393,27 @@ def test_a_grammar_with_slow_masks_sits_out_while_others_run(llm, monkeypatch):
             assert may_finish.wait(60)
             return self.matcher.compute_bitmask()
 
-    monkeypatch.setattr(slow_lane.SlowLane, "start", lambda *a: start(*a[:2], Held(a[2])))
+    monkeypatch.setattr(slow_lane.SlowLane, "start", lambda *a: start(*a[:2], Held(a[2]), a[3]))
     monkeypatch.setattr(masks, "_BATCHES_BETWEEN_SEARCHES", 0)
     with monkeypatch.context() as every_mask_is_slow:
-        every_mask_is_slow.setattr(masks, "SLOW_SECONDS", -1)
+        every_mask_is_slow.setattr(slow_lane, "SLOW_SECONDS", -1)
         slow = llm.generate_async("1", SamplingParams(**options("slow")))
         assert asked.wait(60)
     assert answer(llm, **options("quick")) == expected and not slow.finished
     may_finish.set()
     assert slow.result().outputs[0].text == expected
+
+
+def test_a_grammar_leaves_the_slow_lane_and_stays_longer_each_time():
+    pace, terms = slow_lane.Pace(), []
+    for _ in range(3):
+        pace.note(1.0)
+        pace.note(1.0)
+        terms.append(0)
+        while pace.is_slow:
+            pace.note(1e-4)
+            terms[-1] += 1
+    assert terms == [32, 256, 2048]
 
 
 def test_masks_built_in_parallel_are_those_built_in_turn(model):

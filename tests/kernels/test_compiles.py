@@ -1,7 +1,11 @@
+import contextlib
 import json
 import os
 import subprocess
 import sys
+import threading
+from functools import cached_property
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +16,7 @@ from stoker.checkpoint.manifest import open_engine, seal
 from stoker.checkpoint.signing import load_signer
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ModelError
+from stoker.ops.cuda import gpu
 from stoker.ops.cuda.kernel_cache import prune
 from stoker.worker.blueprint import read_blueprint
 from stoker.worker.engine_kernels import install_kernels
@@ -67,7 +72,7 @@ def test_what_plain_llama_leaves_out_compiles(card, pytestconfig):
         "expand",
         "apply_masks",
         "norm_heads",
-        "grouped_gemm",
+        "sorted_gemm" if card == "sm_90" else "grouped_gemm",
     }
     assert all(fits for _, fits in kernels)
 
@@ -80,6 +85,8 @@ def test_other_families_compile_at_their_real_sizes(pytestconfig):
         "latent_prompt",
         "delta_chunks",
         "pair_gemv",
+        "grouped_gemm",
+        "sorted_gemm",
         "route",
     }
     assert all(fits for _, fits in kernels)
@@ -136,3 +143,30 @@ def test_only_a_trusted_engines_kernels_reach_the_cache(tiny_llama, tmp_path, mo
         kernel.write_bytes(b"evil")
         with pytest.raises(ModelError, match=r"gemv\.cubin has changed"):
             install_kernels(blueprint)
+
+
+def test_kernels_keep_their_own_launchers_though_all_share_one_module(monkeypatch):
+    """Python fills the same module again for each extension of one name."""
+    module, both_imported = SimpleNamespace(), threading.Barrier(2, timeout=0.2)
+
+    def make_launcher(source, metadata):
+        module.launch = source
+        with contextlib.suppress(threading.BrokenBarrierError):
+            both_imported.wait()
+        return module.launch
+
+    class Kernel:
+        metadata = SimpleNamespace(shared=0)
+
+        def __init__(self, src):
+            self.src = src
+
+        @cached_property
+        def run(self):
+            return make_launcher(self.src, self.metadata)
+
+    driver = SimpleNamespace(active=SimpleNamespace(launcher_cls=make_launcher))
+    monkeypatch.setattr(gpu.triton.runtime, "driver", driver)
+    kernels = [Kernel("first"), Kernel("second")]
+    gpu.Gpu("card", (9, 0), 1, 1).load(kernels)
+    assert [vars(kernel)["run"] for kernel in kernels] == ["first", "second"]

@@ -87,19 +87,31 @@ def test_one_token_leaves_zeros_for_the_experts_of_other_ranks():
     assert relative_error(got, wanted) < 1e-4
 
 
-@pytest.mark.parametrize("form", ["plain", "fp8_pc_pt"])
-def test_hoppers_tiles(form):
+SORTED, GROUPED = Tactic("sorted", 64, 64, 128, 4, 2), Tactic("grouped", 16, 64, 128, 4, 2)
+
+
+@pytest.mark.parametrize(
+    ("form", "tactics"),
+    [
+        *((form, (SORTED, SORTED)) for form in ("fp8", "fp8_pc_pt", "mxfp4", "int4_wo")),
+        ("plain", (SORTED, GROUPED)),
+        ("plain", (GROUPED, SORTED)),
+    ],
+)
+def test_rows_sorted_by_expert(form, tactics):
     ops = make_ops(torch.float16)
     if DEVICE.type == "cuda" and not ops.gpu.hopper:
         pytest.skip("needs Hopper")
-    layers, x = mixture(ops, form, 3, 2), randn(ops, 20, HIDDEN)
-    for linear in layers[1:]:
-        ops.tactics.force(
-            experts.site_of(linear, ops.dtype), Tactic("grouped-tma", 64, 64, 64, 4, 2)
-        )
-    wanted = ReferenceOps(ops.device, ops.dtype).experts(x, *layers)
-    tolerance = 4e-3 if form == "plain" else 0.04
-    assert relative_error(ops.experts(x, *layers).float().sum(0), wanted) < tolerance
+    router, *layers = mixture(ops, form, 4, 2, hidden=160, size=96, activation="clamped_silu")
+    for linear, tactic in zip(layers, tactics, strict=True):
+        ops.tactics.force(experts.site_of(linear, ops.dtype), tactic)
+    # One expert has two tiles and one has none. The rest of the pairs are another rank's.
+    chosen = torch.tensor([[0, 3]] * 5 + [[2, 0]] * 3 + [[0, 7]] * 60, device=DEVICE).int()
+    operands = randn(ops, 68, 160), torch.rand(68, 2, device=DEVICE), chosen
+    operands += (router._replace(held=range(4)), *layers)
+    wanted = ReferenceOps(ops.device, ops.dtype).apply_experts(*operands)
+    got = ops.apply_experts(*operands).float().sum(0)
+    assert relative_error(got, wanted) < (0.04 if "fp8" in form else 4e-3)
 
 
 @pytest.mark.parametrize(
@@ -151,16 +163,15 @@ def test_the_ptx_that_widens_fp4_gives_each_codes_value(plane):
     """The interpreter runs no PTX, so its few instructions are carried out here."""
     words = torch.randint(-(2**31), 2**31, (512,), generator=torch.Generator().manual_seed(0))
     values = {"$1": words & 0xFFFFFFFF}
-    *steps, last = re.findall(r"^ *(\w+)\.\S+ (.*);", fp4_widening(plane), re.MULTILINE)
-    methods = {"shl": "lshift", "shr": "rshift", "and": "and", "or": "or", "mov": "or"}
+    steps = re.findall(r"^ *(\w+)\.\S+ (.*);", fp4_widening(plane), re.MULTILINE)
+    methods = {"shr": "rshift", "and": "and", "mul": "mul"}
     for name, operands in steps:
         target, *sources = operands.split(", ")
         given = [values[x] if x in values else torch.tensor([int(x, 0)]) for x in sources]
         values[target] = getattr(given[0], f"__{methods[name]}__")(given[-1]) & 0xFFFFFFFF
-    assert last == ("mul", "$0, size, lift")
-    size, lift = (values[x].int().view(torch.bfloat16).double() for x in ("size", "lift"))
+    widened = values["$0"].int().view(torch.bfloat16).double() * 2.0**126
     codes = (words.int().view(torch.int16) >> 4 * plane & 15).to(torch.uint8)
-    assert torch.equal((size.view(-1, 2) * lift).flatten().float(), NUMBERS["mxfp4"].decode(codes))
+    assert torch.equal(widened.float(), NUMBERS["mxfp4"].decode(codes))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

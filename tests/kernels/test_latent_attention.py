@@ -8,6 +8,7 @@ from tests.support.kernels import TOLERANCE, make_ops
 from stoker.ops.cuda import latent
 from stoker.ops.cuda.attention import site_of
 from stoker.ops.cuda.latent_trials import LatentTrial, random_latent_layer
+from stoker.ops.cuda.tactics import Tactic
 from stoker.ops.cuda.trials import relative_error
 from stoker.ops.kv_cache import CACHE_DTYPES, from_cache
 
@@ -36,9 +37,32 @@ def test_a_mixed_step_matches_the_reference(dtype, sizes, page_size, cache):
     )
 
 
-def test_a_trees_nodes_see_only_their_ancestors_and_no_unwritten_nan():
+@pytest.mark.parametrize(
+    ("tactic", "page_size"),
+    [(Tactic("latent", 16, 32, parts=4), 8), (Tactic("latent-tma", 16, 16, parts=4), 32)],
+)
+@pytest.mark.parametrize(("window", "num_pinned"), [(None, 0), (37, 0), (20, 11)])
+def test_only_what_is_written_and_in_the_window_is_read(tactic, page_size, window, num_pinned):
+    ops, rows = make_ops(torch.float16), [(0, 1), (301, 1), (131, 1), (0, 50), (200, 9)]
+    if tactic.kernel == "latent-tma" and ops.gpu.capability < (9, 0) and ops.device.type == "cuda":
+        pytest.skip("needs Hopper")
+    layer = random_latent_layer(ops, 2, 16, 16, page_size, 1024, ops.dtype)
+    layer.window, layer.num_pinned = window, num_pinned
+    ops.tactics.force(site_of("latent-decode", layer, ops.dtype), tactic)
+    trial = LatentTrial(ops, layer, rows)
+    wanted, _ = trial.reference()
+    for pages, (start, _) in zip(trial.batch().tables.pages, rows, strict=True):
+        layer.cache[0, pages[start // page_size], 0, start % page_size :] = torch.nan
+        oldest = max(layer.window_start(start), 0) if window else 0
+        layer.cache[:, pages[-(-num_pinned // page_size) : oldest // page_size]] = torch.nan
+    assert relative_error(trial.run(), wanted) < 4e-3
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_a_trees_nodes_see_only_their_ancestors_and_no_unwritten_nan(window):
     ops, random = make_ops(torch.float16), np.random.default_rng(0)
     layer = random_latent_layer(ops, 2, 16, 16, 16, 256, ops.dtype)
+    layer.window = window
     layer.cache.fill_(torch.nan)
     trees = {0: [-1, *random.integers(np.arange(1, 40)).tolist()], 1: [-1, -1, 0, 1]}
     trial = LatentTrial(ops, layer, [(0, 40), (0, 4), (0, 1)], trees)

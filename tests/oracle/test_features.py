@@ -49,11 +49,6 @@ ALWAYS = {f.REUSE, f.CHUNKS, f.PAUSES, *OF_REQUESTS}
 SHORTCUTS = {f.REUSE, f.DRAFTS, f.HOST, f.HAND_OVER}
 # The model, the settings, and a word for each feature.
 REFUSALS = {
-    frozenset((f.LATENTS, f.WINDOWS)): (
-        "deepseek-v3",
-        {"kv_cache_config": KvCacheConfig(max_attention_window=[9])},
-        "Latent attention.*window",
-    ),
     frozenset((f.STATES, f.HAND_OVER)): (
         "qwen3.5",
         {"server_role": "context"},

@@ -43,6 +43,16 @@ def test_any_model_takes_a_window_and_sinks(tiny_llama, window, sinks):
             assert result.cached_tokens == num_cached
 
 
+def test_latent_attention_takes_a_window_and_sinks(tmp_path):
+    save_random_model(CONFIGS["deepseek-v3"], tmp_path)
+    oracle, cache = load_oracle(tmp_path), {"max_attention_window": [16], "sink_token_length": 5}
+    with start_llm(tmp_path, cache=cache, page_size=4, max_batch_size=1, max_num_tokens=16) as llm:
+        assert llm.info.capacity.windows.num_pages < llm.info.capacity.num_pages / 4
+        (output,) = generate(llm, [PROMPT], 20)
+    assert output == masked_choices(oracle, PROMPT + output[:-1], 16, 5)[-20:]
+    assert output != masked_choices(oracle, PROMPT + output[:-1], 512, 0)[-20:]
+
+
 def test_a_list_of_windows_repeats_over_the_layers(tmp_path):
     save_random_model(CONFIGS["qwen2-window"], tmp_path)  # Its second layer has a window of 5.
     with start_llm(tmp_path) as llm:

@@ -82,12 +82,13 @@ def run_experts(ops, block, name, *token_counts):
 def launch_all(ops):
     deepseek = block_of(DEEPSEEK | {"num_attention_heads": 16, "n_routed_experts": 32}, 3)
     gpt_oss = block_of(GPT_OSS, 0)
+    deepseek.attention.window, deepseek.attention.num_pinned = 1000, 4
     mix(ops, deepseek.attention, 64)
     mix(ops, block_of(SIZES | {"model_type": "qwen3_5_text"}, 0).attention)
     mix(ops, block_of(SIZES | {"model_type": "gemma4_text"}, 1).attention, 512)
     gpt_oss.attention.num_pinned, gpt_oss.attention.is_chunked = 4, True
     mix(ops, gpt_oss.attention, 64)
-    run_experts(ops, gpt_oss, "mxfp4", 512)
+    run_experts(ops, gpt_oss, "mxfp4", 512, 4096)
     if ops.gpu.hopper:
         mixtral = block_of(read_json(ROOT / "benchmarks/configs/mixtral-8x7b/config.json"), 0)
         for linear in mixtral.linears:

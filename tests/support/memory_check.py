@@ -81,7 +81,7 @@ class _Launch:
             if isinstance(leaf, torch.Tensor | TensorDescriptor)
         ]
         self.reads, self.early_reads, self.writes = (defaultdict(list) for _ in range(3))
-        self.waited = set()
+        self.waited, self.outlasts_earlier = set(), False
 
     def fail(self, what):
         raise KernelFault(f"{self.name} {what}")
@@ -167,7 +167,7 @@ def _run(kernel, *arguments, grid, run=interpreter.InterpretedFunction.run, **op
     if launch.starts_early:
         launch.check_early_start(math.prod(grid), running or [])
         if running is not None:
-            running.append(launch)
+            _state.running = [launch] if launch.outlasts_earlier else [*running, launch]
     elif running is not None or launch.name == _STEP_OPENER:
         _state.running = []
 
@@ -183,7 +183,9 @@ def check_memory():
     function.run, call = _run, function.__call__
 
     def call_device_function(device_function, *arguments, **options):
-        if device_function.__name__ == "await_inputs":
+        if device_function.__name__ == "await_all_earlier":
+            _state.launch.outlasts_earlier = True
+        if device_function.__name__ in ("await_inputs", "await_all_earlier"):
             _state.launch.waited.add(_builder.grid_idx)
         return call(device_function, *arguments, **options)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from stoker.checkpoint.matrix import unpack_bits
 from stoker.checkpoint.patchwork import ALL, Stored, take, whole
+from stoker.checkpoint.uploads import copy_to
 from stoker.checkpoint.weights import Weights
 from stoker.core.errors import ModelError
 from stoker.core.schemes import Scheme
@@ -53,7 +54,7 @@ class StoredLayer:
 
     def read(self, suffix: str, dtypes: Dtypes, *shape: int) -> Tensor:
         """All of a tensor."""
-        return whole(self._checked(suffix, dtypes, shape)).to(self.device, copy=True)
+        return copy_to(self.device, whole(self._checked(suffix, dtypes, shape)))
 
     def scalar(self, suffix: str) -> Tensor:
         scale = self.read(suffix, FLOATS, 1).float()
@@ -141,7 +142,7 @@ class StoredLayer:
     def _take(self, stored: Stored, rows: Tensor | None, width: int) -> Tensor:
         (start, stop, _), width = self.columns.indices(self.inputs), width or self.inputs
         taken = take(stored, rows, slice(start // width, -(-stop // width)))
-        return taken.to(self.device, copy=True)
+        return copy_to(self.device, taken)
 
     def _matrix(
         self, suffix: str, dtypes: Dtypes, height: int, width: int, transposed: bool

@@ -129,7 +129,8 @@ class ShardWriter:
         self.size_bytes = 0
 
     def add(self, tensors: dict[str, Tensor]) -> None:
-        if sum(x.nbytes for x in self._pending.values()) >= _SHARD_BYTES:
+        size_bytes = sum(x.nbytes for x in (self._pending | tensors).values())
+        if self._pending and size_bytes > _SHARD_BYTES:
             self._write_shard()
         self._pending |= {name: own_copy(x) for name, x in tensors.items()}
         self.size_bytes += sum(x.nbytes for x in tensors.values())

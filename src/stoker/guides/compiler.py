@@ -2,16 +2,15 @@
 
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from threading import Lock
-from time import thread_time
 
 from llguidance import LLMatcher, LLParserLimits
 
 from stoker.core.request import Finish, Request
 from stoker.guides.dead_ends import matches_nothing
-from stoker.guides.slow_lane import SLOW_SECONDS, SlowLane
+from stoker.guides.slow_lane import Pace, SlowLane
 from stoker.guides.vocabulary import Vocabulary
 
 _NUM_THREADS = 4
@@ -24,7 +23,7 @@ class Compiled:
     slow_lane: SlowLane
     matcher: LLMatcher | None = None  # At the grammar's start. Each sequence takes a copy.
     first_mask: Future[bytes] | None = None
-    is_slow: bool = False
+    pace: Pace = field(default_factory=Pace)
 
 
 class Compiler:
@@ -38,13 +37,11 @@ class Compiler:
                 vocabulary = load(folder)
             if grammar is None:
                 return Compiled(vocabulary, lane)
-            matcher, first_mask = _matcher(vocabulary, grammar), Future[bytes]()
-            began = thread_time()
-            first_mask.set_result(matcher.compute_bitmask())
-            is_slow = thread_time() - began > SLOW_SECONDS
+            matcher, first_mask, pace = _matcher(vocabulary, grammar), Future[bytes](), Pace()
+            first_mask.set_result(pace.compute_mask(matcher))
             if matcher.is_error():
                 raise ValueError(f"The grammar cannot be enforced: {problem_of(matcher)}")
-            return Compiled(vocabulary, lane, matcher, first_mask, is_slow)
+            return Compiled(vocabulary, lane, matcher, first_mask, pace)
 
         self._start = lru_cache(_NUM_CACHED)(lambda *key: pool.submit(build, *key))
         self._held: dict[Future[Compiled], dict[int, Request]] = {}

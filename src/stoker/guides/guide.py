@@ -67,7 +67,7 @@ class Guide:
 
     @property
     def is_slow(self) -> bool:
-        return self.active_matcher is not None and self.compiled.is_slow
+        return self.active_matcher is not None and self.compiled.pace.is_slow
 
     def rest(self) -> None:
         """Keeps its sequence out of further steps, until `look_ahead` has its next mask."""
@@ -75,7 +75,9 @@ class Guide:
 
     def look_ahead(self) -> None:
         if (matcher := self.active_matcher) and not self.next_mask:
-            self.next_mask = self.compiled.slow_lane.start(self.request.id, matcher)
+            self.next_mask = self.compiled.slow_lane.start(
+                self.request.id, matcher, self.compiled.pace
+            )
         else:
             self.compiled.slow_lane.resting_ids.discard(self.request.id)
 

@@ -64,8 +64,9 @@ class MaskBuilder:
         for matcher, row in work:
             began = thread_time()
             matcher.unsafe_compute_mask_ptr(address + row * row_bytes, row_bytes)
-            if thread_time() - began > SLOW_SECONDS:
-                guides[row].compiled.is_slow, self._num_to_skip = True, 0
+            (pace := guides[row].compiled.pace).note(thread_time() - began)
+            if pace.is_slow:
+                self._num_to_skip = 0
 
 
 @cache

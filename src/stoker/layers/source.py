@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stoker.checkpoint.left_overs import refuse_left_overs
 from stoker.checkpoint.producers.common import LayerReader, StoredLayer, read_undeclared_fp8
+from stoker.checkpoint.uploads import copy_to
 from stoker.checkpoint.weights import Weights
 from stoker.core.errors import ModelError
 from stoker.layers.formats import as_gated, merge_linears, reorder_outputs, set_matrix
@@ -208,8 +209,7 @@ class CheckpointSource(Source):
                 f"The tensor {name} has shape {list(stored.shape)}, but config.json implies "
                 f"{list(shape)}. Check that the config and the weights are of the same model."
             )
-        # A copy, so that the file may change or go while the model runs.
-        return stored.to(self.device, copy=True).to(self.dtype).contiguous()
+        return copy_to(self.device, stored).to(self.dtype).contiguous()
 
     def attention(self, name: str, heads: Heads, score_scale: float) -> Attention:
         attention = super().attention(name, heads, score_scale)

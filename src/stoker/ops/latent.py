@@ -6,7 +6,7 @@ from torch import Tensor
 
 from stoker.ops.kv_cache import from_cache, indexable, to_cache
 from stoker.ops.operands import Batch, LatentAttention
-from stoker.ops.scores import rotate
+from stoker.ops.scores import in_sight, rotate
 
 
 def attend_to_latents(
@@ -24,17 +24,19 @@ def attend_to_latents(
     queries = torch.cat([queries.float(), turn(turned)], 2)
 
     cache, scale = indexable(layer.cache)[0, :, 0], layer.cache_scales[0]
-    page_size, page_table = cache.shape[1], batch.tables.pages
+    page_size, page_table = cache.shape[1], batch.tables.pages_of(layer)
     pages = page_table[batch.slots, batch.positions // page_size]
     cache[pages, batch.positions % page_size] = indexable(to_cache(keys, scale, layer.cache.dtype))
 
     mixed, first = [], 0
     for slot, start, length in batch.attention_work:
         end, row = start + length, slice(first, first + length)
+        visible, kept, _ = in_sight(layer, batch, row, start)
         stored = cache[page_table[slot, : -(-end // page_size)]].flatten(0, 1)[:end]
+        stored = stored if layer.window is None else stored[kept]
         held = from_cache(stored.view(layer.cache.dtype))
         scores = queries[row] @ held.T * (layer.score_scale * scale)
-        scores.masked_fill_(~batch.visible(row, start)[:, None], -torch.inf)
+        scores.masked_fill_(~visible[:, None], -torch.inf)
         mixed.append(scores.softmax(-1) @ held[:, :dim])
         first += length
     return torch.cat(mixed) * scale

@@ -15,20 +15,29 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
+def in_sight(attention: Attention, batch: Batch, row: slice, start: int) -> tuple[Tensor, ...]:
+    """What each of a row's tokens sees among the kept places, those, and their positions.
+
+    Places that none sees are not kept, since their pages may now hold anything, even NaNs.
+    """
+    visible, ours = batch.visible(row, start), batch.path_positions[row, None]
+    theirs = torch.cat([torch.arange(start, device=ours.device), ours[:, 0]])
+    if attention.window is not None:
+        visible &= (theirs >= attention.window_start(ours)) | (theirs < attention.num_pinned)
+    kept = visible.any(0)
+    return visible[:, kept], kept, theirs[kept]
+
+
 def attend_row(
     q: Tensor, k: Tensor, v: Tensor, scale: float, attention: Attention, batch: Batch, row: slice
 ) -> Tensor:
     """For one row of a batch. All are [1, heads, tokens, dim], and `k` and `v` end with the row."""
     start = k.shape[2] - q.shape[2]
-    visible = batch.visible(row, start)
     if attention.is_plain:
+        visible = batch.visible(row, start)
         return F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
-    ours = batch.path_positions[row, None]
-    theirs = torch.cat([torch.arange(start, device=q.device), ours[:, 0]])
-    if attention.window is not None:
-        visible &= (theirs >= attention.window_start(ours)) | (theirs < attention.num_pinned)
-        held = visible.any(0)  # The rest may lie in pages that now hold anything, even NaNs.
-        visible, theirs, k, v = visible[:, held], theirs[held], k[:, :, held], v[:, :, held]
+    visible, kept, theirs = in_sight(attention, batch, row, start)
+    ours, k, v = batch.path_positions[row, None], k[:, :, kept], v[:, :, kept]
     bias = torch.where(visible, 0.0, -torch.inf)
     if attention.slopes is not None:
         bias = bias - attention.slopes[None, :, None, None] * (ours - theirs)

@@ -113,8 +113,6 @@ def _check_features_fit(config: EngineConfig, family: Family) -> None:
             "Disaggregated serving hands over pages, and not the states of this model's recurrent "
             "layers. Leave --server-role unset."
         )
-    if family.has_latents and config.kv_cache_config.max_attention_window:
-        raise ConfigError("Latent attention takes no window. Unset max_attention_window_size.")
 
 
 def check_cache_fits(kv_cache_dtype: str, family: Family) -> None:

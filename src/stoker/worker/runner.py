@@ -8,6 +8,7 @@ launched piece by piece, for when the host has a say in sampling.
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -31,8 +32,8 @@ _MIN_PROMPT_STEP = 16
 # as a lone prompt, have graphs of their own without all those idle programs. In the largest, those
 # cost too little to be worth a longer start.
 _FEW_ROWS, _LARGE_STEPS = 16, range(512, 2049)
-# Small steps with drafts have two more kinds: one that splits a long context among SMs, and one
-# with no plain decode.
+# Small steps with drafts have more kinds: they may split a long context among SMs, and may have no
+# plain decode.
 _MAX_SMALL_ROUND, _LONG_CONTEXT, _CONTEXT_PARTS = 64, 1024, 16
 # Up to so many rows, a step is too short for the host to build masks and launch a tail's kernels.
 _QUICK_TAIL = 256
@@ -199,7 +200,8 @@ class Runner:
         sizes = {self._mixed_size(n, rows) for n in self._token_sizes for rows in (1, n)}
         rounds = [size for size in sizes if size.num_tokens <= _MAX_SMALL_ROUND]
         for size in rounds if self.capacity.drafting else ():
-            sizes |= {size._replace(has_decodes=False), size._replace(prompt_parts=_CONTEXT_PARTS)}
+            kinds = product((False, True), (1, _CONTEXT_PARTS))
+            sizes |= {size._replace(has_decodes=a, prompt_parts=b) for a, b in kinds}
         sizes |= {StepSize(n, n, False) for n in self._row_sizes}
         for is_adapted in (True, False) if self.adapters else (False,):
             for size in sorted(sizes, reverse=True):
@@ -268,9 +270,8 @@ class Runner:
         is_small_round = size.has_prompts and size.num_tokens <= _MAX_SMALL_ROUND
         if not (plan.trees and self.capacity.drafting and is_small_round):
             return size
-        if plan.starts.max() >= _LONG_CONTEXT:
-            return size._replace(prompt_parts=_CONTEXT_PARTS)
-        return size._replace(has_decodes=bool(plan.lengths.min() == 1))
+        parts = _CONTEXT_PARTS if plan.starts.max() >= _LONG_CONTEXT else 1
+        return size._replace(has_decodes=bool(plan.lengths.min() == 1), prompt_parts=parts)
 
     def _padded_size(self, num_tokens: int, num_rows: int, has_prompts: bool) -> StepSize:
         if has_prompts:

@@ -284,6 +284,7 @@ class AttentionLauncher:
             BLOCK_N=tactic.block_n,
             PARTS=work.parts,
             TMA=by_tma,
+            PREFETCH=_pages_ahead(self._gpu, attention, len(qkv), work.parts),
             num_warps=tactic.num_warps,
             num_stages=tactic.num_stages,
         )
@@ -299,6 +300,13 @@ class AttentionLauncher:
             rows = 2 * heads.num_kv * tokens + _MAX_BLOCK_N
             self._fresh[key] = torch.zeros(rows, _padded_dim(heads), dtype=dtype, device=device)
         return self._fresh[key]
+
+
+def _pages_ahead(gpu: Gpu, attention: Attention, num_tokens: int, parts: int) -> int:
+    """In a small step, such as a round of drafts, few programs would wait for each tile in turn."""
+    if not gpu.hopper or num_tokens > 64 or attention.window or attention.cache.shape[4] % 16:
+        return 0
+    return 16 if parts == 1 else 4
 
 
 def gains_of(attention: Attention) -> tuple[float, float, float]:

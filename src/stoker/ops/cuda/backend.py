@@ -48,9 +48,12 @@ def linear_op_for(linear: Linear) -> ModuleType:
     return linear_op if linear.packed is None else packed_linear
 
 
-def _row_settings(width: int) -> dict[str, int]:
+def _row_settings(width: int, parts: int = 1) -> dict[str, int]:
     block = next_power_of_2(width)
-    return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
+    warps = min(max(block // (512 if parts == 1 else 256), 1), 16)
+    # Unless it is given a limit, the assembler saves registers by loading the parts in turn.
+    limit = {} if parts == 1 else {"maxnreg": 128}
+    return {"WIDTH": width, "BLOCK": block, "num_warps": warps} | limit
 
 
 def _labelled(values: Tensor, wanted: Fp8Input | None) -> Activations:
@@ -99,6 +102,7 @@ class CudaOps(ReferenceOps):
         self, delta: Tensor | None, residual: Tensor, norm: Norm
     ) -> tuple[Activations, Tensor]:
         result, targets = self._row_targets(residual, norm.output_format)
+        parts = len(delta) if delta is not None and delta.ndim == 3 else 1
         self.gpu.launch(
             rowwise.add_norm,
             (len(residual),),
@@ -108,9 +112,9 @@ class CudaOps(ReferenceOps):
             norm.bias,
             *targets,
             norm.eps,
-            PARTS=len(delta) if delta is not None and delta.ndim == 3 else 1,
+            PARTS=parts,
             CENTERED=norm.centered,
-            **_row_settings(residual.shape[1]),
+            **_row_settings(residual.shape[1], parts),
         )
         return result, residual
 
@@ -151,16 +155,18 @@ class CudaOps(ReferenceOps):
         num_pairs, num_tokens = routes.shares.numel(), routes.shares.shape[1]
         if router.weighs_inputs:
             x = (x * routes.shares[:, :, None]).to(x.dtype).flatten(0, 1)
-        for linear in (mlp_in, mlp_out):
-            site = experts_op.site_of(linear, self.dtype)
-            tactic = self.tactics.find(site, num_tokens) or experts_op.default_tactic(
-                self.gpu, linear, self.dtype, num_pairs
-            )
-            x, weighs = self._as_input(x, linear), linear is mlp_out and not router.weighs_inputs
-            y = experts_op.run_experts(
-                self.gpu, tactic, x, linear, routes, self.dtype, weighs=weighs
-            )
-            x = _labelled(y, linear.output_format)
+        first, second = (
+            self.tactics.find(experts_op.site_of(linear, self.dtype), num_tokens)
+            or experts_op.default_tactic(self.gpu, linear, self.dtype, num_pairs)
+            for linear in (mlp_in, mlp_out)
+        )
+        handing = experts_op.handing(first, second, mlp_in, mlp_out)
+        x = self._as_input(x, mlp_in)
+        y = experts_op.run_experts(first, x, mlp_in, routes, self.dtype, gives=handing)
+        x = self._as_input(_labelled(y, mlp_in.output_format), mlp_out)
+        y = experts_op.run_experts(
+            second, x, mlp_out, routes, self.dtype, takes=handing, weighs=not router.weighs_inputs
+        )
         return y.unflatten(0, (router.top_k, -1))
 
     def logits(self, x: Activations, head: Linear, out: Tensor) -> None:

@@ -1,6 +1,7 @@
 """The card that kernels are built for, and the one way that they are launched."""
 
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from typing import Any
 
 import torch
 import triton
+
+_loading = threading.Lock()
 
 
 @dataclass
@@ -52,13 +55,15 @@ class Gpu:
         return [kernel.result(True) if hasattr(kernel, "result") else kernel for kernel in distinct]
 
     def load(self, kernels: list[Any]) -> None:
-        """Build the kernels' launchers on all cores. Otherwise each first launch would, in turn."""
+        """Build the kernels' launchers on all cores. Otherwise each first launch would, in turn.
 
-        def load_one(kernel: Any) -> object:
-            with torch.cuda.device(device):
-                return kernel.run
-
-        device = torch.cuda.current_device()
+        All launchers share one module, whose function each import replaces. So those that threads
+        make only fill the cache, and the ones that are kept are imported one at a time.
+        """
+        make_launcher = triton.runtime.driver.active.launcher_cls
         fitting = [k for k in kernels if k is not None and k.metadata.shared <= self.shared_bytes]
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(load_one, fitting))
+        with _loading:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                list(pool.map(lambda k: make_launcher(k.src, k.metadata), fitting))
+            for kernel in fitting:
+                _ = kernel.run

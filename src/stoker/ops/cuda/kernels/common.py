@@ -24,6 +24,14 @@ def await_inputs(HOPPER: tl.constexpr) -> None:
 
 
 @triton.jit
+def await_all_earlier(HOPPER: tl.constexpr) -> None:
+    """As `await_inputs`, and no later kernel starts until the earlier ones have ended."""
+    if HOPPER:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
 def prefetch(address: Pointer, size_bytes: Tensor, threads: tl.constexpr) -> None:
     """Start moving memory into L2, from each of the first `threads`. Hopper; 16-byte multiples."""
     tl.inline_asm_elementwise(

@@ -6,7 +6,14 @@ A *pair* is a token with one of its choices, numbered `rank * tokens + token`.
 import triton
 import triton.language as tl
 
-from stoker.ops.cuda.kernels.common import Pointer, Tensor, activate, await_inputs, inverse_scale
+from stoker.ops.cuda.kernels.common import (
+    Pointer,
+    Tensor,
+    activate,
+    await_all_earlier,
+    await_inputs,
+    inverse_scale,
+)
 from stoker.ops.cuda.kernels.gemm import row_products, scale_and_shift, store_tile, tensor_scale
 from stoker.ops.cuda.kernels.packed_gemm import first_tiles, multiply
 
@@ -122,26 +129,10 @@ def _multiply_plain(
     return sums
 
 
-@triton.jit
-def _multiply_tiles(
-    x: Pointer, weight: tl.tensor_descriptor, first_output: Tensor, rows: Tensor, K: tl.constexpr
-) -> Tensor:
-    """For many rows, on Hopper. Tokens are on the left, so the result needs no transposing."""
-    BLOCK_K: tl.constexpr = weight.block_shape[1]
-    BLOCK_N: tl.constexpr = weight.block_shape[0]
-    depth = tl.arange(0, BLOCK_K)[None, :]
-    inputs = x + rows.to(tl.int64) * K + depth
-    sums = tl.zeros((rows.shape[0], BLOCK_N), tl.float32)
-    for k in range(0, K, BLOCK_K):
-        left = tl.load(inputs + k, (K % BLOCK_K == 0) | (k + depth < K), 0.0)
-        sums = tl.dot(left, weight.load([first_output, k]).T, sums)
-    return sums
-
-
 @triton.jit(do_not_specialize=["tokens", "x_rows", "num_pairs"])
 def grouped_gemm(
     x: Pointer,  # A row for each token, or for each pair.
-    weight: Pointer,  # [EXPERTS * N, K], or its tensor descriptor, or a packed matrix's codes
+    weight: Pointer,  # [EXPERTS * N, K], or a packed matrix's codes
     scales: Pointer,
     zeros: Pointer,
     weight_scale: Pointer,
@@ -167,7 +158,6 @@ def grouped_gemm(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    TMA: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
     """The grid has tiles for the worst routing. Each program finds its own, or ends.
@@ -196,9 +186,7 @@ def grouped_gemm(
     rows = pairs % x_rows
     own = expert * N + tl.minimum(across * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
 
-    if TMA:
-        y = _multiply_tiles(x, weight, expert * N + across * BLOCK_N, rows[:, None], K)
-    elif NUMBER is None:
+    if NUMBER is None:
         y = _multiply_plain(x, weight, own[:, None], rows[None, :], is_used[None, :], K, BLOCK_K).T
     else:
         tiles, inputs = first_tiles(x, weight, rows[None, :], own[:, None], K, GROUP)
@@ -211,8 +199,7 @@ def grouped_gemm(
     y = scale_and_shift(
         y, rows, own, x_scale, weight_scale, bias, True, x_rows, width, PER_TOKEN, PER_CHANNEL
     )
-    is_coarse: tl.constexpr = TMA and HOPPER and not out.dtype.element_ty.is_fp16()
-    y = activate(y, ACTIVATION, GATED, is_coarse) * out_gain
+    y = activate(y, ACTIVATION, GATED, False) * out_gain
     if shares is not None:
         y *= tl.load(shares + pairs, is_used, 0.0)[:, None]
     store_tile(out, y, pairs, across, num_pairs, N // (1 + GATED))
@@ -239,19 +226,25 @@ def pair_gemv(
     GATED: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    IS_ROUTED: tl.constexpr,  # It follows another of these, so routing ended before it started.
     HOPPER: tl.constexpr,
 ) -> None:
     """For so few tokens that they seldom share an expert. Each pair reads its own weights."""
     across, pair, depth = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK_K)[None, :]
     scale = tensor_scale(x_scale, weight_scale, PER_TOKEN, PER_CHANNEL)
     out_gain = inverse_scale(out_scale)
-    await_inputs(HOPPER)
+    if not IS_ROUTED:
+        await_all_earlier(HOPPER)
     expert = tl.load(chosen + pair)
-    if expert < 0 or expert >= EXPERTS:  # Another rank's.
-        return
+    is_held = (expert >= 0) & (expert < EXPERTS)
     own = expert * N + tl.minimum(across * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
     weights = weight + own.to(tl.int64)[:, None] * K + depth
-    first = tl.load(weights, depth < K, 0.0, eviction_policy="evict_first")
+    first = tl.load(weights, is_held & (depth < K), 0.0, eviction_policy="evict_first")
+    share = 1.0 if shares is None else tl.load(shares + pair)
+    if IS_ROUTED:
+        await_inputs(HOPPER)
+    if not is_held:
+        return
     y = row_products(x + pair % x_rows * K, weights, first, K) * scale
 
     pairs = tl.full((1,), pair, tl.int32)
@@ -259,7 +252,5 @@ def pair_gemv(
         y, pairs % x_rows, own, x_scale, weight_scale, bias, True, x_rows, EXPERTS * N,
         PER_TOKEN, PER_CHANNEL,
     )  # fmt: skip
-    y = activate(y, ACTIVATION, GATED, False) * out_gain
-    if shares is not None:
-        y *= tl.load(shares + pair)
+    y = activate(y, ACTIVATION, GATED, False) * (out_gain * share)
     store_tile(out, y, pairs, across, pair + 1, N // (1 + GATED))

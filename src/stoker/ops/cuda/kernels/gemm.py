@@ -62,6 +62,12 @@ def store_tile(
 
 
 @triton.jit
+def halves(y: Tensor) -> tuple[Tensor, Tensor]:
+    """The left columns, and the right."""
+    return tl.split(tl.permute(tl.reshape(y, (y.shape[0], 2, y.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
 def row_products(x: Pointer, weights: Pointer, ahead: Tensor, K: tl.constexpr) -> Tensor:
     """[1, outputs]. `ahead` is the tile that `weights` points at, already being loaded."""
     BLOCK_K: tl.constexpr = ahead.shape[1]
@@ -254,6 +260,6 @@ def tiled_gemm(
         if y.shape[1] == STORE_N:
             _write_tile(out, m, n, y, ADDS)
         else:  # Half a tile at a time leaves shared memory for another stage of loads.
-            low, high = tl.split(tl.permute(tl.reshape(y, (BLOCK_M, 2, STORE_N)), (0, 2, 1)))
+            low, high = halves(y)
             _write_tile(out, m, n, low, ADDS)
             _write_tile(out, m, n + STORE_N, high, ADDS)

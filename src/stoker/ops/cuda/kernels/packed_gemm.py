@@ -5,6 +5,7 @@ import triton.language as tl
 
 from stoker.ops.cuda.kernels.common import Pointer, Tensor, await_inputs
 from stoker.ops.cuda.kernels.narrow import load_steps, offset_of
+from stoker.ops.cuda.kernels.nibbles import gains
 from stoker.ops.cuda.kernels.packed_parts import (
     find_groups,
     finish,
@@ -17,23 +18,31 @@ from stoker.ops.cuda.kernels.packed_parts import (
 
 @triton.constexpr_function
 def fp4_widening(plane: int) -> str:
-    """PTX that moves a code's sign and magnitude into a bfloat16, and undoes its exponent bias."""
-    shift = 6 - 4 * plane
+    """PTX that makes two codes their values over 2**126. One product moves signs and magnitudes."""
+    low = plane % 2 * 4
     return f"""{{
-        .reg .b32 size, sign, lift;
-        {"shl" if shift > 0 else "shr"}.b32 size, $1, {abs(shift)};
-        shl.b32 sign, $1, {shift + 6};
-        and.b32 size, size, 0x01C001C0;
-        and.b32 sign, sign, 0x80008000;
-        or.b32 size, size, sign;
-        mov.b32 lift, 0x7E807E80;
-        mul.rn.bf16x2 $0, size, lift;
+        .reg .b32 bits;
+        shr.b32 bits, $1, {plane // 2 * 8};
+        and.b32 bits, bits, {0xF000F << low};
+        mul.lo.s32 bits, bits, {0x1040 >> low};
+        and.b32 $0, bits, 0x81C081C0;
         }}"""
+
+
+@triton.constexpr_function
+def _widens_in_pairs(number: str | None, operand: tl.dtype, hopper: bool) -> bool:
+    return hopper and number == "mxfp4" and operand.is_bf16()
+
+
+@triton.constexpr_function
+def sums_gain(number: str | None, operand: tl.dtype, hopper: bool) -> float:
+    """What is left to multiply the products of `wide_weights` by."""
+    return gains("mxfp4", operand)[1] if _widens_in_pairs(number, operand, hopper) else 1.0
 
 
 @triton.jit
 def _fp4_as_bfloat16(words: Tensor, PLANE: tl.constexpr) -> Tensor:
-    """Two at a time, in half the instructions of the way through float32. Exact, as MXFP4 is."""
+    """Two at a time, which is far quicker than the way through float32. Exact, as MXFP4 is."""
     return tl.inline_asm_elementwise(fp4_widening(PLANE), "=r,r", [words], tl.bfloat16, True, 2)
 
 
@@ -60,6 +69,33 @@ def _spread(by_run: Tensor, RUN: tl.constexpr) -> Tensor:
         repeated = tl.broadcast_to(by_run[:, :, None], (by_run.shape[0], by_run.shape[1], RUN))
         by_run = tl.reshape(repeated, (by_run.shape[0], by_run.shape[1] * RUN))
     return by_run
+
+
+@triton.jit
+def wide_weights(
+    words: Tensor,
+    scales: Pointer,
+    zeros: Pointer,
+    outputs: Tensor,
+    k: Tensor,
+    K: tl.constexpr,
+    NUMBER: tl.constexpr,
+    GROUP: tl.constexpr,
+    OPERAND: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> Tensor:
+    """A chunk of weights from input `k`, scaled."""
+    RUN: tl.constexpr = run_of(GROUP, 128)
+    groups, exist = find_groups(outputs, k + tl.arange(0, 128 // RUN)[None, :] * RUN, K, GROUP)
+    if _widens_in_pairs(NUMBER, OPERAND, HOPPER):
+        steps = load_steps(scales, groups, exist, NUMBER) * gains(NUMBER, OPERAND)[0]
+        weights = _planes(words, "bf16", 0, 4) * _spread(steps.to(OPERAND), RUN)
+    else:
+        gain, shift = load_line(scales, zeros, groups, exist, NUMBER)
+        weights = _planes(words, NUMBER, 0, 4 if words.shape[1] == 32 else 1) * _spread(gain, RUN)
+        if offset_of(NUMBER) > 0:
+            weights -= _spread(shift, RUN)
+    return weights.to(OPERAND)
 
 
 @triton.jit
@@ -100,9 +136,7 @@ def multiply(
     OPERAND: tl.constexpr = inputs.dtype.element_ty
     IS_NARROW: tl.constexpr = OPERAND.primitive_bitwidth == 8
     IN_PLANES: tl.constexpr = tiles.dtype.element_ty.primitive_bitwidth == 16
-    IN_HALVES: tl.constexpr = HOPPER and NUMBER == "mxfp4" and OPERAND.is_bf16()
-    RUN: tl.constexpr = run_of(GROUP, 128)
-    STEP: tl.constexpr = RUN if IS_NARROW else 128
+    STEP: tl.constexpr = run_of(GROUP, 128) if IS_NARROW else 128
     SPAN: tl.constexpr = triton.cdiv(K, PARTS * 128) * 128
     IS_EVEN: tl.constexpr = SPAN * PARTS == K
     depth = tl.arange(0, STEP)
@@ -117,20 +151,13 @@ def multiply(
             if not IN_PLANES:
                 words = tl.load(tiles + k, within[None, :], 0.0, eviction_policy="evict_first")
             right = tl.load(inputs + k, within[:, None] & is_row, 0.0)
-            runs = k + tl.arange(0, STEP // RUN)[None, :] * RUN
-            groups, exist = find_groups(outputs, runs, K, GROUP)
-            left = words
-            if IN_HALVES:
-                left = _planes(words, "bf16", 0, 4)
-                left *= _spread(load_steps(scales, groups, exist, NUMBER).to(OPERAND), RUN)
-            elif IN_PLANES or not IS_NARROW:
-                gain, shift = load_line(None if IS_NARROW else scales, zeros, groups, exist, NUMBER)
-                left = _planes(words, NUMBER, step * STEP // 32, STEP // 32 if IN_PLANES else 1)
-                left *= _spread(gain, RUN)
-                if offset_of(NUMBER) > 0:
-                    left -= _spread(shift, RUN)
-                left = left.to(OPERAND)
             if IS_NARROW:
+                groups, exist = find_groups(outputs, k + tl.zeros((1, 1), tl.int32), K, GROUP)
+                left = words
+                if IN_PLANES:
+                    gain, shift = load_line(None, zeros, groups, exist, NUMBER)
+                    left = _planes(words, NUMBER, step * STEP // 32, STEP // 32) * gain
+                    left = (left - shift if offset_of(NUMBER) > 0 else left).to(OPERAND)
                 product = tl.dot(left, right).to(tl.float32)
                 if scales is not None:
                     product *= load_steps(scales, groups, exist, NUMBER)
@@ -140,8 +167,11 @@ def multiply(
                     )
                 sums += product
             else:
+                left = wide_weights(
+                    words, scales, zeros, outputs, k, K, NUMBER, GROUP, OPERAND, HOPPER
+                )
                 sums = tl.dot(left, right, sums, input_precision="ieee")
-    return sums
+    return sums * sums_gain(NUMBER, OPERAND, HOPPER)
 
 
 @triton.jit(do_not_specialize=["M"])

@@ -35,6 +35,7 @@ from stoker.ops.cuda.kernels.common import (
     Tensor,
     await_inputs,
     inverse_scale,
+    prefetch,
 )
 
 
@@ -168,6 +169,32 @@ def _tile_queries(
     return q.to(OPERAND), scale
 
 
+@triton.jit
+def _prefetch_context(
+    keys: Pointer,
+    values: Pointer,
+    pages: Pointer,
+    kv_head: Tensor,
+    cached: Tensor,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PARTS: tl.constexpr,
+    COUNT: tl.constexpr,
+) -> None:
+    """The first pages of this program's part."""
+    ROW: tl.constexpr = stored_width(keys.dtype, DIM)
+    share = tl.cdiv(cached, PARTS * BLOCK_N) * BLOCK_N
+    first = tl.program_id(1) * share
+    indexes = first // PAGE + tl.arange(0, COUNT)
+    is_read = indexes * PAGE < tl.minimum(first + share, cached)
+    at = cache_offset(tl.load(pages + indexes, is_read, 0), 0, kv_head, KV_HEADS, ROW, PAGE)
+    size_bytes = tl.where(is_read, PAGE * ROW * keys.dtype.element_ty.primitive_bitwidth // 8, 16)
+    prefetch(keys + at, size_bytes, COUNT)
+    prefetch(values + at, size_bytes, COUNT)
+
+
 @triton.jit(do_not_specialize=["table_width", "fresh_tokens"])
 def prompt(
     qkv: Pointer,
@@ -202,12 +229,19 @@ def prompt(
     BLOCK_N: tl.constexpr,
     PARTS: tl.constexpr,  # Programs that share the earlier tokens. The last takes the step's own.
     TMA: tl.constexpr,
+    PREFETCH: tl.constexpr,  # Pages that go to L2 while the kernels before still run.
     HOPPER: tl.constexpr,
 ) -> None:
     """A program's rows are a tile's tokens times the query heads of one KV head."""
     tile, kv_head = tiles + tl.program_id(0) // KV_HEADS * 5, tl.program_id(0) % KV_HEADS
     first_token = tl.load(tile)
     out_gain = inverse_scale(out_scale) / value_gain
+    if PREFETCH:  # noqa: SIM102
+        if first_token >= 0:
+            _prefetch_context(
+                keys, values, page_table + tl.load(tile + 2) * table_width, kv_head,
+                tl.load(tile + 3), KV_HEADS, DIM, PAGE, BLOCK_N, PARTS, PREFETCH,
+            )  # fmt: skip
     await_inputs(HOPPER)
     if first_token < 0:
         return
