@@ -7,6 +7,7 @@ import argparse
 from functools import partial
 
 import torch
+import triton
 
 from stoker.ops.cuda import latent
 from stoker.ops.cuda.attention import site_of
@@ -48,7 +49,7 @@ def main() -> None:
         ops.tactics.force(site, tactic)
         try:
             error = relative_error(trial.run(), wanted)
-        except Exception as failure:  # Such as needing more shared memory than there is.
+        except triton.OutOfResources as failure:
             print(f"{tactic} cannot run: {failure}")
             continue
         batch = trial.batch()

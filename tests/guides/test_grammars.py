@@ -82,7 +82,9 @@ class Model:
         guide, rng, ids = Guide(request, self.size), random.Random(seed), []
         wished, builder = self.tokenizer.encode(wish), MaskBuilder(self.size)
         while EOS not in ids:
-            bits = np.unpackbits(builder.build([guide]).view(np.uint8), bitorder="little")
+            bits = np.unpackbits(
+                masks_of(builder, [guide], self.size).view(np.uint8), bitorder="little"
+            )
             allowed = np.flatnonzero(bits).tolist()
             assert guide.error is None and max(allowed) < self.size and len(ids) < 3000
             if wished and wished[0] in allowed:
@@ -396,6 +398,7 @@ def test_a_grammar_with_slow_masks_sits_out_while_others_run(llm, monkeypatch):
     monkeypatch.setattr(slow_lane.SlowLane, "start", lambda *a: start(*a[:2], Held(a[2]), a[3]))
     monkeypatch.setattr(masks, "_BATCHES_BETWEEN_SEARCHES", 0)
     with monkeypatch.context() as every_mask_is_slow:
+        every_mask_is_slow.setattr(masks, "SLOW_SECONDS", -1)
         every_mask_is_slow.setattr(slow_lane, "SLOW_SECONDS", -1)
         slow = llm.generate_async("1", SamplingParams(**options("slow")))
         assert asked.wait(60)
@@ -416,17 +419,26 @@ def test_a_grammar_leaves_the_slow_lane_and_stays_longer_each_time():
     assert terms == [32, 256, 2048]
 
 
-def test_masks_built_in_parallel_are_those_built_in_turn(model):
+def test_masks_are_the_same_alone_shared_and_built_in_parallel(model, monkeypatch):
     grammar = grammar_of(json_part(SCHEMA), "schema")
     rules = Rules(grammar=grammar.source, tokenizer_folder=model.folder)
     model.compiler.hold([Request(0, [1], stop_ids=[EOS], rules=rules)])
     (request,), _ = model.compiler.release(20)
     ids, guides = model.tokenizer.encode('{"s": "abc", "on": false}'), []
-    for length in range(len(ids) + 1):
+    for length in [*range(len(ids) + 1)] * 2:
         guides.append(Guide(request, model.size))
         for token in ids[:length]:
             guides[-1].push(token)
     builder = MaskBuilder(model.size)
-    in_turn = np.concatenate([builder.build([guide]) for guide in guides])
-    assert len(guides) > masks._MOST_IN_TURN and len(np.unique(in_turn, axis=0)) > 8
-    assert np.array_equal(builder.build(guides, np.full_like(in_turn, -1)), in_turn)
+    alone = np.concatenate([masks_of(builder, [guide], model.size) for guide in guides])
+    kept, picks = builder.build(guides, np.full_like(alone, -1))
+    assert np.array_equal(kept[picks], alone) and 8 < len(kept) <= len(guides) // 2 + 1
+    monkeypatch.setattr(masks, "_POOL_SECONDS", 0)
+    kept, picks = builder.build(guides, np.full_like(alone, -1))
+    assert np.array_equal(kept[picks], alone) and len(kept) > len(guides) - 3
+
+
+def masks_of(builder, guides, vocab_size):
+    room = np.empty((len(guides), masks.mask_words(vocab_size)), np.int32)
+    kept, picks = builder.build(guides, room)
+    return kept[picks]

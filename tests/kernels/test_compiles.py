@@ -87,6 +87,7 @@ def test_other_families_compile_at_their_real_sizes(pytestconfig):
         "pair_gemv",
         "grouped_gemm",
         "sorted_gemm",
+        "sorted_packed_gemm",
         "route",
     }
     assert all(fits for _, fits in kernels)

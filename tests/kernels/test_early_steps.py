@@ -45,8 +45,9 @@ def test_tokens_and_drafts_are_the_references(tmp_path, free_drafts, monkeypatch
         return drafts[-1]
 
     def record_shift(self, plan):
-        shifts.append(int(plan.starts[0] - self._plan.starts[0]))
-        return send(self, plan)
+        before, step = self._ints[self._places[0]], send(self, plan)
+        shifts.append(int(self._ints[self._places[0]] - before))
+        return step
 
     def run(ops):
         drafts.clear()

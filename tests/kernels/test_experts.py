@@ -106,7 +106,7 @@ def test_rows_sorted_by_expert(form, tactics):
     for linear, tactic in zip(layers, tactics, strict=True):
         ops.tactics.force(experts.site_of(linear, ops.dtype), tactic)
     # One expert has two tiles and one has none. The rest of the pairs are another rank's.
-    chosen = torch.tensor([[0, 3]] * 5 + [[2, 0]] * 3 + [[0, 7]] * 60, device=DEVICE).int()
+    chosen = torch.tensor([[0, 3]] * 5 + [[2, 0]] * 23 + [[0, 7]] * 40, device=DEVICE).int()
     operands = randn(ops, 68, 160), torch.rand(68, 2, device=DEVICE), chosen
     operands += (router._replace(held=range(4)), *layers)
     wanted = ReferenceOps(ops.device, ops.dtype).apply_experts(*operands)

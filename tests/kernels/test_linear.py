@@ -1,15 +1,7 @@
 import pytest
 import torch
 
-from tests.support.kernels import (
-    DEVICE,
-    FP8_TOLERANCE,
-    TOLERANCE,
-    make_ops,
-    randn,
-    random_linear,
-    static_fp8,
-)
+from tests.support.kernels import DEVICE, FP8_TOLERANCE, TOLERANCE, randn, random_linear, static_fp8
 
 # isort: split
 from stoker.ops.cuda.linear import CUBLAS, default_tactic, site_of
@@ -73,24 +65,6 @@ def test_each_kernel_matches_the_reference(ops, ending, form):
             delta = ops.linear_onto(x, linear, residual)
             got = residual if delta is None else real_values(delta) + residual
             assert relative_error(got, wanted) < tolerance, tactic
-
-
-@pytest.mark.parametrize(
-    ("ending", "form", "rows", "tactic"),
-    [
-        ("swiglu", "plain", 9, Tactic("direct", 16, 32, 0, 2, 2)),
-        ("to-norm", "plain", 3, Tactic("direct", 8, 16, 0, 2, 1, parts=2)),
-        ("swiglu", "fp8", 19, Tactic("direct", 16, 16, 0, 2, 1)),
-        ("to-norm", "fp8_pc_pt", 5, Tactic("direct", 8, 32, 0, 1, 2, parts=2)),
-    ],
-)
-def test_weights_straight_to_the_tensor_cores(ending, form, rows, tactic):
-    ops = make_ops(torch.bfloat16 if DEVICE.type == "cuda" else torch.float16)
-    linear = random_linear(ops, 40, 512, form, **ENDINGS[ending])
-    linear.bias, x = randn(ops, 40), linear_input(ops, linear, rows)
-    ops.tactics.force(site_of(linear, ops.dtype), tactic)
-    wanted = ReferenceOps(ops.device, ops.dtype).linear(x, linear)
-    assert relative_error(ops.linear(x, linear), wanted) < TOLERANCE[ops.dtype]
 
 
 @pytest.mark.parametrize("form", ["fp8", "fp8_pc_pt"])

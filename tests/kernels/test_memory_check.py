@@ -26,7 +26,7 @@ def copy(source, target, FAULT: tl.constexpr, HOPPER: tl.constexpr):
         tl.load(source + at)
     if FAULT == "early write":
         tl.store(target + at, 0.0)
-    if FAULT == "no wait" and tl.program_id(0) == 1:
+    if FAULT == "no wait":
         return
     await_inputs(HOPPER)
     x = tl.load(source + at + (FAULT == "overrun"))
@@ -46,7 +46,7 @@ def copy(source, target, FAULT: tl.constexpr, HOPPER: tl.constexpr):
         ("atomic race", "race for target"),
         ("early read", "reads source while copy may write it"),
         ("early write", "writes target before it awaits"),
-        ("no wait", "never awaits"),
+        ("no wait", "no program that awaits"),
     ],
 )
 def test_a_fault_is_named(fault, message):

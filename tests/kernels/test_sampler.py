@@ -70,11 +70,12 @@ def test_the_kernels_draw_the_references_tokens(rows, vocab_size):
 def test_masks(vocab_size):
     logits = torch.randn(5, vocab_size, device=DEVICE)
     logits[3, ::2], logits[3, ::3] = -torch.inf, torch.nan
-    rows = torch.tensor([3, 0], dtype=torch.int32, device=DEVICE)
+    rows = torch.tensor([3, 0, 1], dtype=torch.int32, device=DEVICE)
+    picks = torch.tensor([0, 1, 0], dtype=torch.int32, device=DEVICE)
     masks = torch.randint(-(2**31), 2**31, (2, vocab_size // 32 + 1), device=DEVICE).int()
     wanted = logits.clone()
-    ReferenceOps(DEVICE, torch.float32).mask_logits(wanted, rows, masks)
-    make_ops(torch.float32).mask_logits(logits, rows, masks)
+    ReferenceOps(DEVICE, torch.float32).mask_logits(wanted, rows, picks, masks)
+    make_ops(torch.float32).mask_logits(logits, rows, picks, masks)
     assert torch.equal(logits, wanted)
     assert logits[3, :32].isfinite().tolist() == [
         bool(masks[0, 0].item() >> i & 1) for i in range(32)

@@ -32,7 +32,7 @@ attention.score_cap, attention.slopes = 50.0, alibi_slopes(32, attention.cache.d
 def work():
     step = runner._stage(empty_plan(), StepSize(32, 32, True), (), is_adapted=True)
     runner.trunk(runner.model, step)
-    runner.ops.mask_logits(runner.logits, step.sample_slots, step.sample_slots[:, None])
+    runner.ops.mask_logits(runner.logits, *[step.sample_slots] * 2, step.sample_slots[:, None])
     for size in StepSize(1, 1, False), StepSize(512, 512, True):
         gemma.trunk(gemma.model, gemma.stage(empty_plan(), size))
         moe.tail(moe.model, moe.stage(empty_plan(), size), size.max_rows)

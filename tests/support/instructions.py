@@ -30,8 +30,6 @@ def _multiply_tiles(registers, kind):
 
 def _run(opcode, operands, num_results):
     kind = torch.bfloat16 if "bf16" in opcode else torch.float16
-    if opcode.startswith("mma.sync.aligned.m16n8k32") and "e4m3" in opcode:
-        return _multiply_tiles(operands, torch.float8_e4m3fn)
     if opcode.startswith("ld.global"):
         assert not (operands[0] % (4 * num_results)).any(), "a misaligned address"
         addresses, always = operands[0].astype(np.uint64), np.ones(len(operands[0]), bool)

@@ -124,8 +124,8 @@ class _Launch:
                 self.fail(f"has programs that race for {self.names_in(storage)}")
 
     def check_early_start(self, programs, running):
-        if len(self.waited) < programs:
-            self.fail("has a program that never awaits its inputs")
+        if programs and not self.waited:
+            self.fail("has no program that awaits its inputs")
         for storage, reads in self.early_reads.items():
             for earlier in running:
                 if storage in earlier.writes and _overlap(reads, earlier.writes[storage], False):

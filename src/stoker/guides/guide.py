@@ -31,6 +31,9 @@ class _Phase(Enum):
     OVER = auto()
 
 
+_WITHOUT_GRAMMAR = (_Phase.THINKING, _Phase.OVER)
+
+
 class Guide:
     def __init__(self, request: Request, vocab_size: int) -> None:
         rules = request.rules
@@ -63,7 +66,7 @@ class Guide:
     @property
     def active_matcher(self) -> LLMatcher | None:
         """The matcher whose mask `finish` starts from, if any."""
-        return None if self._phase in (_Phase.THINKING, _Phase.OVER) else self._matcher
+        return None if self._phase in _WITHOUT_GRAMMAR else self._matcher
 
     @property
     def is_slow(self) -> bool:
@@ -106,6 +109,15 @@ class Guide:
 
     def fail(self, message: str) -> None:
         self.error, self._phase = self.error or message, _Phase.OVER
+
+    def takes_as_is(self, mask: bytes) -> bool:
+        """Whether `finish` would surely change nothing."""
+        if self._phase is not _Phase.ANSWER or self._forced or self._bans or not self._matcher:
+            return False
+        for token in (self._vocab_size, *self.request.stop_ids):
+            if mask[token >> 3] >> (token & 7) & 1:
+                return False
+        return not self._matcher.is_error()
 
     def finish(self, mask: Mask) -> None:
         """`mask` is the active matcher's, or else allows every token."""

@@ -283,9 +283,9 @@ class ReferenceOps:
         """
         return apply_delta_rule(qkvz, controls, layer, batch).to(self.dtype)
 
-    def mask_logits(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
-        """In each of `rows`, forbid the tokens whose bit in that row's mask is clear."""
-        bits = masks[:, :, None] >> torch.arange(32, dtype=torch.int32, device=masks.device) & 1
+    def mask_logits(self, logits: Tensor, rows: Tensor, picks: Tensor, masks: Tensor) -> None:
+        """In each of `rows`, forbid the tokens whose bit is clear in the mask that it picks."""
+        bits = masks[picks, :, None] >> torch.arange(32, dtype=torch.int32, device=masks.device) & 1
         is_allowed = bits.flatten(1)[:, : logits.shape[1]] != 0
         floored = logits[rows].nan_to_num(sampling.LOWEST_ALLOWED, torch.inf)
         logits[rows] = torch.where(is_allowed, floored.clamp(sampling.LOWEST_ALLOWED), -torch.inf)

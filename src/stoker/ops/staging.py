@@ -51,12 +51,17 @@ class Packet:
 
     def __init__(self, ints: np.ndarray, device_ints: Tensor) -> None:
         self._host = _pinned(ints) if device_ints.is_cuda else torch.from_numpy(ints.copy())
-        self._target = device_ints[: len(ints)]
+        self._target, self.ints = device_ints[: len(ints)], self._host.numpy()
 
     def host_view(self, staged: Tensor) -> np.ndarray:
         """What `send` will put in a view that `Staging.put` returned."""
         start = int(staged.storage_offset())
-        return self._host.numpy()[start : start + staged.numel()].reshape(staged.shape)
+        return self.ints[start : start + staged.numel()].reshape(staged.shape)
+
+    def places_of(self, column: np.ndarray) -> np.ndarray:
+        """Where in `ints` a column of a host view lies."""
+        offset_bytes = column.ctypes.data - self.ints.ctypes.data
+        return (offset_bytes + np.arange(len(column)) * column.strides[0]) // 4
 
     def send(self) -> None:
         self._target.copy_(self._host, non_blocking=True)

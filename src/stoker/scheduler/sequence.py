@@ -37,7 +37,9 @@ class Sequence:
     def may_draft(self) -> bool:
         """A processor may keep state, and a slow grammar would need a mask for each guess."""
         rules = self.request.rules
-        return not rules or not (rules.processors or (rules.compiled and rules.compiled.is_slow))
+        return not rules or not (
+            rules.processors or (rules.compiled and rules.compiled.pace.is_slow)
+        )
 
     @property
     def may_branch(self) -> bool:

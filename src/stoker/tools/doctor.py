@@ -103,7 +103,8 @@ def _kernel(device: torch.device) -> tuple[Level, str]:
     logits = torch.ones(1, 64, device=device)
     masks = torch.tensor([[0b101, 0]], dtype=torch.int32, device=device)
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        ops.mask_logits(logits, torch.zeros(1, dtype=torch.int32, device=device), masks)
+        first = torch.zeros(1, dtype=torch.int32, device=device)
+        ops.mask_logits(logits, first, first, masks)
     if logits[0].isfinite().nonzero().flatten().tolist() != [0, 2]:
         return "failed", f"It gave a wrong result on {devices.describe_device(device)}."
     return "ok", f"Right on {devices.describe_device(device)}."

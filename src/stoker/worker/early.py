@@ -12,37 +12,42 @@ from stoker.core.plan import Plan
 from stoker.worker.runner import Runner, StagedStep
 
 
+def _shape_of(plan: Plan) -> object:
+    return plan.slots.tolist(), plan.lengths.tolist(), plan.trees
+
+
 class _EarlyStep:
     def __init__(self, runner: Runner, plan: Plan) -> None:
         with runner.staging.holding() as packets:
             self._step = step = runner.stage(plan)
-        self._plan, (self._packet,), batch = plan, packets, step.batch
+        (self._packet,), batch = packets, step.batch
         host, count = self._packet.host_view, len(plan.token_ids)
         slots, num_samples = host(batch.slots)[:count], len(plan.sampled())
         self._token_ids = host(batch.token_ids)[:count]
-        # Cells that hold positions, each with its slot. That of padding is -1.
-        self._cells = [
+        cells = [  # Those that hold positions, each with its slot. That of padding is -1.
             (host(batch.positions)[:count], slots),
             (host(step.sample_positions)[:num_samples], host(step.sample_slots)[:num_samples]),
         ]
         if batch.tree is not None:
-            self._cells.append((host(batch.tree.positions)[:count], slots))
+            cells.append((host(batch.tree.positions)[:count], slots))
         for lists in (batch.attention_work, *batch.other_work.values()):
-            self._cells += [cells for work in lists if work for cells in work.positions(host)]
-        self._shifts = np.zeros(runner.capacity.max_batch_size + 1, np.int32)
+            cells += [each for work in lists if work for each in work.positions(host)]
+        self._ints = self._packet.ints
+        owners = np.concatenate([slots for _, slots in cells])
+        self._places = np.concatenate([self._packet.places_of(x) for x, _ in cells])[owners >= 0]
+        rows = np.zeros(runner.capacity.max_batch_size, np.intp)
+        rows[plan.slots] = np.arange(len(plan.slots))
+        self._rows = rows[owners[owners >= 0]]
+        self._offsets = self._ints[self._places] - plan.starts[self._rows]
+        self._shape = _shape_of(plan)
 
     def fits(self, plan: Plan) -> bool:
-        ours, theirs = (
-            (each.slots.tolist(), each.lengths.tolist(), each.trees) for each in (self._plan, plan)
-        )
-        return ours == theirs
+        return _shape_of(plan) == self._shape
 
     def send(self, plan: Plan) -> StagedStep:
         """`plan` fits, and none of its rows starts earlier."""
         self._token_ids[:] = plan.token_ids
-        self._shifts[plan.slots] = plan.starts - self._plan.starts
-        for positions, slots in self._cells:
-            positions += self._shifts[slots]
+        self._ints[self._places] = self._offsets + plan.starts[self._rows]
         self._packet.send()
         return self._step
 

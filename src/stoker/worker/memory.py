@@ -15,6 +15,7 @@ GIB = 2**30
 # A CPU shares its memory with everything else, so by default the cache takes little of it.
 _CPU_CACHE_BYTES = 2 * GIB
 _CPU_CACHE_SHARE = 0.25
+_EXPERT_TILE_ROWS = 256  # The most that a GPU pads each expert's rows to a multiple of.
 _GPU_RESERVE_BYTES = GIB // 2  # Graphs, kernels' code, and the libraries' scratch space.
 _CONTAINER_LIMITS = (  # In cgroup v2, and in v1.
     Path("/sys/fs/cgroup/memory.max"),
@@ -89,6 +90,9 @@ def workspace_bytes(model: Decoder, max_num_tokens: int, max_batch_size: int) ->
     reserve = (
         _GPU_RESERVE_BYTES + max(widened, default=0) * tokens.itemsize if tokens.is_cuda else 0
     )
+    if tokens.is_cuda and (block := next((b for b in model.blocks if b.router), None)):
+        padding = block.mlp_in.num_experts * _EXPERT_TILE_ROWS
+        reserve += padding * (hidden_size + block.mlp_out.num_inputs) * tokens.itemsize
     if (vision := model.embedding.vision) and tokens.is_cuda:
         kept = (CACHED_TOKENS + max_num_tokens) * hidden_size
         reserve += (vision.max_tokens * vision.step_width + kept) * tokens.itemsize

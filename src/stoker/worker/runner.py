@@ -49,6 +49,11 @@ class StagedStep(NamedTuple):
     is_adapted: bool  # Steps with adapters have graphs of their own.
 
 
+def _short_parts(size: StepSize) -> int:
+    """The smallest round has so few rows that even a short context is worth splitting."""
+    return _CONTEXT_PARTS // 2 if size.num_tokens <= _MIN_PROMPT_STEP else 1
+
+
 def empty_plan() -> Plan:
     none = np.zeros(0, np.int32)
     return Plan(none, none, none, none.astype(bool), none)
@@ -200,7 +205,7 @@ class Runner:
         sizes = {self._mixed_size(n, rows) for n in self._token_sizes for rows in (1, n)}
         rounds = [size for size in sizes if size.num_tokens <= _MAX_SMALL_ROUND]
         for size in rounds if self.capacity.drafting else ():
-            kinds = product((False, True), (1, _CONTEXT_PARTS))
+            kinds = product((False, True), (_short_parts(size), _CONTEXT_PARTS))
             sizes |= {size._replace(has_decodes=a, prompt_parts=b) for a, b in kinds}
         sizes |= {StepSize(n, n, False) for n in self._row_sizes}
         for is_adapted in (True, False) if self.adapters else (False,):
@@ -219,7 +224,7 @@ class Runner:
         kinds = {block.kind: block for block in others}
         self.each_size(replace(self.model, blocks=[*kinds.values(), last]), lambda _, work: work())
         no_rows = self.sampled[:0]
-        self.ops.mask_logits(self.logits, no_rows, no_rows[:, None])
+        self.ops.mask_logits(self.logits, no_rows, no_rows, no_rows[:, None])
 
     def _stage(
         self, plan: Plan, size: StepSize, scored: Sequence[Ints], is_adapted: bool
@@ -270,7 +275,7 @@ class Runner:
         is_small_round = size.has_prompts and size.num_tokens <= _MAX_SMALL_ROUND
         if not (plan.trees and self.capacity.drafting and is_small_round):
             return size
-        parts = _CONTEXT_PARTS if plan.starts.max() >= _LONG_CONTEXT else 1
+        parts = _CONTEXT_PARTS if plan.starts.max() >= _LONG_CONTEXT else _short_parts(size)
         return size._replace(has_decodes=bool(plan.lengths.min() == 1), prompt_parts=parts)
 
     def _padded_size(self, num_tokens: int, num_rows: int, has_prompts: bool) -> StepSize:

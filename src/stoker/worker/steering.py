@@ -174,18 +174,19 @@ class Steering:
             self._mask(logits, masked, next(iter(rows.values())).sample // BLOCK_ROWS)
 
     def _mask(self, logits: Tensor, guides: dict[int, Guide], block: int) -> None:
-        """Rows and then masks are built where the device copies them from."""
+        """Rows, picks and then masks are built where the device copies them from."""
         count, words = len(guides), mask_words(self._vocab_size)
         if block not in self._mask_buffers:
             self._mask_buffers[block] = torch.empty(
-                BLOCK_ROWS * (1 + words), dtype=torch.int32, pin_memory=logits.is_cuda
+                BLOCK_ROWS * (2 + words), dtype=torch.int32, pin_memory=logits.is_cuda
             )
-        buffer = self._mask_buffers[block][: BLOCK_ROWS + count * words]
+        buffer, start = self._mask_buffers[block], 2 * BLOCK_ROWS
         host = buffer.numpy()
-        host[:count] = list(guides)
-        self._masks.build(list(guides.values()), host[BLOCK_ROWS:].reshape(count, words))
-        sent = buffer.to(logits.device, non_blocking=True)
-        self._ops.mask_logits(logits, sent[:count], sent[BLOCK_ROWS:].view(count, words))
+        masks, picks = self._masks.build(list(guides.values()), host[start:].reshape(-1, words))
+        host[:count], host[BLOCK_ROWS : BLOCK_ROWS + count] = list(guides), picks
+        sent = buffer[: start + masks.size].to(logits.device, non_blocking=True)
+        rows, sent_picks = sent[:count], sent[BLOCK_ROWS : BLOCK_ROWS + count]
+        self._ops.mask_logits(logits, rows, sent_picks, sent[start:].view(-1, words))
 
     def _upload(self, rows: list[int]) -> Tensor:
         return upload(np.array(rows, np.int32), self._ops.device)

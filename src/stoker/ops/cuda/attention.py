@@ -176,14 +176,21 @@ def split_prompts(work: PromptWork, plan: Plan, size: StepSize, staging: Staging
 
 
 def merge_parts(
-    gpu: Gpu, merges: Tensor, programs: int, parts: Tensor, weights: Tensor, out: Tensor
+    gpu: Gpu,
+    merges: Tensor,
+    programs: int,
+    parts: Tensor,
+    weights: Tensor,
+    out: Tensor,
+    most_parts: int = 0,
 ) -> None:
     _, num_heads, dim = parts.shape
     # Few sequences have many parts each, so their programs take narrower and longer tiles.
     block_dim = min(max(next_power_of_2(dim), 16), 32 if programs <= 2 else 128)
     grid = (num_heads, programs, cdiv(dim, block_dim))
-    sizes = (num_heads, dim, 128 if block_dim == 32 else 32, block_dim)
-    gpu.launch(decode_attention.merge, grid, parts, weights, merges, out, *sizes)
+    sizes = (num_heads, dim, most_parts or (128 if block_dim == 32 else 32), block_dim)
+    warps = 1 if most_parts else 4  # One needs no barrier.
+    gpu.launch(decode_attention.merge, grid, parts, weights, merges, out, *sizes, num_warps=warps)
 
 
 def operand_type(attention: Attention, dtype: torch.dtype) -> torch.dtype:
@@ -289,7 +296,15 @@ class AttentionLauncher:
             num_stages=tactic.num_stages,
         )
         if work.merges is not None and part_weights is not None:
-            merge_parts(self._gpu, work.merges, _MAX_MERGE_PROGRAMS, parts, part_weights, out)
+            merge_parts(
+                self._gpu,
+                work.merges,
+                _MAX_MERGE_PROGRAMS,
+                parts,
+                part_weights,
+                out,
+                next_power_of_2(work.parts),
+            )
 
     def _fresh_buffer(
         self, tokens: int, heads: Heads, dtype: torch.dtype, device: torch.device

@@ -152,7 +152,7 @@ class CudaOps(ReferenceOps):
         if router.held:
             chosen = chosen - router.held.start
         routes = experts_op.Routes(self.gpu, shares, chosen, mlp_in.num_experts, bool(router.held))
-        num_pairs, num_tokens = routes.shares.numel(), routes.shares.shape[1]
+        num_pairs, num_tokens = routes.num_pairs, routes.shares.shape[1]
         if router.weighs_inputs:
             x = (x * routes.shares[:, :, None]).to(x.dtype).flatten(0, 1)
         first, second = (
@@ -232,10 +232,10 @@ class CudaOps(ReferenceOps):
     def delta_rule(self, qkvz: Tensor, controls: Tensor, layer: DeltaRule, batch: Batch) -> Tensor:
         return delta_rule.advance(self.gpu, qkvz, controls, layer, batch)
 
-    def mask_logits(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+    def mask_logits(self, logits: Tensor, rows: Tensor, picks: Tensor, masks: Tensor) -> None:
         vocab_size, block = logits.shape[1], 4096
         grid = (len(rows), cdiv(vocab_size, block))
-        self.gpu.launch(sampler.apply_masks, grid, logits, rows, masks, vocab_size, block)
+        self.gpu.launch(sampler.apply_masks, grid, logits, rows, picks, masks, vocab_size, block)
 
     def sample(
         self,

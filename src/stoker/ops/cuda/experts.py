@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,10 @@ class Routes:
     is_partial: bool  # Some pairs belong to other ranks' experts, and get zeros here.
     _layouts: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
+    @property
+    def num_pairs(self) -> int:
+        return self.chosen.numel()
+
     @cached_property
     def groups(self) -> tuple[Tensor, Tensor]:
         """Each expert's pairs, [experts, tokens], and their number. Not every tactic needs them."""
@@ -38,21 +42,21 @@ class Routes:
         return members, counts
 
     def most_tiles(self, height: int) -> int:
-        return min(self.chosen.numel(), self.chosen.numel() // height + self.num_held)
+        return min(self.num_pairs, self.num_pairs // height + self.num_held)
 
     def layout(self, height: int) -> tuple[Tensor, Tensor]:
         """The pair at each place, and the list of tiles. See `sorted_experts`."""
         if height not in self._layouts:
             count, chosen = self.most_tiles(height), self.chosen
             lists = chosen.new_empty(count * height), chosen.new_empty(1 + 3 * count)
-            sizes = (chosen.shape[1], chosen.numel(), self.num_held, height)
+            sizes = (chosen.shape[1], self.num_pairs, self.num_held, height)
             self.gpu.launch(sorted_experts.lay_out, (count,), *self.groups, *lists, *sizes)
             self._layouts[height] = lists
         return self._layouts[height]
 
     def sort(self, x: Tensor, height: int) -> Tensor:
         pairs, _ = self.layout(height)
-        out, sizes = x.new_empty(len(pairs), x.shape[1]), (len(x), self.chosen.numel(), x.shape[1])
+        out, sizes = x.new_empty(len(pairs), x.shape[1]), (len(x), self.num_pairs, x.shape[1])
         self.gpu.launch(sorted_experts.sort_rows, (len(pairs),), x, pairs, out, *sizes)
         return out
 
@@ -82,6 +86,7 @@ def _suits_sorting(gpu: Gpu, linear: Linear, dtype: torch.dtype) -> bool:
     if (matrix := linear.packed) is None:
         return plain.suits_tiles(gpu, linear, dtype)
     is_weight_only = matrix.scheme.inputs is None and matrix.scheme.bits == 4
+    is_weight_only &= linear.output_format is None
     return gpu.hopper and is_weight_only and dtype.itemsize == 2 and linear.num_inputs % 8 == 0
 
 
@@ -90,8 +95,8 @@ def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, num_pairs: int)
     itemsize, mean = linear.weight.itemsize, num_pairs / linear.num_experts
     may_sort = _suits_sorting(gpu, linear, dtype)
     if linear.packed is not None:
-        if may_sort and mean > 64:
-            return Tactic("sorted", 128, 128, CHUNK, 8, 4)
+        if may_sort and mean > 32:
+            return Tactic("sorted", 256, 128, CHUNK, 8, 3)
         is_roomy = gpu.shared_bytes > 200_000 and dtype.itemsize == 2
         # 8-bit products are scaled group by group, which takes a second tile of sums.
         most = 32 if not is_roomy else 64 if linear.packed.scheme.inputs else 128
@@ -100,6 +105,8 @@ def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, num_pairs: int)
         block_n = 128 if block_m >= 64 else 64
         return Tactic("grouped", block_m, block_n, CHUNK, block_n // 16, stages)
     if mean <= 1 / 4 and num_pairs <= 8:
+        if linear.num_inputs * itemsize <= 2048:  # Short rows would make too many programs.
+            return Tactic("pairs", 1, 8, 512 // itemsize, 1)
         return plain.one_row_tactic(linear, "pairs")
     if mean <= 32 or itemsize == 4:
         depth_bytes = 256 if gpu.hopper else 128
@@ -115,23 +122,11 @@ def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, num_pairs: i
     heights = [m for m in (16, 32, 64, 128) if min(mean / 2, 64) <= m <= max(4 * mean, 16)]
     if linear.packed is not None:
         shapes = [(64, CHUNK, 4, 3), (64, CHUNK, 4, 5), (128, CHUNK, 8, 3), (128, CHUNK, 4, 3)]
-        tiles = [
-            (128, 128, 8, 4, 1),
-            (128, 256, 8, 4, 1),
-            (128, 256, 8, 3, 1),
-            (128, 64, 4, 3, 2),
-            (128, 64, 4, 2, 2),
-            (64, 128, 4, 4, 2),
-            (128, 128, 4, 2, 2),
-            (128, 128, 8, 2, 2),
-            (64, 128, 8, 4, 2),
-            (256, 128, 8, 3, 1),
-            (256, 64, 4, 1, 2),
-        ]
+        tiles = [(256, 128, 8, 3), (128, 128, 8, 3)]
     else:
         shapes = [(64, 256, 4, 4), (64, 512, 4, 3), (128, 128, 4, 3), (128, 128, 8, 4)]
         shapes = [(n, depth_bytes // itemsize, *rest) for n, depth_bytes, *rest in shapes]  # type: ignore[misc]
-        tiles = [(128, 256, 8, 4, 1), (128, 128, 8, 6, 1), (64, 256, 4, 5, 1), (256, 128, 8, 4, 1)]
+        tiles = [(128, 256, 8, 4), (128, 128, 8, 6), (64, 256, 4, 5)]
     found += [Tactic("grouped", m, *shape) for m in heights for shape in shapes]
     if linear.packed is None and mean <= 1 / 2:
         found += plain.one_row_candidates(linear, "pairs")
@@ -169,57 +164,107 @@ def run_experts(
     weighs: bool = False,
 ) -> Tensor:
     """The first layer's `x` may have a row for each token instead."""
-    gpu, (values, x_scale) = routes.gpu, x if isinstance(x, Quantized) else (x, None)
-    weights: tuple[Any, ...] = (linear.weight, None, None, linear.weight_scale)
-    number, group_size, scaling = None, 0, None
+    values, x_scale = x if isinstance(x, Quantized) else (x, None)
     if (matrix := linear.packed) is not None:
-        values, found = packed_linear.round_inputs(gpu, values, matrix)
+        values, found = packed_linear.round_inputs(routes.gpu, values, matrix)
         x_scale = matrix.input_scale if found is None else found
-        weights, settings = packed_linear.operands_of(matrix, matrix.scheme.inputs is None)
-        number, group_size = settings["NUMBER"], settings["GROUP"]
-        scaling = matrix.scheme.input_scaling if matrix.scheme.inputs else None
-    elif linear.input_format is not None:
-        scaling = "token" if linear.input_format.scale is None else "static"
-
-    num_experts, num_pairs, x_rows = routes.num_held, routes.shares.numel(), len(values)
-    outputs, most_tiles = len(linear.weight) // num_experts, routes.most_tiles(tactic.block_m)
     out_scale = linear.output_format.scale if linear.output_format else None
-    out_rows = most_tiles * tactic.block_m if gives is Handing.PLACES else num_pairs
-    out_dtype = dtype if out_scale is None else FP8
-    out = values.new_empty(out_rows, linear.output_width // num_experts, dtype=out_dtype)
+    rows = routes.num_pairs
+    if gives is Handing.PLACES:
+        rows = routes.most_tiles(tactic.block_m) * tactic.block_m
+    width, out_dtype = linear.output_width // routes.num_held, dtype if out_scale is None else FP8
+    out = values.new_empty(rows, width, dtype=out_dtype)
     if routes.is_partial and not linear.gated:  # Nothing reads those rows of the first layer's.
         out.zero_()
-    ending = (out, x_scale, linear.bias, out_scale, routes.shares if weighs else None)
-    shape, across = (num_experts, outputs, linear.num_inputs), cdiv(outputs, tactic.block_n)
-    blocks = {"BLOCK_N": tactic.block_n, "BLOCK_K": tactic.block_k}
-    options = plain.product_options(linear, tactic)
+    ending = _Ending(out, x_scale, linear.bias, out_scale, routes.shares if weighs else None)
     if tactic.kernel == "pairs":
-        operands = (values, linear.weight, linear.weight_scale, *ending, routes.chosen, x_rows)
-        options.update(blocks, IS_ROUTED=takes is Handing.ROUTED_PAIRS)
-        gpu.launch(experts.pair_gemv, (across, num_pairs), *operands, *shape, **options)
-        return out
-
-    del options["PER_TOKEN"]
-    options.update(NUMBER=number, GROUP=group_size, X_SCALING=scaling)
-    options.update(PER_CHANNEL=weights[3] is not None and len(weights[3]) > 1)
-    if tactic.kernel == "grouped":
-        operands = (values, *weights, *ending, *routes.groups, routes.shares.shape[1], x_rows)
-        options.update(blocks, BLOCK_M=tactic.block_m)
-        grid = (most_tiles * across,)
-        gpu.launch(experts.grouped_gemm, grid, *operands, num_pairs, *shape, **options)
-        return out
-
-    if takes is not Handing.PLACES:
-        values = routes.sort(values, tactic.block_m)
-    tiles = (
-        TensorDescriptor.from_tensor(values, [tactic.block_m, tactic.block_k]),
-        TensorDescriptor.from_tensor(
-            weights[0], [tactic.block_n, PLANE if matrix else tactic.block_k]
-        ),
-    )
-    operands = (*tiles, *weights[1:], *ending, *routes.layout(tactic.block_m), x_rows, num_pairs)
-    options.update(STAYS_SORTED=gives is Handing.PLACES)
-    options.update(maxnreg=min(2048 // (tactic.parts * tactic.num_warps), 255))
-    grid = (min(most_tiles * across, tactic.parts * gpu.num_sms),)
-    gpu.launch(sorted_experts.sorted_gemm, grid, *operands, *shape, **options)
+        _run_pairs(tactic, values, linear, routes, ending, takes is Handing.ROUTED_PAIRS)
+    elif tactic.kernel == "grouped":
+        _run_grouped(tactic, values, linear, routes, ending)
+    else:
+        places = values if takes is Handing.PLACES else routes.sort(values, tactic.block_m)
+        _run_sorted(tactic, places, len(values), linear, routes, ending, gives is Handing.PLACES)
     return out
+
+
+class _Ending(NamedTuple):
+    """In the order that the kernels take them."""
+
+    out: Tensor
+    x_scale: Tensor | None
+    bias: Tensor | None
+    out_scale: Tensor | None
+    shares: Tensor | None
+
+
+def _options(tactic: Tactic, linear: Linear) -> tuple[dict[str, Any], int]:
+    """Those that every kernel takes, and the tiles across one expert's outputs."""
+    outputs = len(linear.weight) // linear.num_experts
+    shape = {"EXPERTS": linear.num_experts, "N": outputs, "K": linear.num_inputs}
+    return plain.product_options(linear, tactic) | shape, cdiv(outputs, tactic.block_n)
+
+
+def _run_pairs(
+    tactic: Tactic, x: Tensor, linear: Linear, routes: Routes, ending: _Ending, is_routed: bool
+) -> None:
+    options, across = _options(tactic, linear)
+    options.update(BLOCK_N=tactic.block_n, BLOCK_K=tactic.block_k, IS_ROUTED=is_routed)
+    operands = (x, linear.weight, linear.weight_scale, *ending, routes.chosen, len(x))
+    routes.gpu.launch(experts.pair_gemv, (across, routes.num_pairs), *operands, **options)
+
+
+def _run_grouped(
+    tactic: Tactic, x: Tensor, linear: Linear, routes: Routes, ending: _Ending
+) -> None:
+    options, across = _options(tactic, linear)
+    options.update(BLOCK_M=tactic.block_m, BLOCK_N=tactic.block_n, BLOCK_K=tactic.block_k)
+    weights: tuple[Any, ...] = (linear.weight, None, None, linear.weight_scale)
+    scaling = "token" if options.pop("PER_TOKEN") else "static" if linear.input_format else None
+    options.update(NUMBER=None, GROUP=0, X_SCALING=scaling)
+    if (matrix := linear.packed) is not None:
+        weights, settings = packed_linear.operands_of(matrix, matrix.scheme.inputs is None)
+        options.update(NUMBER=settings["NUMBER"], GROUP=settings["GROUP"])
+        options.update(X_SCALING=matrix.scheme.input_scaling if matrix.scheme.inputs else None)
+        options.update(PER_CHANNEL=weights[3] is not None and len(weights[3]) > 1)
+    sizes = (routes.shares.shape[1], len(x), routes.num_pairs)
+    operands = (x, *weights, *ending, *routes.groups, *sizes)
+    grid = (routes.most_tiles(tactic.block_m) * across,)
+    routes.gpu.launch(experts.grouped_gemm, grid, *operands, **options)
+
+
+def _run_sorted(
+    tactic: Tactic,
+    x: Tensor,
+    unsorted_rows: int,
+    linear: Linear,
+    routes: Routes,
+    ending: _Ending,
+    stays_sorted: bool,
+) -> None:
+    (options, across), tiled, gpu = (
+        _options(tactic, linear),
+        TensorDescriptor.from_tensor,
+        routes.gpu,
+    )
+    options.update(STAYS_SORTED=stays_sorted, num_pairs=routes.num_pairs)
+    most_tiles, layout = routes.most_tiles(tactic.block_m) * across, routes.layout(tactic.block_m)
+    if linear.packed is None:
+        inputs = [tiled(x, [tactic.block_m, tactic.block_k])]
+        inputs += [tiled(linear.weight, [tactic.block_n, tactic.block_k]), linear.weight_scale]
+        grid = (min(most_tiles, gpu.num_sms),)
+        gpu.launch(
+            sorted_experts.sorted_gemm, grid, *inputs, *ending, *layout, unsorted_rows, **options
+        )
+        return
+    (codes, *scales), settings = packed_linear.operands_of(linear.packed)
+    del options["PER_TOKEN"], options["PER_CHANNEL"]
+    options.update(NUMBER=settings["NUMBER"], GROUP=settings["GROUP"])
+    inputs = [tiled(x, [tactic.block_m >> halvings, CHUNK]) for halvings in range(3)]
+    inputs += [
+        tiled(codes, [tactic.block_n, PLANE]),
+        *scales,
+        ending.out,
+        ending.bias,
+        ending.shares,
+    ]
+    gpu.launch(sorted_experts.sorted_packed_gemm, (most_tiles,), *inputs, *layout, **options)

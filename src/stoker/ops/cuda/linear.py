@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from stoker.ops.cuda.gpu import Gpu
-from stoker.ops.cuda.kernels import direct_gemm, gemm, rowwise
+from stoker.ops.cuda.kernels import gemm, rowwise
 from stoker.ops.cuda.sizes import cdiv, next_power_of_2
 from stoker.ops.cuda.tactics import Tactic
 from stoker.ops.operands import FP8, Activations, Linear, Quantized
@@ -69,35 +69,10 @@ def one_row_candidates(linear: Linear, kernel: str = "gemv") -> list[Tactic]:
     inputs, itemsize = linear.weight.shape[1], linear.weight.itemsize
     # Rows, bytes of each at a time, and warps.
     shapes = [(n, 512 * warps, warps) for n in (2, 4, 8) for warps in (1, 2, 4)]
-    if inputs * itemsize <= 1024:  # Short rows would make too many programs.
-        shapes += [(8, 1024, 4), (16, 1024, 4), (16, 1024, 8), (32, 1024, 8)]
     return [
         Tactic(kernel, 1, block_n, depth // itemsize, warps)
         for block_n, depth, warps in [*shapes, (2, 4096, 4), (4, 4096, 8)]
         if inputs / 32 <= depth // itemsize <= next_power_of_2(inputs)
-    ]
-
-
-def _direct_tactics(linear: Linear, rows: int) -> list[Tactic]:
-    if linear.packed is not None or not linear.weight.is_floating_point():
-        return []
-    row_bytes = linear.weight.shape[1] * linear.weight.itemsize
-    # Outputs, warps, and lines in a turn.
-    shapes = [
-        (16, 4, 2),
-        (16, 8, 2),
-        (16, 8, 1),
-        (16, 16, 1),
-        (32, 4, 1),
-        (32, 4, 2),
-        (32, 8, 1),
-        (32, 8, 2),
-    ]
-    return [
-        Tactic("direct", 8 if rows <= 8 else 16, block_n, 0, warps, depth, parts)
-        for block_n, warps, depth in shapes
-        for parts in ((1, 2) if linear.reader == "norm" else (1,))
-        if row_bytes % (128 * warps * depth * parts) == 0
     ]
 
 
@@ -154,13 +129,6 @@ def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -
             for block_n, depth, stages in shapes
             for parts in all_parts
             for prefetch in (prefetches if rows <= 16 else (0,))
-        ]
-    if 1 < rows <= 16 and itemsize < 4:
-        found += _direct_tactics(linear, rows)
-        found += [
-            Tactic("skinny", 16, n, d // itemsize, w, st, parts, 2048)
-            for n, d, w, st in ((32, 512, 2, 3), (32, 256, 2, 4), (64, 256, 4, 3))
-            for parts in ((1, 2) if linear.reader == "norm" else (1,))
         ]
     if rows > 32 and suits_tiles(gpu, linear, dtype):
         tiles = [(128, 256, 8, 4), (256, 128, 8, 4), (128, 128, 8, 6), (128, 128, 4, 3)]
@@ -231,22 +199,13 @@ def run_linear(
         return out
 
     operands = (values, linear.weight, out, *factors)
-    options.update(N=outputs, K=inputs, BLOCK_N=tactic.block_n)
-    depth = {"BLOCK_K": tactic.block_k, "PREFETCH": tactic.prefetch}
+    options.update(N=outputs, K=inputs, BLOCK_N=tactic.block_n, BLOCK_K=tactic.block_k)
+    options.update(PREFETCH=tactic.prefetch)
     if tactic.kernel == "gemv":
-        gpu.launch(gemm.gemv, (across,), *operands, **options | depth)
-        return out
-    grid = (down, across, tactic.parts)
-    options.update(BLOCK_M=tactic.block_m, PARTS=tactic.parts)
-    if tactic.kernel == "direct":
-        # Unless it is given a limit, the assembler saves registers by loading late.
-        options.update(WARPS=tactic.num_warps, DEPTH=tactic.num_stages, num_stages=1)
-        options.update(
-            maxnreg=min(2048 // tactic.num_warps, 96 + tactic.block_n * tactic.num_stages)
-        )
-        gpu.launch(direct_gemm.direct_gemm, grid, *operands, rows, **options)
+        gpu.launch(gemm.gemv, (across,), *operands, **options)
     else:
-        gpu.launch(gemm.skinny_gemm, grid, *operands, rows, **options | depth)
+        options.update(BLOCK_M=tactic.block_m, PARTS=tactic.parts)
+        gpu.launch(gemm.skinny_gemm, (down, across, tactic.parts), *operands, rows, **options)
     return out
 
 

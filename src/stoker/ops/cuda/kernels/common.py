@@ -14,6 +14,7 @@ Pointer: TypeAlias = tl.tensor
 FP8_MAX = tl.constexpr(448.0)
 LOG2_E = tl.constexpr(1.4426950408889634)
 _CLAMP = tl.constexpr(CLAMP)
+LAB_STAY = tl.constexpr("LAB_STAY" in __import__("os").environ)
 
 
 @triton.jit
@@ -21,6 +22,13 @@ def await_inputs(HOPPER: tl.constexpr) -> None:
     if HOPPER:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def leave_idle(HOPPER: tl.constexpr) -> None:
+    """For a program with nothing to do. Waiting, it would keep later kernels from its SM."""
+    if tl.program_id(0) == 0 or LAB_STAY:
+        await_inputs(HOPPER)
 
 
 @triton.jit
@@ -58,6 +66,18 @@ def inverse_scale(scale: Pointer) -> Tensor:
 
 
 @triton.jit
+def _times_sigmoid(x: Tensor, SLOPE: tl.constexpr, COARSE: tl.constexpr) -> Tensor:
+    if COARSE:
+        x *= 0.5
+        y = x + x * tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [x * SLOPE], tl.float32, True, 1
+        )
+    else:
+        y = tl.fdiv(x, 1 + tl.exp2(x * (-SLOPE * LOG2_E)))
+    return y
+
+
+@triton.jit
 def activate(
     x: Tensor, ACTIVATION: tl.constexpr, GATED: tl.constexpr, COARSE: tl.constexpr
 ) -> Tensor:
@@ -67,13 +87,8 @@ def activate(
     """
     if GATED:
         x, up = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
-    if ACTIVATION == "silu" and COARSE:
-        x *= 0.5
-        x += x * tl.inline_asm_elementwise(
-            "tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
-        )
-    elif ACTIVATION == "silu":
-        x = tl.fdiv(x, 1 + tl.exp2(x * -LOG2_E))
+    if ACTIVATION == "silu":
+        x = _times_sigmoid(x, 1.0, COARSE)
     elif ACTIVATION == "gelu":
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif ACTIVATION == "gelu_tanh":
@@ -84,7 +99,7 @@ def activate(
         x = tl.maximum(x, 0.0) * x
     elif ACTIVATION == "clamped_silu":
         x, up = tl.minimum(x, _CLAMP), tl.minimum(tl.maximum(up, -_CLAMP), _CLAMP) + 1
-        x = tl.fdiv(x, 1 + tl.exp2(x * (-1.702 * LOG2_E)))
+        x = _times_sigmoid(x, 1.702, COARSE)
     if GATED:
         x *= up
     return x

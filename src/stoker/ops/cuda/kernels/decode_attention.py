@@ -24,7 +24,14 @@ from stoker.ops.cuda.kernels.attention_parts import (
     weigh,
     window_start,
 )
-from stoker.ops.cuda.kernels.common import Pointer, Tensor, await_inputs, inverse_scale, prefetch
+from stoker.ops.cuda.kernels.common import (
+    Pointer,
+    Tensor,
+    await_inputs,
+    inverse_scale,
+    leave_idle,
+    prefetch,
+)
 
 
 @triton.jit
@@ -87,7 +94,7 @@ def decode(
     token, slot, position = tl.load(item), tl.load(item + 1), tl.load(item + 2)
     begin, end, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
     if token < 0:
-        await_inputs(HOPPER)
+        leave_idle(HOPPER)
         return
     pages = page_table + slot * table_width
     stop = end
@@ -220,6 +227,9 @@ def merge(
     head, entry = tl.program_id(0), merges + tl.program_id(1) * 3
     token, first, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     dims = tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
+    if token < 0:
+        leave_idle(HOPPER)
+        return
     await_inputs(HOPPER)
     while token >= 0:
         top, total = tl.full((), NO_SCORE, tl.float32), tl.zeros((), tl.float32)

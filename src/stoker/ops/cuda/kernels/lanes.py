@@ -20,8 +20,6 @@ Registers: TypeAlias = tl.tuple
 
 @triton.constexpr_function
 def _spelled(instruction: str, operand: tl.dtype) -> str:
-    if operand.is_fp8():  # A register holds twice as many.
-        return instruction.replace("HALF", "e4m3").replace("k16", "k32")
     return instruction.replace("HALF", "bf16" if operand.is_bf16() else "f16")
 
 

@@ -133,7 +133,9 @@ def _copy_tile(
     latents = views[0].load([page, first % PAGE - early, 0]).reshape(BLOCK_N, LATENT)
     rest = views[1].load([page, first % PAGE - early, LATENT])
     steps = tl.arange(0, BLOCK_N)[:, None] - early
-    return latents, rest.reshape(BLOCK_N, rest.shape[2]), tl.where(steps < 0, end, first + steps)
+    # Through registers. As a shared operand its room is reused, which ptxas 12.8 miscompiles.
+    rest = tl.where(steps < 0, 0.0, rest.reshape(BLOCK_N, rest.shape[2])).to(latents.dtype)
+    return latents, rest, tl.where(steps < 0, end, first + steps)
 
 
 @triton.jit

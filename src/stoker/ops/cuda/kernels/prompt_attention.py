@@ -35,6 +35,7 @@ from stoker.ops.cuda.kernels.common import (
     Tensor,
     await_inputs,
     inverse_scale,
+    leave_idle,
     prefetch,
 )
 
@@ -236,15 +237,15 @@ def prompt(
     tile, kv_head = tiles + tl.program_id(0) // KV_HEADS * 5, tl.program_id(0) % KV_HEADS
     first_token = tl.load(tile)
     out_gain = inverse_scale(out_scale) / value_gain
-    if PREFETCH:  # noqa: SIM102
-        if first_token >= 0:
-            _prefetch_context(
-                keys, values, page_table + tl.load(tile + 2) * table_width, kv_head,
-                tl.load(tile + 3), KV_HEADS, DIM, PAGE, BLOCK_N, PARTS, PREFETCH,
-            )  # fmt: skip
-    await_inputs(HOPPER)
     if first_token < 0:
+        leave_idle(HOPPER)
         return
+    if PREFETCH:
+        _prefetch_context(
+            keys, values, page_table + tl.load(tile + 2) * table_width, kv_head, tl.load(tile + 3),
+            KV_HEADS, DIM, PAGE, BLOCK_N, PARTS, PREFETCH,
+        )  # fmt: skip
+    await_inputs(HOPPER)
     # Triton keeps an operand that a loop carries in shared memory, which saves the registers that
     # the tensor cores need to run ahead.
     q, q_scale = _tile_queries(

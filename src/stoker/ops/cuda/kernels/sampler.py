@@ -42,11 +42,16 @@ def _number(settings: Pointer, column: tl.constexpr) -> Tensor:
 
 @triton.jit
 def apply_masks(
-    logits: Pointer, rows: Pointer, masks: Pointer, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+    logits: Pointer,
+    rows: Pointer,
+    picks: Pointer,
+    masks: Pointer,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     index, ids = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     scores = logits + tl.load(rows + index).to(tl.int64) * VOCAB + ids
-    words = tl.load(masks + index * (VOCAB // 32 + 1) + ids // 32, ids < VOCAB)
+    words = tl.load(masks + tl.load(picks + index) * (VOCAB // 32 + 1) + ids // 32, ids < VOCAB)
     x = tl.load(scores, ids < VOCAB)
     x = tl.where(x > LOWEST_ALLOWED, x, LOWEST_ALLOWED)
     tl.store(scores, tl.where(words >> ids % 32 & 1 != 0, x, -INF), ids < VOCAB)
