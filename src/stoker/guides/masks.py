@@ -21,7 +21,7 @@ Masks = NDArray[np.int32]
 _USUAL_SECONDS = 2e-5  # That each mask adds to a batch.
 _BATCHES_BETWEEN_SEARCHES = 32  # After one that has found nothing, as on a busy host.
 # Waking other threads can take milliseconds, so they get only work that would take longer.
-_POOL_SECONDS, _SAMPLE_SIZE = 6e-3, 16
+_POOL_SECONDS, _SAMPLE_SIZE = 3e-3, 32
 _KEY_BYTES = 48  # Single characters have low ids, and tell most masks apart.
 
 
@@ -33,25 +33,35 @@ class _Rows:
     """A step's masks so far, and the one that each guide has."""
 
     def __init__(self, out: Masks, num_guides: int) -> None:
+        assert out.flags.c_contiguous and len(out) >= num_guides  # It is written by address.
         self.out, self.count, self.picks = out, 0, [0] * num_guides
+        self._address, self._row_bytes = out.ctypes.data, out.strides[0]
         self._shared: dict[bytes, list[tuple[bytes, int]]] = {}
 
     def add(self, index: int, guide: Guide, mask: bytes) -> None:
-        is_final = guide.takes_as_is(mask)
-        if is_final:
+        self.out[self.count] = np.frombuffer(mask, np.int32)
+        self._share_or_finish(index, guide, mask)
+
+    def compute(self, index: int, guide: Guide, matcher: LLMatcher) -> None:
+        """This takes a third of the time of `compute_bitmask`."""
+        row_bytes = self._row_bytes
+        matcher.unsafe_compute_mask_ptr(self._address + self.count * row_bytes, row_bytes)
+        self._share_or_finish(index, guide, self.out[self.count].tobytes())
+
+    def finish_next(self, index: int, guide: Guide) -> None:
+        guide.finish(self.out[self.count].view(np.uint32))
+        self.picks[index] = self.count
+        self.count += 1
+
+    def _share_or_finish(self, index: int, guide: Guide, mask: bytes) -> None:
+        if guide.takes_as_is(mask):
             alike = self._shared.setdefault(mask[:_KEY_BYTES], [])
             for known, row in alike:
                 if known == mask:
                     self.picks[index] = row
                     return
             alike.append((mask, self.count))
-        self.out[self.count] = np.frombuffer(mask, np.int32)
         self.finish_next(index, guide)
-
-    def finish_next(self, index: int, guide: Guide) -> None:
-        guide.finish(self.out[self.count].view(np.uint32))
-        self.picks[index] = self.count
-        self.count += 1
 
 
 class MaskBuilder:
@@ -91,7 +101,7 @@ class MaskBuilder:
         first_cpu_time, began = thread_time(), perf_counter()
         latest = began
         for num_done, (index, guide, matcher) in enumerate(work, 1):
-            rows.add(index, guide, matcher.compute_bitmask())
+            rows.compute(index, guide, matcher)
             before, latest = latest, perf_counter()
             if latest - before > SLOW_SECONDS:  # Or else the thread was not running.
                 guide.compiled.pace.note(min(latest - before, thread_time() - first_cpu_time))
