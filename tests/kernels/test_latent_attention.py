@@ -37,15 +37,11 @@ def test_a_mixed_step_matches_the_reference(dtype, sizes, page_size, cache):
     )
 
 
-@pytest.mark.parametrize(
-    ("tactic", "page_size"),
-    [(Tactic("latent", 16, 32, parts=4), 8), (Tactic("latent-tma", 16, 16, parts=4), 32)],
-)
+@pytest.mark.parametrize("page_size", [8, 32])
 @pytest.mark.parametrize(("window", "num_pinned"), [(None, 0), (37, 0), (20, 11)])
-def test_only_what_is_written_and_in_the_window_is_read(tactic, page_size, window, num_pinned):
+def test_only_what_is_written_and_in_the_window_is_read(page_size, window, num_pinned):
     ops, rows = make_ops(torch.float16), [(0, 1), (301, 1), (131, 1), (0, 50), (200, 9)]
-    if tactic.kernel == "latent-tma" and ops.gpu.capability < (9, 0) and ops.device.type == "cuda":
-        pytest.skip("needs Hopper")
+    tactic = Tactic("latent", 16, 32, parts=4)
     layer = random_latent_layer(ops, 2, 16, 16, page_size, 1024, ops.dtype)
     layer.window, layer.num_pinned = window, num_pinned
     ops.tactics.force(site_of("latent-decode", layer, ops.dtype), tactic)

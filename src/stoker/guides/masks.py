@@ -21,7 +21,7 @@ Masks = NDArray[np.int32]
 _USUAL_SECONDS = 2e-5  # That each mask adds to a batch.
 _BATCHES_BETWEEN_SEARCHES = 32  # After one that has found nothing, as on a busy host.
 # Waking other threads can take milliseconds, so they get only work that would take longer.
-_POOL_SECONDS, _SAMPLE_SIZE = 3e-3, 32
+_POOL_SECONDS, _SAMPLE_SIZE = 12e-3, 32
 _KEY_BYTES = 48  # Single characters have low ids, and tell most masks apart.
 
 
@@ -54,14 +54,17 @@ class _Rows:
         self.count += 1
 
     def _share_or_finish(self, index: int, guide: Guide, mask: bytes) -> None:
-        if guide.takes_as_is(mask):
-            alike = self._shared.setdefault(mask[:_KEY_BYTES], [])
-            for known, row in alike:
-                if known == mask:
-                    self.picks[index] = row
-                    return
-            alike.append((mask, self.count))
-        self.finish_next(index, guide)
+        if not guide.takes_as_is(mask):
+            self.finish_next(index, guide)
+            return
+        alike = self._shared.setdefault(mask[:_KEY_BYTES], [])
+        for known, row in alike:
+            if known == mask:
+                self.picks[index] = row
+                return
+        alike.append((mask, self.count))
+        self.picks[index] = self.count
+        self.count += 1
 
 
 class MaskBuilder:

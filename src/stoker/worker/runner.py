@@ -32,7 +32,7 @@ _MIN_PROMPT_STEP = 16
 # as a lone prompt, have graphs of their own without all those idle programs. In the largest, those
 # cost too little to be worth a longer start.
 _FEW_ROWS, _LARGE_STEPS = 16, range(512, 2049)
-# Small steps with drafts have more kinds: they may split a long context among SMs, and may have no
+# Small steps with drafts have more kinds: they may split a context among SMs, and may have no
 # plain decode.
 _MAX_SMALL_ROUND, _LONG_CONTEXT, _CONTEXT_PARTS = 64, 1024, 16
 # Up to so many rows, a step is too short for the host to build masks and launch a tail's kernels.

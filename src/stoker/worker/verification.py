@@ -87,7 +87,9 @@ class Samples:
 
     def tokens_from(self, root: int) -> list[int]:
         """All that the sequence gains in this step."""
-        return [self._token_ids[root + node] for node in (0, *self.paths.get(root, ()))]
+        if root not in self.drafts:
+            return [self._token_ids[root]]
+        return [self._token_ids[root + node] for node in (0, *self.paths[root])]
 
     def verdicts(self) -> dict[int, Verdict]:
         verdicts = {}

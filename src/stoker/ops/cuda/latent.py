@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from stoker.core.plan import Plan
 from stoker.ops.cuda.attention import (
@@ -41,47 +40,26 @@ def _tiles_ahead(gpu: Gpu, layer: Attention, block_n: int, wanted: int) -> int:
     return wanted if gpu.hopper and page_size >= block_n and width % 16 == 0 else 0
 
 
-def _suits_tma(gpu: Gpu, layer: LatentAttention) -> bool:
-    widths = layer.latent_dim, layer.heads.dim - layer.latent_dim
-    are_whole_tiles = all(width == next_power_of_2(width) >= 64 for width in widths)
-    return (
-        gpu.hopper and are_whole_tiles and layer.cache.shape[3] >= 64 and layer.cache.itemsize == 2
-    )
-
-
-def default_decode_tactic(
-    gpu: Gpu, layer: LatentAttention, dtype: torch.dtype, rows: int
-) -> Tactic:
+def default_decode_tactic(gpu: Gpu, layer: Attention, dtype: torch.dtype, rows: int) -> Tactic:
     if not _is_roomy(gpu, dtype):
         return Tactic("latent", 16, 64 // dtype.itemsize, 0, 4, 1, parts=4)
     block_m = min(max(next_power_of_2(layer.heads.num_query), 16), _most_columns(layer))
-    if block_m == 16 and _suits_tma(gpu, layer):
-        # With one stage, two programs share an SM, and one loads while the other computes.
-        return Tactic("latent-tma", block_m, 64, 0, 4, 1, 2)
-    block_n, warps = (64, 4) if block_m == 16 and not layer.has_narrow_cache else (32, 8)
-    return Tactic("latent", block_m, block_n, 0, warps, 3, 2, _tiles_ahead(gpu, layer, block_n, 1))
+    if block_m == 16 and not layer.has_narrow_cache:
+        return Tactic("latent", block_m, 64, 0, 4, 2, 2, _tiles_ahead(gpu, layer, 64, 1))
+    return Tactic("latent", block_m, 32, 0, 8, 3, 2, _tiles_ahead(gpu, layer, 32, 2))
 
 
-def decode_candidates(
-    gpu: Gpu, layer: LatentAttention, dtype: torch.dtype, rows: int
-) -> list[Tactic]:
+def decode_candidates(gpu: Gpu, layer: Attention, dtype: torch.dtype, rows: int) -> list[Tactic]:
     default = default_decode_tactic(gpu, layer, dtype, rows)
-    # With one stage, tiles of 64 read out of bounds on an H100 under Triton 3.6.
-    shapes = [(64, 4, 2), (32, 4, 3), (32, 4, 5)]
+    # With one stage and tiles of 64, ptxas 12.8 uses a register that it never set.
+    shapes = [(64, 4, 3), (64, 4, 2), (32, 4, 3), (32, 4, 5)]
     found = [
         Tactic(
             "latent", default.block_m, n, 0, warps, stages, parts, _tiles_ahead(gpu, layer, n, k)
         )
         for n, warps, stages in shapes
         for parts in (2, 4)
-        for k in (0, 1)
-    ]
-    found += [
-        Tactic("latent-tma", default.block_m, n, 0, 4, stages, parts, prefetch)
-        for n, stages in ((64, 1), (64, 2), (32, 1), (32, 5))
-        for parts in (1, 2, 4)
-        for prefetch in (0, 1, 9)
-        if _suits_tma(gpu, layer)
+        for k in (0, 1, 2)
     ]
     return list(dict.fromkeys([default, *found]))
 
@@ -160,14 +138,9 @@ def attend(
         launch(latent_attention.latent_prompt, prompts.tactic, prompts.programs, *lists)
     parts = queries.new_empty(decodes.max_parts, num_heads, latent, dtype=torch.float32)
     weights, tactic = parts.new_empty(parts.shape[:2]), decodes.tactic
-    views = [
-        TensorDescriptor.from_tensor(layer.cache[0, :, 0], [1, tactic.block_n, width])
-        if tactic.kernel == "latent-tma"
-        else None
-        for width in (latent, turned.shape[2])
-    ]
-    inputs = (decodes.items, out, parts, weights, *views)
-    count = len(decodes.items)
-    launch(latent_attention.latent_decode, tactic, count, *inputs, PREFETCH=tactic.prefetch)
+    lists = (decodes.items, out, parts, weights)
+    launch(
+        latent_attention.latent_decode, tactic, len(decodes.items), *lists, PREFETCH=tactic.prefetch
+    )
     merge_parts(gpu, decodes.merges, decodes.merge_programs, parts, weights, out)
     return out

@@ -125,10 +125,12 @@ def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -
             (64, 512, 3) if narrow else (128, 128, 4),
         ]
         found += [
-            Tactic("skinny", block_m, block_n, depth // itemsize, 4, stages, parts, prefetch * 1024)
+            Tactic("skinny", block_m, block_n, depth // itemsize, 4, stages, parts, prefetch)
             for block_n, depth, stages in shapes
             for parts in all_parts
-            for prefetch in (prefetches if rows <= 16 else (0,))
+            for prefetch in (
+                (0, 1024 if narrow else 512) if rows <= 16 and 1 in prefetches else (0,)
+            )
         ]
     if rows > 32 and suits_tiles(gpu, linear, dtype):
         tiles = [(128, 256, 8, 4), (256, 128, 8, 4), (128, 128, 8, 6), (128, 128, 4, 3)]

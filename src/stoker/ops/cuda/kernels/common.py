@@ -14,7 +14,6 @@ Pointer: TypeAlias = tl.tensor
 FP8_MAX = tl.constexpr(448.0)
 LOG2_E = tl.constexpr(1.4426950408889634)
 _CLAMP = tl.constexpr(CLAMP)
-LAB_STAY = tl.constexpr("LAB_STAY" in __import__("os").environ)
 
 
 @triton.jit
@@ -27,7 +26,7 @@ def await_inputs(HOPPER: tl.constexpr) -> None:
 @triton.jit
 def leave_idle(HOPPER: tl.constexpr) -> None:
     """For a program with nothing to do. Waiting, it would keep later kernels from its SM."""
-    if tl.program_id(0) == 0 or LAB_STAY:
+    if tl.program_id(0) == 0:
         await_inputs(HOPPER)
 
 

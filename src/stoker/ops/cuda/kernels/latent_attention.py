@@ -87,63 +87,10 @@ def _load_part(rows: Pointer, inside: Tensor, DIM: tl.constexpr) -> Tensor:
 
 
 @triton.jit
-def _load_tile(
-    cache: Pointer,
-    pages: Pointer,
-    first: Tensor,
-    end: Tensor,
-    earliest: Tensor,  # With a window, where it starts.
-    LATENT: tl.constexpr,
-    ROTATED: tl.constexpr,
-    PINNED: tl.constexpr,
-    PAGE: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Latents, their rotated parts, and their places. Rows that no column sees are zeros."""
-    ROW: tl.constexpr = LATENT + ROTATED
-    steps = tl.arange(0, BLOCK_N)[:, None]
-    inside = steps < end - first
-    if earliest is not None:
-        inside &= is_in_sight(first + steps, earliest, PINNED)
-    if PAGE >= BLOCK_N:
-        page = tl.load(pages + first // PAGE).to(tl.int64)
-        rows = cache + (page * PAGE + first % PAGE) * ROW + steps * ROW
-    else:
-        page = tl.load(pages + (first + steps) // PAGE, inside, 0).to(tl.int64)
-        rows = cache + (page * PAGE + steps % PAGE) * ROW
-    latents, rest = _load_part(rows, inside, LATENT), _load_part(rows + LATENT, inside, ROTATED)
-    return latents, rest, first + steps
-
-
-@triton.jit
-def _copy_tile(
-    views: tl.tuple,  # Descriptors of [pages, PAGE, width], for latents and for rotated parts.
-    pages: Pointer,
-    first: Tensor,
-    end: Tensor,
-    PAGE: tl.constexpr,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """As `_load_tile`, by the tensor memory accelerator, which takes no mask.
-
-    Unwritten rows may hold NaNs, so the last tile begins early. Rows before a page come as zeros.
-    """
-    BLOCK_N: tl.constexpr = views[0].block_shape[1]
-    LATENT: tl.constexpr = views[0].block_shape[2]
-    early, page = tl.maximum(first + BLOCK_N - end, 0), tl.load(pages + first // PAGE)
-    latents = views[0].load([page, first % PAGE - early, 0]).reshape(BLOCK_N, LATENT)
-    rest = views[1].load([page, first % PAGE - early, LATENT])
-    steps = tl.arange(0, BLOCK_N)[:, None] - early
-    # Through registers. As a shared operand its room is reused, which ptxas 12.8 miscompiles.
-    rest = tl.where(steps < 0, 0.0, rest.reshape(BLOCK_N, rest.shape[2])).to(latents.dtype)
-    return latents, rest, tl.where(steps < 0, end, first + steps)
-
-
-@triton.jit
 def _mix(
     q: Tensor,  # [columns, latent]
     turned: Tensor,  # [columns, rotated]
     cache: Pointer,
-    views: tl.tuple,  # Of the cache, for `_copy_tile`, or None.
     pages: Pointer,
     begin: Tensor,
     end: Tensor,
@@ -165,28 +112,31 @@ def _mix(
     """The mean latent [latent, columns], and log2 of each column's sum of weights."""
     ROW: tl.constexpr = LATENT + ROTATED
     ROW_BYTES: tl.constexpr = ROW * cache.dtype.element_ty.primitive_bitwidth // 8
+    steps = tl.arange(0, BLOCK_N)[:, None]
     top = tl.full((q.shape[0],), NO_SCORE, tl.float32)
     totals = tl.zeros((BLOCK_N, q.shape[0]), tl.float32)  # Summed last: that crosses warps.
     mixed = tl.zeros((q.shape[1], q.shape[0]), tl.float32)
-    earliest, stop = window_start(lowest, WINDOW, False) if WINDOW else None, end
+    stop = end
     if WINDOW:
+        earliest = window_start(lowest, WINDOW, False)
         gap_start, gap = find_gap(begin, end, earliest, PINNED, BLOCK_N)
         stop -= gap
     for step in range(begin, stop, BLOCK_N):
         first = step
         if WINDOW:
             first += tl.where(step < gap_start, 0, gap)
-        if views is None:
-            latents, rest, theirs = _load_tile(
-                cache, pages, first, end, earliest, LATENT, ROTATED, PINNED, PAGE, BLOCK_N
-            )
+        theirs, inside = first + steps, steps < end - first
+        if WINDOW:
+            inside &= is_in_sight(theirs, earliest, PINNED)
+        if PAGE >= BLOCK_N:
+            page = tl.load(pages + first // PAGE).to(tl.int64)
+            rows = cache + (page * PAGE + first % PAGE) * ROW + steps * ROW
         else:
-            if PREFETCH == 9:
-                own = tl.load(pages + first // PAGE).to(tl.int64)
-                prefetch(cache + (own * PAGE + first % PAGE) * ROW, BLOCK_N * ROW_BYTES, 1)
-            latents, rest, theirs = _copy_tile(views, pages, first, end, PAGE)
-        latents, rest = latents.to(q.dtype), rest.to(q.dtype)
-        if PREFETCH % 9:  # Shared memory holds too few tiles to keep DRAM busy, so L2 holds more.
+            page = tl.load(pages + theirs // PAGE, inside, 0).to(tl.int64)
+            rows = cache + (page * PAGE + steps % PAGE) * ROW
+        latents = _load_part(rows, inside, LATENT).to(q.dtype)
+        rest = _load_part(rows + LATENT, inside, ROTATED).to(q.dtype)
+        if PREFETCH:  # Shared memory holds too few tiles to keep DRAM busy, so L2 holds more.
             ahead = first + PREFETCH * BLOCK_N
             later = tl.load(pages + ahead // PAGE, ahead < end, 0).to(tl.int64)
             size_bytes = tl.minimum(tl.maximum(end - ahead, 1), BLOCK_N) * ROW_BYTES
@@ -222,8 +172,6 @@ def latent_decode(
     out: Pointer,
     parts: Pointer,
     part_weights: Pointer,
-    latent_view: tl.tensor_descriptor,
-    rotated_view: tl.tensor_descriptor,
     table_width: int,
     query_token_stride: int,
     query_head_stride: int,
@@ -256,11 +204,10 @@ def latent_decode(
     q = _load_part(queries + token * query_token_stride + head * query_head_stride, valid, LATENT)
     at = turned + token * turned_token_stride + head * turned_head_stride
     rest = _load_turned(at, rotary, length - 1, valid, ROTATED, INTERLEAVED)
-    views = None if latent_view is None else (latent_view, rotated_view)
     mixed, weight = _mix(
-        q.to(OPERAND), rest.to(OPERAND), cache, views, page_table + slot * table_width, begin, end,
-        end, None, 0, None, length - 1, length - 1, gain, LATENT, ROTATED, WINDOW, PINNED, PAGE,
-        BLOCK_N, PREFETCH,
+        q.to(OPERAND), rest.to(OPERAND), cache, page_table + slot * table_width, begin, end, end,
+        None, 0, None, length - 1, length - 1, gain, LATENT, ROTATED, WINDOW, PINNED, PAGE, BLOCK_N,
+        PREFETCH,
     )  # fmt: skip
 
     dims, columns = tl.arange(0, q.shape[1])[:, None], heads[None, :]
@@ -321,7 +268,7 @@ def latent_prompt(
         seen = None if ancestors is None else tl.load(ancestors + tokens)[None, :]
         root = position - first_token + row_token
         mixed, _ = _mix(
-            q, rest.to(OPERAND), cache, None, page_table + tl.load(tile + 2) * table_width,
+            q, rest.to(OPERAND), cache, page_table + tl.load(tile + 2) * table_width,
             0, position + count, (position + steps + 1)[None, :],
             seen, root, path_positions + row_token, angles.T, position if seen is None else root,
             gain, LATENT, ROTATED, WINDOW, PINNED, PAGE, BLOCK_N, 0,
