@@ -1,12 +1,14 @@
 """Every drafter leaves the target's tokens as they were, and drafts what its layout says."""
 
+import copy
 import shutil
 
 import pytest
+import torch
 
 import stoker
 from stoker import ConfigError, ModelError, RequestError, SamplingParams, SpeculativeConfig
-from tests.support.folders import edit_json
+from tests.support.folders import edit_json, edit_weights
 from tests.support.oracle import generate, start_llm
 
 TREE = [[0], [1], [2], [0, 0], [0, 1], [1, 0], [0, 0, 0]]
@@ -86,6 +88,57 @@ def test_drafts_are_those_of_a_plain_transcription(fitted, rounds, name):
     assert max(depths) >= 3
 
 
+def assert_first_drafts(fitted, rounds, folder, transcription, mode="auto"):
+    config = SpeculativeConfig(mode=mode, draft_model=folder)
+    with start_llm(fitted.target, speculative_config=config) as llm:
+        generate(llm, fitted.prompts[:1], 12)
+    firsts = [(ids, draft.token_ids[0]) for ids, draft in rounds if len(draft.token_ids)]
+    assert len(firsts) > 2
+    assert all(token == transcription.after(ids, []).argmax() for ids, token in firsts)
+
+
+def test_eagle_uses_its_biases_and_its_own_embedding(fitted, rounds, tmp_path):
+    torch.manual_seed(0)
+    eagle = copy.deepcopy(fitted.transcriptions["eagle"])
+    eagle.config = eagle.config | {"qkv_bias": True}
+    for name in ("q_proj", "k_proj", "v_proj"):
+        eagle.layers[0].self_attn[name].bias = torch.nn.Parameter(torch.randn(32))
+    eagle.embed_tokens = torch.nn.Embedding(64, 32)
+    eagle.embed = eagle.embed_tokens.forward
+    assert_first_drafts(fitted, rounds, eagle.save(tmp_path / "draft"), eagle)
+
+
+def test_eagle_3s_layer_may_be_named_as_eagle_1s(fitted, rounds, tmp_path):
+    def rename(tensors):
+        for name in list(tensors):
+            tensors[name.replace("midlayer", "layers.0")] = tensors.pop(name)
+        tensors["t2d"] = torch.ones(64, dtype=torch.bool)
+
+    folder = shutil.copytree(fitted.drafts["eagle3"], tmp_path / "draft")
+    edit_weights(folder, rename)
+    assert_first_drafts(fitted, rounds, folder, fitted.transcriptions["eagle3"])
+
+
+def test_medusas_config_need_not_count_its_heads(fitted, rounds, tmp_path):
+    folder = shutil.copytree(fitted.drafts["medusa"], tmp_path / "draft")
+    shutil.copy(fitted.target / "config.json", folder)
+    assert_first_drafts(fitted, rounds, folder, fitted.transcriptions["medusa"], "medusa")
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda tensors: tensors.pop("d2t"), "no d2t"),
+        (lambda tensors: tensors.update({"fc_norm.weight": torch.ones(32)}), "hold fc_norm"),
+    ],
+)
+def test_eagles_missing_and_left_over_tensors_are_named(fitted, tmp_path, edit, cause):
+    folder = shutil.copytree(fitted.drafts["eagle3"], tmp_path / "draft")
+    edit_weights(folder, edit)
+    with pytest.raises(ModelError, match=cause):
+        start_llm(fitted.target, speculative_config=SpeculativeConfig(draft_model=folder))
+
+
 def test_a_draft_model_samples_with_the_targets_noise(fitted, rounds):
     config = stoker.DraftTargetDecodingConfig(speculative_model_dir=fitted.target)
     params = SamplingParams(max_tokens=30, temperature=2.0, presence_penalty=1.0)
@@ -135,6 +188,7 @@ def test_a_clients_drafts_are_verified(fitted, plain):
             "has 7",
         ),
         ("eagle3", "auto", {"draft_vocab_size": 50}, "lm_head.weight has shape"),
+        ("redrafter", "auto", {"rnn": False}, "weights hold rnn_u"),
         ("model", "auto", {"vocab_size": 65}, "65 logits"),
     ],
 )

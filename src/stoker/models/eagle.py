@@ -20,6 +20,10 @@ from stoker.models.llama import Llama
 from stoker.ops.operands import Activations, Batch, Linear, Norm
 from stoker.ops.reference import ReferenceOps
 
+_EMBEDDING = "embed_tokens.weight"
+# What files may hold besides a draft: copies from the target, and a norm that EAGLE-1 skips.
+SPARE_TENSORS = (_EMBEDDING, "lm_head.", "t2d", "layers.0.input_layernorm.")
+
 
 @dataclass(eq=False, kw_only=True)
 class EagleModel(Decoder):
@@ -28,6 +32,7 @@ class EagleModel(Decoder):
     source_width: int
     state_norm: Norm | None = None  # EAGLE-3's, as is the next.
     target_ids: Tensor | None = None  # For each logit of its head.
+    embedding_bytes: int = 0  # Of a table that is not the target's.
     states: Tensor = field(default_factory=lambda: torch.empty(0))  # [tokens, hidden]: the input
 
     @property
@@ -37,7 +42,7 @@ class EagleModel(Decoder):
     @property
     def own_bytes(self) -> int:
         shared = self.head.size_bytes if self.state_norm is None else 0
-        return self.read_bytes + self.projection.size_bytes - shared
+        return self.read_bytes + self.projection.size_bytes + self.embedding_bytes - shared
 
     def first_states(self, features: Tensor, ops: ReferenceOps) -> Tensor:
         return features if self.state_norm is None else ops.linear(features, self.projection)
@@ -89,8 +94,12 @@ def load_eagle(
         raise ModelError(
             f"It has {family.num_layers} layers, and only drafts of one are supported."
         )
-    is_third = "draft_vocab_size" in settings if weights is None else "norm.weight" in weights
-    layer = "midlayer" if is_third else "layers.0"
+    settings.refuse("norm_before_residual")
+    family.qkv_bias = settings.flag("qkv_bias", family.qkv_bias)  # Drafts for Qwen2 have it.
+    layer, is_third = "layers.0", "draft_vocab_size" in settings
+    if weights is not None:
+        layer = "midlayer" if any(x.startswith("midlayer.") for x in weights.names()) else layer
+        is_third = layer == "midlayer" or f"{layer}.hidden_norm.weight" in weights
     attention_norm = replace(target.norm)  # Never used: EAGLE-1 has none.
     if is_third:
         attention_norm = source.norm(f"{layer}.input_layernorm", hidden, family.eps)
@@ -99,8 +108,9 @@ def load_eagle(
     block.attention.rotary = family.rotary.table(context, source.device)
     block.fuse()
     embedding = Embedding(target.embedding.tokens)
-    if hidden != source_width:
-        embedding = Embedding(source.tensor("embed_tokens.weight", vocab_size, hidden))
+    has_own = hidden != source_width or _stores_another(weights, embedding.tokens)
+    if has_own:
+        embedding = Embedding(source.tensor(_EMBEDDING, vocab_size, hidden))
 
     if is_third:
         indexes = _source_layers(config, len(target.blocks))
@@ -130,9 +140,20 @@ def load_eagle(
             sources=[target.norm],
             source_width=source_width,
         )
+    model.embedding_bytes = embedding.tokens.nbytes if has_own else 0
     for linear in (*block.linears, model.projection):
         ops.prepare(linear)
     return model
+
+
+def _stores_another(weights: Weights | None, table: Tensor) -> bool:
+    """Whether its embedding is more than a 16-bit copy of the target's, by a sample of rows."""
+    if weights is None or _EMBEDDING not in weights:
+        return False
+    stored, step = weights.read(_EMBEDDING), max(len(table) // 1024, 1)
+    if stored.shape != table.shape:
+        return True
+    return not torch.allclose(stored[::step].float(), table[::step].float().cpu(), 0.01, 1e-6)
 
 
 def _source_layers(config: dict[str, Any], num_layers: int) -> list[int]:
@@ -154,6 +175,8 @@ def _target_ids(weights: Weights | None, num_logits: int, vocab_size: int) -> Te
     if weights is not None and "d2t" in weights:
         offsets = weights.read("d2t")
         ids = ids + offsets.long() if offsets.shape == ids.shape else ids - 1
+    elif weights is not None and num_logits < vocab_size:
+        raise ModelError(f"It has {num_logits} logits, and no d2t to say whose tokens they are.")
     if not 0 <= ids.min() <= ids.max() < vocab_size:
         raise ModelError("Its d2t does not map its logits into the target's vocabulary.")
     return ids

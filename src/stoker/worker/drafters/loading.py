@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from pathlib import Path
 
 from stoker.checkpoint.files import read_json
 from stoker.checkpoint.hub import resolve_files, resolve_model
@@ -13,7 +12,7 @@ from stoker.core.speculative import SpeculativeConfig
 from stoker.layers.decoder import Decoder
 from stoker.layers.settings import Settings
 from stoker.layers.source import CheckpointSource, RandomSource, Source
-from stoker.models.eagle import EagleModel, load_eagle
+from stoker.models.eagle import SPARE_TENSORS, EagleModel, load_eagle
 from stoker.models.mtp import as_draft_model
 from stoker.ops.reference import ReferenceOps
 from stoker.worker.blueprint import Blueprint, read_blueprint
@@ -83,7 +82,8 @@ def _load_trained(
     is_dummy = blueprint.config.load_format == "dummy"
     folder = resolve_model(name, weights=False)
     stored = read_json(folder / "config.json")
-    weights = None if is_dummy else _open_weights(name, folder, stored)
+    may_be_medusa = "medusa_num_heads" in stored or config.mode == "medusa"
+    weights = None if is_dummy else _open_weights(name, may_be_medusa)
     kind = _kind_of(stored, weights, config.mode)
     if config.mode not in ("auto", kind):
         raise ModelError(f"Its files are for the mode {kind}, not {config.mode}.")
@@ -100,9 +100,13 @@ def _load_trained(
         source = CheckpointSource(weights, "", ops.device, ops.dtype)
     if kind == "eagle":
         context = blueprint.config.max_seq_len or blueprint.family.max_seq_len
-        return Eagle(config, load_eagle(stored, source, weights, target, ops, context))
+        model = load_eagle(stored, source, weights, target, ops, context)
+        source.refuse_left_overs(SPARE_TENSORS)
+        return Eagle(config, model)
     if kind == "redrafter":
-        return ReDrafter(config, target, source, ops, settings)
+        drafter = ReDrafter(config, target, source, ops, settings)
+        source.refuse_left_overs(())
+        return drafter
     if weights is None:
         shape = settings.count("medusa_num_heads"), settings.count("medusa_num_layers", 1)
         return Medusa(config, target, source, ops, "", shape)
@@ -113,8 +117,8 @@ def _load_trained(
     return Medusa(config, target, source, ops, found[0][1], (len(found), int(found[0][3])))
 
 
-def _open_weights(name: str, folder: Path, stored: dict) -> Weights:
-    if "medusa_num_heads" in stored:
+def _open_weights(name: str, may_be_medusa: bool) -> Weights:
+    if may_be_medusa:
         folder = resolve_files(name, _MEDUSA_FILES)
         for file in _MEDUSA_FILES:
             if (folder / file).is_file():
@@ -128,6 +132,8 @@ def _kind_of(stored: dict, weights: Weights | None, asked: str) -> str:
     if "medusa_num_heads" in stored:
         return "medusa"
     if weights is not None:
+        if asked == "medusa" and any(map(_MEDUSA_TENSOR.fullmatch, weights.names())):
+            return "medusa"  # Its config may be the base model's, unchanged.
         return "eagle" if "fc.weight" in weights else "draft_target"
     return "eagle" if "draft_vocab_size" in stored or asked == "eagle" else "draft_target"
 
