@@ -233,6 +233,19 @@ def test_a_clients_drafts_are_verified_and_counted(server, expected):
     assert value("stoker_drafted_tokens_total") >= value("stoker_accepted_tokens_total")
 
 
+@pytest.mark.parametrize("route", ["chat/completions", "responses", "messages"])
+def test_usage_counts_accepted_drafts(server, route):
+    ask = {"messages": [{"role": "user", "content": TEXT}], "max_tokens": 24}
+    if route == "responses":
+        ask = {"input": TEXT, "max_output_tokens": 24}
+    for _ in range(2):  # The first output is the second's draft.
+        _, _, text = server.fetch(f"/v1/{route}", ask | {"model": "m", "temperature": 0})
+    usage = json.loads(text)["usage"]
+    details = usage.get("completion_tokens_details") or usage["output_tokens_details"]
+    assert 0 < details["accepted_prediction_tokens"] < 24
+    assert details["rejected_prediction_tokens"] >= 0
+
+
 def test_routers_see_running_and_waiting_adapters(server):
     labels = 'max_lora="4",model_name="m",running_lora_adapters="red",waiting_lora_adapters="blue"'
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="one-key")

@@ -80,7 +80,10 @@ class MessageReply(BlockReply):
             "cache_read_input_tokens": generation.num_cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": len(generation.token_ids),
-            "output_tokens_details": {"thinking_tokens": self._num_thinking_tokens()},
+            "output_tokens_details": {
+                "thinking_tokens": self._num_thinking_tokens(),
+                **self._acceptance(),
+            },
         }
 
 

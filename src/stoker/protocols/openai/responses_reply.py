@@ -93,7 +93,10 @@ class ResponsesReply(BlockReply):
                 "input_tokens": num_input,
                 "input_tokens_details": cached,
                 "output_tokens": num_output,
-                "output_tokens_details": {"reasoning_tokens": self._num_thinking_tokens()},
+                "output_tokens_details": {
+                    "reasoning_tokens": self._num_thinking_tokens(),
+                    **self._acceptance(),
+                },
                 "total_tokens": num_input + num_output,
             },
         }
