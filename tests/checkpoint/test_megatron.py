@@ -130,6 +130,8 @@ def test_quantize_takes_its_tokenizer_and_drops_the_padding(tmp_path):
     [
         ({"rotary_percentage": 0.5}, "sets rotary_percentage"),
         ({"activation": "squared-relu"}, "sets activation"),
+        ({"activation_func": "torch.nn.functional.gelu"}, "activation_func is torch"),
+        ({"num_query_groups": 4}, "linear_qkv has 64 rows"),
         ({"num_layers": 1}, "2 layers, not 1"),
         ({"hidden_size": None}, "no hidden_size"),
     ],
@@ -137,6 +139,19 @@ def test_quantize_takes_its_tokenizer_and_drops_the_padding(tmp_path):
 def test_what_is_no_llama_is_refused_by_name(changes, cause, tmp_path):
     with pytest.raises(ModelError, match=cause):
         convert(nemo_1(tmp_path / "saved", **changes), tmp_path)
+
+
+def test_an_archive_without_settings_is_refused(tmp_path):
+    tarfile.open(tmp_path / "a.nemo", "w").close()
+    with pytest.raises(ModelError, match=r"none of model_config\.yaml"):
+        convert(tmp_path / "a.nemo", tmp_path)
+
+
+def test_other_commands_point_to_convert(tmp_path):
+    (tmp_path / "a.nemo").touch()
+    for model in (tmp_path / "a.nemo", RUN):
+        with pytest.raises(ModelError, match="stoker convert --model-dir"):
+            LLM(model, device="cpu")
 
 
 @pytest.mark.parametrize("kind", ["parent", "absolute", "link"])

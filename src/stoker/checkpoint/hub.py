@@ -34,6 +34,10 @@ _SMALL_FILES = _CONFIG_FILES + _CURRENT_TEXT_FILES
 _LEGACY_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
 TEXT_FILES = _CURRENT_TEXT_FILES + _LEGACY_TOKENIZER_FILES
 _NO_GGUF = "Stoker does not read GGUF."
+_MEGATRON_FILES = (
+    *("model_config.yaml", "context/model.yaml", "run_config.yaml", "common.pt"),
+    "latest_checkpointed_iteration.txt",
+)
 # Names from before the Hub had owners. Resolving them here keeps one copy in the cache.
 _OWNERS = {
     "gpt2": "openai-community",
@@ -85,7 +89,14 @@ def advice_for(folder: Path) -> str:
         return f"It is a Triton repository: use `stoker serve --model-repository {word}`."
     if any(folder.glob("*.gguf")):
         return f"{_NO_GGUF} Give the Hugging Face model that it was made from."
+    if any((folder / name).is_file() for name in _MEGATRON_FILES):
+        return _import_first(folder)
     return "Give the folder that holds the model."
+
+
+def _import_first(path: Path) -> str:
+    command = f"stoker convert --model-dir {shlex.quote(str(path))} --output-dir FOLDER"
+    return f"It is NeMo's or Megatron's, so import it first: `{command}`."
 
 
 def _local_folder(model: str) -> Path | None:
@@ -101,6 +112,8 @@ def _local_folder(model: str) -> Path | None:
         return path
     if model.endswith(".gguf"):
         raise ModelError(f"{_NO_GGUF} Give the Hugging Face model that {model} was made from.")
+    if is_file and path.suffix == ".nemo":
+        raise ModelError(f"{model} is an archive. {_import_first(path)}")
     if is_file:
         raise ModelError(f"{model} is a file. Give the folder that holds it and its config.")
     if model.startswith(("/", ".", "~")) or "\\" in model:

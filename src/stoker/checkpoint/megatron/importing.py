@@ -144,7 +144,13 @@ def _layer(tensors: dict[str, Sharded], prefix: str, config: Settings) -> dict[s
     num_groups, dim = config["num_key_value_heads"], config["head_dim"]
     # Each group has its query heads, one head of keys and one of values.
     widths = [config["num_attention_heads"] // num_groups * dim, dim, dim]
-    qkv = take("self_attention.linear_qkv.weight").unflatten(0, (num_groups, -1)).split(widths, 1)
+    fused = take("self_attention.linear_qkv.weight")
+    if len(fused) != num_groups * sum(widths):
+        raise ModelError(
+            f"{prefix}self_attention.linear_qkv has {len(fused)} rows, but num_attention_heads, "
+            f"num_query_groups and kv_channels imply {num_groups * sum(widths)}."
+        )
+    qkv = fused.unflatten(0, (num_groups, -1)).split(widths, 1)
     gate, up = take("mlp.linear_fc1.weight").chunk(2)
     return {
         **{f"self_attn.{x}_proj": rows.flatten(0, 1) for x, rows in zip("qkv", qkv, strict=True)},

@@ -45,6 +45,8 @@ def read_settings(root: Path) -> Settings:
         if (root / name).is_file():
             settings = yaml.safe_load(read_text(root / name))
             return settings[key] if key else settings
+    if not (root / ARGUMENTS_FILE).is_file():
+        raise ModelError(f"It has none of {', '.join(YAML_FILES)} and {ARGUMENTS_FILE} at its top.")
     saved = read_pickle(root / ARGUMENTS_FILE)
     return (saved if isinstance(saved, dict) else saved.state)["args"].state
 
@@ -103,9 +105,9 @@ def _refuse_other_mathematics(settings: Settings) -> None:
         if (value := settings.get(name)) is not None and value not in plain:
             raise ModelError(f"It sets {name} to {value!r}. Only Llama-style models are imported.")
     function = settings.get("activation_func")
-    if isinstance(function, dict) and not str(function.get("_target_")).endswith("silu"):
-        raise ModelError(
-            f"Its activation_func is {function.get('_target_')}, and a Llama's is silu."
-        )
+    if isinstance(function, dict):
+        function = str(function.get("_target_"))
+    if isinstance(function, str) and not function.endswith("silu"):
+        raise ModelError(f"Its activation_func is {function}, and a Llama's is silu.")
     if "activation" not in settings and not {"swiglu", "gated_linear_unit"} & settings.keys():
         raise ModelError("Its settings do not say that it has SwiGLU, as a Llama does.")
