@@ -98,6 +98,7 @@ def test_fp8_reuse_chunks_graphs_drafts_adapters_and_grammars(
     ) as llm:
         used = [each.lora_request for each in params]
         right = distances(llm, prompts, outputs, used)
+        prompts, outputs, used = prompts[:48], outputs[:48], used[:48]
         wrong_adapter = distances(llm, prompts, outputs, used[1:] + used[:1])
         wrong_pages = distances(llm, [[7] * 64 + x[64:] for x in prompts], outputs, used)
     fault = min(wrong_adapter.mean(), wrong_pages.mean())

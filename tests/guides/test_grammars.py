@@ -409,14 +409,31 @@ def test_a_grammar_with_slow_masks_sits_out_while_others_run(llm, monkeypatch):
 
 def test_a_grammar_leaves_the_slow_lane_and_stays_longer_each_time():
     pace, terms = slow_lane.Pace(), []
-    for _ in range(3):
+    for _ in range(4):
         pace.note(1.0)
         pace.note(1.0)
         terms.append(0)
         while pace.is_slow:
             pace.note(1e-4)
             terms[-1] += 1
-    assert terms == [32, 256, 2048]
+    assert terms == [32, 256, 2048, 2048]
+
+
+def test_a_pause_of_the_host_is_not_blamed_on_a_grammar(model, monkeypatch):
+    rules = Rules(grammar=grammar_of(json_part({}), "schema").source, tokenizer_folder=model.folder)
+    model.compiler.hold([Request(0, [1], stop_ids=[EOS], rules=rules)])
+    (request,), _ = model.compiler.release(20)
+    guides, request.rules.compiled.pace = (
+        [Guide(request, model.size) for _ in range(3)],
+        slow_lane.Pace(),
+    )
+    for guide in guides:
+        guide.next_mask = None
+    wall, cpu = iter([0, 0.005, 0.010, 0.030]), iter([0, 0.011])
+    monkeypatch.setattr(masks, "perf_counter", wall.__next__)
+    monkeypatch.setattr(masks, "thread_time", cpu.__next__)
+    masks_of(MaskBuilder(model.size), guides, model.size)
+    assert not any(guide.is_slow for guide in guides) and next(cpu, None) is None
 
 
 def test_masks_are_the_same_alone_shared_and_built_in_parallel(model, monkeypatch):

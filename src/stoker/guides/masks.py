@@ -106,8 +106,8 @@ class MaskBuilder:
         for num_done, (index, guide, matcher) in enumerate(work, 1):
             rows.compute(index, guide, matcher)
             before, latest = latest, perf_counter()
-            if latest - before > SLOW_SECONDS:  # Or else the thread was not running.
-                guide.compiled.pace.note(min(latest - before, thread_time() - first_cpu_time))
+            if latest - before > SLOW_SECONDS:  # Perhaps only because the thread was not running.
+                guide.compiled.pace.note(thread_time() - first_cpu_time - (before - began))
                 self._num_to_skip = 0
             seconds_left = (latest - began) / max(num_done, _SAMPLE_SIZE) * (len(work) - num_done)
             if seconds_left > _POOL_SECONDS and not builds_all:

@@ -13,7 +13,8 @@ from llguidance import LLMatcher
 SLOW_SECONDS = 0.008  # Of one thread's time. Most masks take a hundredth of this.
 
 _NUM_THREADS = 2
-_FIRST_TERM = 32  # In quick masks. Each later term is eight times the one before.
+# In quick masks. Each term is eight times the one before.
+_FIRST_TERM, _LONGEST_TERM = 32, 2048
 
 
 class Pace:
@@ -29,7 +30,7 @@ class Pace:
     def note(self, seconds: float) -> None:
         """What one of its masks took."""
         if seconds > SLOW_SECONDS:
-            self._term *= 1 if self.is_slow else 8
+            self._term = min(self._term * (1 if self.is_slow else 8), _LONGEST_TERM)
             self._num_left = self._term
         elif self.is_slow:
             self._num_left -= 1

@@ -7,6 +7,7 @@ import torch
 
 from stoker.core.config import KvCacheConfig
 from stoker.core.errors import ConfigError, ModelError
+from stoker.layers.block import Block
 from stoker.layers.decoder import Decoder
 from stoker.worker.graphs import release_cached_memory
 from stoker.worker.images import CACHED_TOKENS
@@ -15,7 +16,7 @@ GIB = 2**30
 # A CPU shares its memory with everything else, so by default the cache takes little of it.
 _CPU_CACHE_BYTES = 2 * GIB
 _CPU_CACHE_SHARE = 0.25
-_EXPERT_TILE_ROWS = 256  # The most that a GPU pads each expert's rows to a multiple of.
+_EXPERT_TILE_ROWS = 256
 _GPU_RESERVE_BYTES = GIB // 2  # Graphs, kernels' code, and the libraries' scratch space.
 _CONTAINER_LIMITS = (  # In cgroup v2, and in v1.
     Path("/sys/fs/cgroup/memory.max"),
@@ -78,6 +79,14 @@ def check_adapters_fit(size_bytes: int, device: torch.device) -> None:
         )
 
 
+def expert_padding(block: Block) -> int:
+    """The most values that a GPU adds as it sorts a step's rows into whole tiles for each expert."""
+    packed = block.mlp_in.packed
+    if not block.router or (packed and packed.scheme.bits != 4):
+        return 0
+    return _EXPERT_TILE_ROWS * (block.mlp_in.output_width + block.mlp_out.output_width)
+
+
 def workspace_bytes(model: Decoder, max_num_tokens: int, max_batch_size: int) -> int:
     """An upper estimate of the largest step's activations and logits."""
     tokens = model.embedding.tokens
@@ -90,9 +99,8 @@ def workspace_bytes(model: Decoder, max_num_tokens: int, max_batch_size: int) ->
     reserve = (
         _GPU_RESERVE_BYTES + max(widened, default=0) * tokens.itemsize if tokens.is_cuda else 0
     )
-    if tokens.is_cuda and (block := next((b for b in model.blocks if b.router), None)):
-        padding = block.mlp_in.num_experts * _EXPERT_TILE_ROWS
-        reserve += padding * (hidden_size + block.mlp_out.num_inputs) * tokens.itemsize
+    if tokens.is_cuda:
+        reserve += max(map(expert_padding, model.blocks)) * tokens.itemsize
     if (vision := model.embedding.vision) and tokens.is_cuda:
         kept = (CACHED_TOKENS + max_num_tokens) * hidden_size
         reserve += (vision.max_tokens * vision.step_width + kept) * tokens.itemsize

@@ -11,6 +11,7 @@ from stoker.layers.decoder import Family
 from stoker.models.registry import find_family
 from stoker.ops.kv_cache import cache_shape
 from stoker.worker.caches import state_bytes
+from stoker.worker.memory import expert_padding
 
 
 class AttentionShape(NamedTuple):
@@ -34,6 +35,7 @@ class Shape:
     expert_params: int
     expert_share: float  # Of the experts, that a token meets.
     step_width: int  # The outputs of one layer's products, for a token.
+    expert_padding: int
     attention: list[AttentionShape]
     state_bytes: int  # For each sequence, whatever its length.
 
@@ -74,6 +76,7 @@ def read_shape(config: dict[str, Any]) -> Shape:
         expert_params=sum(census.in_matrix(x) for x, _ in linears if x.num_experts),
         expert_share=max((share for x, share in linears if x.num_experts), default=0),
         step_width=round(max(block.step_width for block in census.blocks)),
+        expert_padding=max(map(expert_padding, census.blocks)),
         attention=[
             AttentionShape(
                 math.prod(cache_shape(block.attention, 1, 1, torch.bfloat16)),

@@ -239,7 +239,7 @@ def _workspace_bytes(model: Loaded) -> int:
     width = shape.step_width // model.layout.tp_size
     activations = 2 * _MAX_NUM_TOKENS * (width * 3 // 2 + shape.hidden_size)
     logits = 4 * _MAX_BATCH_SIZE * shape.head_params // shape.hidden_size
-    return activations + logits + _RESERVE_BYTES
+    return activations + logits + 2 * shape.expert_padding + _RESERVE_BYTES
 
 
 def _cache_bytes(model: Loaded, wanted: Wanted) -> float:
