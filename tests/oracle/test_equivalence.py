@@ -4,6 +4,7 @@ A new feature that must not change the output joins `draw_engine` or `draw_param
 that `test_features` covers.
 """
 
+import json
 import random
 from functools import partial
 from itertools import chain
@@ -18,7 +19,10 @@ from stoker import (
     LoRARequest,
     NGramDecodingConfig,
     SamplingParams,
+    SpeculativeConfig,
 )
+from stoker.worker.drafters import loading
+from tests.support import drafts
 from tests.support.adapters import save_adapter
 from tests.support.families import CONFIGS, save_random_model
 from tests.support.oracle import start_llm
@@ -143,6 +147,31 @@ def test_every_combination_gives_the_plain_tokens(tiny_llama, scripted, plain, f
     assert 150 < num_accepted < num_drafted - 150
     assert num_pauses > 5
     assert num_cached_tokens > 100
+
+
+@pytest.mark.parametrize(
+    ("kind", "tree_width"),
+    [(drafts.Medusa, 3), (drafts.ReDrafter, 2), (drafts.Eagle, 3), (drafts.Eagle3, 1)],
+)
+def test_learned_drafters_give_the_plain_tokens(
+    tiny_llama, scripted, plain, free_drafts, kind, tree_width, tmp_path, monkeypatch
+):
+    """Their weights are random, so few drafts hit. `tests/speculation` has fitted ones."""
+    sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": 64}
+    sizes["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [0, 0, 0]}
+    (tmp_path / "config.json").write_text(json.dumps(kind.config | sizes))
+    monkeypatch.setattr(loading, "_open_weights", lambda *_: None)
+    mode = "eagle" if issubclass(kind, drafts.Eagle) else "auto"
+    draft = SpeculativeConfig(mode=mode, draft_model=tmp_path, tree_width=tree_width)
+    rng = random.Random(kind.__name__)
+    settings = draw_engine(rng, draft) | {"speculative_config": draft, "max_num_tokens": 37}
+    prompts, params, expected = map(list, zip(*rng.sample(plain, 6), strict=True))
+    with start_llm(tiny_llama, tokenizer=scripted, **settings) as llm:
+        results = run(llm, prompts, params, streaming=False)
+        assert llm.stats().total_drafted_tokens > 20
+    for got, wanted in zip(chain(*results), chain(*expected), strict=True):
+        assert got[0] == wanted[0]
+        assert got[1] == pytest.approx(wanted[1], abs=1e-3)
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "llama4", "gemma4-shared"])

@@ -80,7 +80,7 @@ def check_adapters_fit(size_bytes: int, device: torch.device) -> None:
 
 
 def expert_padding(block: Block) -> int:
-    """The most values that a GPU adds as it sorts a step's rows into whole tiles for each expert."""
+    """The most values that a GPU adds as it sorts rows into whole tiles for each expert."""
     packed = block.mlp_in.packed
     if not block.router or (packed and packed.scheme.bits != 4):
         return 0
