@@ -53,10 +53,10 @@ def draw(entries: list[Entry]) -> str:
     rows = [row for row in ROWS if row.name in newest and row.published]
     if not rows:
         raise SystemExit("The results hold no H100 figure that has a published counterpart.")
-    rows.sort(key=lambda row: (ORDER.index(row.metric), row.group != "fp8", row.lengths))
+    rows.sort(key=lambda row: (ORDER.index(row.metric), row.group != "fp8", row.group, row.lengths))
     first = newest[rows[0].name]
     height = TOP + ROW_HEIGHT * len(rows) + 8
-    title = f"{first['setup']['model']} on one {first['card']}"
+    title = f"One {first['card']}, with {first['setup']['model']} where no model is named"
     parts = [
         box(0, 0, WIDTH, height, "#fff"),
         text(20, 30, title, font_size=17, font_weight=600),
