@@ -90,6 +90,7 @@ def test_one_token_leaves_zeros_for_the_experts_of_other_ranks():
 SORTED, GROUPED = Tactic("sorted", 64, 64, 128, 4, 2), Tactic("grouped", 16, 64, 128, 4, 2)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Padding holds anything.
 @pytest.mark.parametrize(
     ("form", "tactics"),
     [
