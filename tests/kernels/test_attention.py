@@ -72,6 +72,7 @@ def test_a_trees_nodes_see_only_their_ancestors():
     [
         (37, {"sinks": 1}),
         (48, {"is_chunked": True}),
+        (20, {"outer_chunk": 48, "num_pinned": 3}),
         (20, {"num_pinned": 11}),
         (1, {"num_pinned": 70}),
     ],

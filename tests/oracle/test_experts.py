@@ -196,7 +196,6 @@ def test_settings_that_are_not_implemented_are_refused(name, changes, message, t
     ("name", "settings", "message"),
     [
         ("deepseek-v3", {"kv_cache_config": KvCacheConfig(dtype="nvfp4")}, "cached in NVFP4"),
-        ("llama4", {"kv_cache_config": KvCacheConfig(max_attention_window=[9])}, "chunks of 12"),
     ],
 )
 def test_features_that_a_family_lacks_are_refused(name, settings, message, tmp_path):

@@ -53,6 +53,29 @@ def test_latent_attention_takes_a_window_and_sinks(tmp_path):
     assert output != masked_choices(oracle, PROMPT + output[:-1], 512, 0)[-20:]
 
 
+@torch.inference_mode()
+def test_a_window_slides_within_llama_4s_chunks(tmp_path):
+    save_random_model(CONFIGS["llama4"], tmp_path)  # Its chunks are of 12.
+    cache = {"max_attention_window": [9], "sink_token_length": 2}
+    params = SamplingParams(max_tokens=14, ignore_eos=True, return_generation_logits=True)
+    with start_llm(tmp_path, cache=cache, page_size=4, max_batch_size=1, max_num_tokens=16) as llm:
+        (output,) = llm.generate(PROMPT[:40], params, use_tqdm=False).outputs
+    ids, oracle = torch.tensor([PROMPT[:40] + list(output.token_ids[:-1])]), load_oracle(tmp_path)
+    ours, theirs = torch.arange(53)[:, None], torch.arange(53)
+
+    def error(chunk):
+        seen = {"full_attention": ours - theirs < 7}
+        seen["chunked_attention"] = seen["full_attention"] & (ours // chunk == theirs // chunk)
+        masks = {
+            kind: torch.where((each | (theirs < 2)) & (theirs <= ours), 0.0, -torch.inf)[None, None]
+            for kind, each in seen.items()
+        }
+        wanted = oracle(ids, attention_mask=masks, use_cache=False).logits[0, -14:]
+        return (torch.as_tensor(output.generation_logits) - wanted).abs().max()
+
+    assert error(12) < 2e-3 and error(99) > 0.1
+
+
 def test_a_list_of_windows_repeats_over_the_layers(tmp_path):
     save_random_model(CONFIGS["qwen2-window"], tmp_path)  # Its second layer has a window of 5.
     with start_llm(tmp_path) as llm:

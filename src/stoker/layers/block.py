@@ -100,6 +100,7 @@ class Block:
         return (
             self.attention.layout,
             self.attention.window,
+            self.attention.chunk,
             *(
                 (x.weight.dtype, x.weight.shape, x.bias is None, x.packed and x.packed.kind)
                 for x in self.linears

@@ -162,6 +162,7 @@ class Attention:
     gives_back_pages: bool = False  # Then its cache is paged by `SlotTables.window_pages`.
     donor: "Attention | None" = None  # The layer whose cache this one reads.
     first_kv_head: int = 0  # Among the whole model's, where ranks divide them.
+    outer_chunk: int = 0  # The model's own chunk, once a narrower window slides within it.
 
     num_parts: ClassVar[int] = 2  # What a token stores: a key, then a value.
 
@@ -179,12 +180,19 @@ class Attention:
         """Layers of one layout share a step's work lists."""
         return self.num_parts, self.heads
 
+    @property
+    def chunk(self) -> int:
+        """No window begins before the last multiple of this, unless it is 0."""
+        return self.outer_chunk or (self.window or 0 if self.is_chunked else 0)
+
     def window_start(self, positions: Any) -> Any:
         """The oldest position in the window of each of these. It may be negative."""
         assert self.window is not None
-        if self.is_chunked:
-            return positions // self.window * self.window
-        return positions - self.window + 1
+        sliding = positions - self.window + 1
+        if not self.chunk:
+            return sliding
+        first = positions // self.chunk * self.chunk
+        return first + (sliding > first) * (sliding - first)  # The later, of numbers or arrays.
 
     @property
     def has_narrow_cache(self) -> bool:

@@ -30,15 +30,12 @@ def narrow_window(attention: Attention, config: KvCacheConfig, index: int, conte
     """Applies a user's window to layer `index`, unless the layer's own is as narrow."""
     if (donor := attention.donor) is not None:
         attention.window, attention.num_pinned = donor.window, donor.num_pinned
+        attention.outer_chunk = donor.outer_chunk
     elif config.max_attention_window and attention.num_parts:
         size = config.max_attention_window[index % len(config.max_attention_window)]
         if size >= min(attention.window or context, context):
             return
-        if attention.is_chunked:
-            raise ConfigError(
-                f"The model attends in chunks of {attention.window} tokens, so "
-                "max_attention_window_size cannot be less."
-            )
+        attention.outer_chunk = attention.chunk
         attention.num_pinned = config.sink_token_length or 0
         attention.window = size - attention.num_pinned
 

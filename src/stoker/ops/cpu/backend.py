@@ -123,7 +123,7 @@ class CpuOps(ReferenceOps):
             attention.heads,
             attention.window,
             attention.num_pinned,
-            attention.is_chunked,
+            attention.chunk,
         )
         if (prepared := batch.prepared.get(kind)) is None:
             method = DirectAttention if self.dtype == torch.float32 else GatheredAttention

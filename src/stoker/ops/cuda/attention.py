@@ -331,8 +331,8 @@ def gains_of(attention: Attention) -> tuple[float, float, float]:
 
 
 def _adjustments(attention: Attention) -> tuple[Any, ...]:
-    window = (attention.window, attention.is_chunked, attention.num_pinned)
-    window = window if attention.window else (0, False, 0)
+    window = (attention.window, attention.chunk, attention.num_pinned)
+    window = window if attention.window else (0, 0, 0)
     return attention.slopes, attention.sinks, *window, attention.score_cap or 0
 
 

@@ -173,8 +173,8 @@ def load_cached(
 
 
 @triton.jit
-def window_start(position: Tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr) -> Tensor:
-    return position // WINDOW * WINDOW if CHUNKED else tl.maximum(position - WINDOW + 1, 0)
+def window_start(position: Tensor, WINDOW: tl.constexpr, CHUNK: tl.constexpr) -> Tensor:
+    return tl.maximum(position - WINDOW + 1, position // CHUNK * CHUNK if CHUNK else 0)
 
 
 @triton.jit

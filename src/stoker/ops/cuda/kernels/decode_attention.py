@@ -76,7 +76,7 @@ def decode(
     slopes: Pointer,
     sinks: Pointer,
     WINDOW: tl.constexpr,
-    CHUNKED: tl.constexpr,
+    CHUNK: tl.constexpr,
     PINNED: tl.constexpr,
     CAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -99,7 +99,7 @@ def decode(
     pages = page_table + slot * table_width
     stop = end
     if WINDOW:
-        oldest = window_start(position, WINDOW, CHUNKED)
+        oldest = window_start(position, WINDOW, CHUNK)
         if PINNED:
             gap_start, gap = find_gap(begin, end, oldest, PINNED, BLOCK_N)
             stop -= gap

@@ -118,7 +118,7 @@ def _mix(
     mixed = tl.zeros((q.shape[1], q.shape[0]), tl.float32)
     stop = end
     if WINDOW:
-        earliest = window_start(lowest, WINDOW, False)
+        earliest = window_start(lowest, WINDOW, 0)
         gap_start, gap = find_gap(begin, end, earliest, PINNED, BLOCK_N)
         stop -= gap
     for step in range(begin, stop, BLOCK_N):
@@ -151,7 +151,7 @@ def _mix(
             if WINDOW:
                 theirs = tl.load(node_positions + nodes, (nodes >= 0) & (theirs < end), theirs)
         if WINDOW:
-            is_seen &= is_in_sight(theirs, window_start(positions, WINDOW, False), PINNED)
+            is_seen &= is_in_sight(theirs, window_start(positions, WINDOW, 0), PINNED)
         scores = tl.where(is_seen, scores * gain, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 0))
         weights, fade = tl.exp2(scores - new_top[None, :]), tl.exp2(top - new_top)[None, :]

@@ -217,7 +217,7 @@ def prompt(
     slopes: Pointer,
     sinks: Pointer,
     WINDOW: tl.constexpr,
-    CHUNKED: tl.constexpr,
+    CHUNK: tl.constexpr,
     PINNED: tl.constexpr,
     CAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -267,10 +267,8 @@ def prompt(
             score_gain = row_gain[:, None]
         if WINDOW:
             # A tree's nodes may be as early as its root.
-            earliest = window_start(
-                first_position if ancestors is None else cached, WINDOW, CHUNKED
-            )
-            oldest = window_start(angle, WINDOW, CHUNKED)
+            earliest = window_start(first_position if ancestors is None else cached, WINDOW, CHUNK)
+            oldest = window_start(angle, WINDOW, CHUNK)
             first_fresh += tl.where(cached < PINNED, 0, tl.maximum(earliest - cached, 0))
             if PINNED:
                 gap_start, gap = find_gap(0, cached, earliest, PINNED, BLOCK_N)
