@@ -32,8 +32,7 @@ def attend_to_latents(
     for slot, start, length in batch.attention_work:
         end, row = start + length, slice(first, first + length)
         visible, kept, _ = in_sight(layer, batch, row, start)
-        stored = cache[page_table[slot, : -(-end // page_size)]].flatten(0, 1)[:end]
-        stored = stored if layer.window is None else stored[kept]
+        stored = cache[page_table[slot, : -(-end // page_size)]].flatten(0, 1)[:end][kept]
         held = from_cache(stored.view(layer.cache.dtype))
         scores = queries[row] @ held.T * (layer.score_scale * scale)
         scores.masked_fill_(~visible[:, None], -torch.inf)

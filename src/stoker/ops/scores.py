@@ -15,15 +15,18 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
-def in_sight(attention: Attention, batch: Batch, row: slice, start: int) -> tuple[Tensor, ...]:
+def in_sight(
+    attention: Attention, batch: Batch, row: slice, start: int
+) -> tuple[Tensor, Tensor | slice, Tensor]:
     """What each of a row's tokens sees among the kept places, those, and their positions.
 
     Places that none sees are not kept, since their pages may now hold anything, even NaNs.
     """
     visible, ours = batch.visible(row, start), batch.path_positions[row, None]
     theirs = torch.cat([torch.arange(start, device=ours.device), ours[:, 0]])
-    if attention.window is not None:
-        visible &= (theirs >= attention.window_start(ours)) | (theirs < attention.num_pinned)
+    if attention.window is None:
+        return visible, slice(None), theirs
+    visible &= (theirs >= attention.window_start(ours)) | (theirs < attention.num_pinned)
     kept = visible.any(0)
     return visible[:, kept], kept, theirs[kept]
 

@@ -70,15 +70,6 @@ class BlockReply(Reply):
         self._blocks[-1].is_cut_off = was_stopped or generation.finish_reason == "length"
         return events + self._close(self._blocks[-1])
 
-    def _acceptance(self) -> Json:
-        """Neither API has names for these, so they have those of chat completions."""
-        (generation,) = self.generations
-        num_accepted = generation.num_accepted_tokens
-        return {
-            "accepted_prediction_tokens": num_accepted,
-            "rejected_prediction_tokens": generation.num_drafted_tokens - num_accepted,
-        }
-
     def _num_thinking_tokens(self) -> int:
         return count_thinking_tokens(self._parser, self.generations[0])
 

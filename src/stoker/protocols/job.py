@@ -108,6 +108,13 @@ def new_id(prefix: str) -> str:
     return prefix + os.urandom(16).hex()
 
 
+def count_acceptance(generations: Sequence[Generation]) -> Json:
+    """Under the names of chat completions, since the other APIs have none."""
+    num_accepted = sum(each.num_accepted_tokens for each in generations)
+    num_rejected = sum(each.num_drafted_tokens for each in generations) - num_accepted
+    return {"accepted_prediction_tokens": num_accepted, "rejected_prediction_tokens": num_rejected}
+
+
 def count_thinking_tokens(parser: AnswerParser, generation: Generation) -> int:
     assert generation.tokenizer is not None
     pieces = generation.tokenizer.pieces(skip_special_tokens=False)

@@ -4,7 +4,7 @@ import contextlib
 
 from stoker.protocols.anthropic.errors import error_body
 from stoker.protocols.blocks import Block, BlockReply
-from stoker.protocols.job import Json, new_id
+from stoker.protocols.job import Json, count_acceptance, new_id
 from stoker.protocols.toolbox import Toolbox
 from stoker.text.answers.parser import AnswerParser
 from stoker.text.answers.parts import decode_json
@@ -82,7 +82,7 @@ class MessageReply(BlockReply):
             "output_tokens": len(generation.token_ids),
             "output_tokens_details": {
                 "thinking_tokens": self._num_thinking_tokens(),
-                **self._acceptance(),
+                **count_acceptance(self.generations),
             },
         }
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from stoker.core.sampling import SamplingParams
 from stoker.protocols.body import GenerationBody
-from stoker.protocols.job import Json, Reply, ServedModel, encode_json, new_id
+from stoker.protocols.job import Json, Reply, ServedModel, count_acceptance, encode_json, new_id
 from stoker.protocols.openai.disaggregation import DisaggregatedParams, hand_over_of
 from stoker.protocols.openai.errors import error_body
 from stoker.protocols.openai.logprobs import ChoiceLogprobs
@@ -152,14 +152,9 @@ class ChoicesReply(Reply):
         firsts = self.generations[:: self._choices_per_prompt]
         num_cached = sum(min(each.num_cached_tokens for each in first.running) for first in firsts)
         running = [each for first in firsts for each in first.running]
-        num_accepted = sum(each.num_accepted_tokens for each in running)
-        num_rejected = sum(each.num_drafted_tokens for each in running) - num_accepted
         return self._token_counts() | {
             "prompt_tokens_details": {"cached_tokens": num_cached},
-            "completion_tokens_details": {
-                "accepted_prediction_tokens": num_accepted,
-                "rejected_prediction_tokens": num_rejected,
-            },
+            "completion_tokens_details": count_acceptance(running),
         }
 
 

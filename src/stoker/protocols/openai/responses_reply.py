@@ -4,7 +4,7 @@ import itertools
 import time
 
 from stoker.protocols.blocks import Block, BlockReply
-from stoker.protocols.job import Json, new_id, sendable
+from stoker.protocols.job import Json, count_acceptance, new_id, sendable
 from stoker.protocols.toolbox import Toolbox
 from stoker.text.answers.parser import AnswerParser
 
@@ -95,7 +95,7 @@ class ResponsesReply(BlockReply):
                 "output_tokens": num_output,
                 "output_tokens_details": {
                     "reasoning_tokens": self._num_thinking_tokens(),
-                    **self._acceptance(),
+                    **count_acceptance(self.generations),
                 },
                 "total_tokens": num_input + num_output,
             },
