@@ -1,11 +1,14 @@
 """Times DeepSeek's decode attention on a GPU with each tactic, and how fast it reads the cache.
 
 python benchmarks/latent_decode.py [--heads 16] [--context 4096] [--batch 128] [--cache fp8]
+
+With --ragged, contexts are spread evenly from a quarter of --context to 1.75 times it.
 """
 
 import argparse
 from functools import partial
 
+import numpy as np
 import torch
 import triton
 
@@ -24,16 +27,17 @@ def main() -> None:
     for name, default in {"heads": 16, "context": 4096, "batch": 128}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--cache", choices=["auto", "fp8", "int8"], default="auto")
+    parser.add_argument("--ragged", action="store_true")
     parser.add_argument("--bandwidth", type=float, default=3230, help="The card's, in GB/s.")
     args = parser.parse_args()
 
     ops, graphs = CudaOps(torch.device("cuda"), torch.bfloat16), Graphs()
-    num_tokens, dtype = (
-        args.batch * -(-args.context // 64) * 64,
-        CACHE_DTYPES.get(args.cache, ops.dtype),
-    )
+    spread = 0.75 if args.ragged else 0
+    contexts = (np.linspace(1 - spread, 1 + spread, args.batch) * args.context).astype(int).tolist()
+    num_tokens = sum(-(-context // 64) * 64 for context in contexts)
+    dtype = CACHE_DTYPES.get(args.cache, ops.dtype)
     layer = random_latent_layer(ops, args.heads, 512, 64, 64, num_tokens, dtype)
-    trial = LatentTrial(ops, layer, [(args.context - 1, 1)] * args.batch)
+    trial = LatentTrial(ops, layer, [(context - 1, 1) for context in contexts])
     wanted, _ = trial.reference()
     site = site_of("latent-decode", layer, ops.dtype)
     tactics = latent.decode_candidates(ops.gpu, layer, ops.dtype, args.batch)
@@ -58,7 +62,7 @@ def main() -> None:
         results.append((graphs.time_ms(tactic, 50), error, tactic))
 
     print(f"{ops.gpu.name}: {site}. Times include the cache write and the merge.")
-    read_bytes = args.batch * args.context * layer.heads.dim * dtype.itemsize
+    read_bytes = sum(contexts) * layer.heads.dim * dtype.itemsize
     for ms, error, tactic in sorted(results, key=lambda result: result[0]):
         rate, note = read_bytes / ms / 1e6, " (default)" if tactic == tactics[0] else ""
         share = rate / args.bandwidth

@@ -8,7 +8,7 @@ from tests.support.kernels import DEVICE, FP8_TOLERANCE, TOLERANCE, make_ops, st
 
 # isort: split
 from stoker.ops.cuda.attention import site_of
-from stoker.ops.cuda.attention_work import decode_items
+from stoker.ops.cuda.attention_work import decode_items, quickest_span
 from stoker.ops.cuda.tactics import Tactic
 from stoker.ops.cuda.trials import AttentionTrial, fill_cache, relative_error
 from stoker.ops.kv_cache import CACHE_DTYPES, from_cache, stored_width
@@ -160,11 +160,17 @@ def test_decode_items_cover_each_sequence_once_and_fit_their_room(seed):
         assert sum(item[4] == position for item in own) == 1
 
 
-def test_one_long_sequence_is_split_and_merged():
+@pytest.mark.parametrize(("count", "parts_each"), [(1, 64), (64, 2), (128, 1), (140, 4), (600, 1)])
+def test_sequences_are_split_so_as_to_fill_their_last_wave(count, parts_each):
+    assert -(-64 // quickest_span(np.full(count, 64), 132, 4)) == parts_each
+
+
+@pytest.mark.parametrize("max_rows", [1, 17])  # A step that may hold many merges in short tiles.
+def test_one_long_sequence_is_split_and_merged(max_rows):
     ops = make_ops(torch.float16)
     attention = random_attention(ops, Heads(4, 1, 80), 80, 64, True)
-    trial = AttentionTrial(ops, attention, [(1500, 1)], StepSize(1, 1, False))
-    assert trial.batch().attention_work[0].merges[0, 2] > 1
+    trial = AttentionTrial(ops, attention, [(1500, 1)], StepSize(max_rows, max_rows, False))
+    assert trial.batch().attention_work[0].merges[0, 2] > 8
     assert relative_error(trial.run(), trial.reference()[0]) < 4e-3
 
 

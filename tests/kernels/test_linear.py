@@ -29,6 +29,8 @@ def tactics_for(ops, linear):
     has_tma = ops.gpu.hopper or DEVICE.type == "cpu"
     if has_tma and linear.reader != "sampler" and ops.dtype != torch.float32:
         yield 150, Tactic("tiled", 128, 256, 64, 8, 3)
+        # Of four parts, the last lies wholly past the inputs' end.
+        yield 70, Tactic("tiled", 64, 64, 64, 4, 3, 4 if parts > 1 else 1, prefetch=early * 1024)
     # A CPU has neither cuBLAS's FP8 nor its float32 output.
     on_cpu_too = linear.weight_scale is None and linear.reader != "sampler"
     tactic = default_tactic(ops.gpu, linear, ops.dtype, 100)

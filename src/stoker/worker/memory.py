@@ -9,6 +9,7 @@ from stoker.core.config import KvCacheConfig
 from stoker.core.errors import ConfigError, ModelError
 from stoker.layers.block import Block
 from stoker.layers.decoder import Decoder
+from stoker.ops.cuda.sizes import MAX_EXPERT_TILE_ROWS
 from stoker.worker.graphs import release_cached_memory
 from stoker.worker.images import CACHED_TOKENS
 
@@ -16,7 +17,6 @@ GIB = 2**30
 # A CPU shares its memory with everything else, so by default the cache takes little of it.
 _CPU_CACHE_BYTES = 2 * GIB
 _CPU_CACHE_SHARE = 0.25
-_EXPERT_TILE_ROWS = 256
 _GPU_RESERVE_BYTES = GIB // 2  # Graphs, kernels' code, and the libraries' scratch space.
 _CONTAINER_LIMITS = (  # In cgroup v2, and in v1.
     Path("/sys/fs/cgroup/memory.max"),
@@ -84,7 +84,7 @@ def expert_padding(block: Block) -> int:
     packed = block.mlp_in.packed
     if not block.router or (packed and packed.scheme.bits != 4):
         return 0
-    return _EXPERT_TILE_ROWS * (block.mlp_in.output_width + block.mlp_out.output_width)
+    return MAX_EXPERT_TILE_ROWS * (block.mlp_in.output_width + block.mlp_out.output_width)
 
 
 def workspace_bytes(model: Decoder, max_num_tokens: int, max_batch_size: int) -> int:

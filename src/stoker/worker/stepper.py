@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from stoker.core.plan import NAN_ERROR, Ints, Plan, StepOutput
+from stoker.core.request import Request
 from stoker.ops.operands import Attention
 from stoker.ops.sampling import pack_settings
 from stoker.ops.staging import Download, upload
@@ -52,6 +53,7 @@ class Stepper:
             rounds.forward(plan, step)
         else:
             runner.forward(step)
+        self._prepare_to_sample(plan.admitted)
         samples, reports = Samples(plan, drafts), Reports()
         num_samples = len(samples.slots)
 
@@ -124,19 +126,12 @@ class Stepper:
             )
 
     def _update_tables(self, plan: Plan) -> None:
-        runner = self._runner
-        device, tables = runner.ops.device, runner.tables
+        runner, tables = self._runner, self._runner.tables
         self._put_pages(tables.pages, plan.page_updates)
-        if plan.admitted:
-            slots = upload(np.array([slot for slot, _ in plan.admitted], np.int32), device)
-            settings = pack_settings([request for _, request in plan.admitted])
-            tables.settings[slots] = upload(settings, device)
-            for slot, request in plan.admitted:
-                self._request_ids[slot] = request.id
-                self._steering.admit(slot, request)
-                self._scorer.admit(slot, request)
-            if runner.adapters:
-                runner.adapters.take_changes(plan)
+        for slot, request in plan.admitted:
+            self._scorer.admit(slot, request)
+        if plan.admitted and runner.adapters:
+            runner.adapters.take_changes(plan)
         if self._rounds:
             self._rounds.drafter.take_changes(plan)
         if plan.page_copies:
@@ -149,10 +144,22 @@ class Stepper:
         if plan.state_copies:
             self._states.copy(plan.state_copies)
 
+    def _prepare_to_sample(self, admitted: list[tuple[int, Request]]) -> None:
+        """Only sampling needs this, so an idle device does not wait for it."""
+        if not admitted:
+            return
+        table = self._runner.tables.settings
+        slots = upload(np.array([slot for slot, _ in admitted], np.int64), table.device)
+        table[slots] = upload(pack_settings([request for _, request in admitted]), table.device)
+        for slot, request in admitted:
+            self._request_ids[slot] = request.id
+            self._steering.admit(slot, request)
+
     def _put_pages(self, table: torch.Tensor, updates: Ints) -> None:
         if len(updates):
-            slots, indexes, pages = upload(np.ascontiguousarray(updates.T), table.device)
-            table[slots, indexes] = pages
+            flat = updates[:, 1:].T.copy()  # Indexing by slot and place would take three kernels.
+            flat[0] += updates[:, 0] * table.shape[1]
+            table.view(-1).scatter_(0, *upload(flat, table.device))
 
     def _copy_pages(self, pairs: list[tuple[int, int]], layers: list[Attention]) -> torch.Tensor:
         """Returns the sources and the targets, on the device."""

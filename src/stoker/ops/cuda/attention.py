@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from stoker.core.plan import Plan
-from stoker.ops.cuda.attention_work import decode_items, prompt_tiles
+from stoker.ops.cuda.attention_work import decode_items, prompt_tiles, quickest_span
 from stoker.ops.cuda.gpu import Gpu
 from stoker.ops.cuda.kernels import decode_attention, prompt_attention
 from stoker.ops.cuda.sizes import cdiv, next_power_of_2
@@ -28,7 +28,8 @@ TRITON_TYPES = {
     torch.bfloat16: tl.bfloat16,
     FP8: tl.float8e4nv,
 }
-_MAX_MERGE_PROGRAMS = 16  # For each head. They loop when more sequences were split.
+_FEW_MERGES = 16  # Up to so many sequences, each may have dozens of parts.
+_MAX_MERGE_WARPS = 2048  # Idle ones cost time too. They loop when more sequences were split.
 _MAX_BLOCK_N = 256
 
 
@@ -133,17 +134,26 @@ class PromptWork:
 
 
 def plan_decodes(
-    gpu: Gpu, tactic: Tactic, plan: Plan, size: StepSize, heads: Heads, staging: Staging
+    gpu: Gpu,
+    tactic: Tactic,
+    plan: Plan,
+    size: StepSize,
+    heads: Heads,
+    staging: Staging,
+    fills_an_sm: bool = False,
 ) -> DecodeWork:
+    """With `fills_an_sm`, programs run one to an SM, and a nearly empty last wave is costly."""
     rows = plan.lengths == 1
     tokens = np.cumsum(plan.lengths, dtype=np.int32)[rows] - 1
     max_extra = max(tactic.parts * gpu.num_sms // heads.num_kv, 1)
     # Once every SM has work, a short sequence costs more to merge than it gains from a split.
     min_tiles = 1 if len(tokens) * heads.num_kv <= gpu.num_sms else 4
-    items, merges = decode_items(
-        tokens, plan.slots[rows], plan.starts[rows], tactic.block_n, min_tiles, max_extra
-    )
-    programs = min(size.max_rows, _MAX_MERGE_PROGRAMS)
+    positions, tile = plan.starts[rows], tactic.block_n
+    if fills_an_sm and len(tokens):
+        num_at_once = max(gpu.num_sms // heads.num_kv, 1)
+        min_tiles = quickest_span(-(-positions // tile), num_at_once, tactic.parts)
+    items, merges = decode_items(tokens, plan.slots[rows], positions, tile, min_tiles, max_extra)
+    programs = min(size.max_rows, max(_MAX_MERGE_WARPS // heads.num_query, 2 * _FEW_MERGES))
     return DecodeWork(
         tactic,
         staging.put(items, size.max_rows + max_extra - 1),
@@ -171,7 +181,7 @@ def plan_prompts(
 def split_prompts(work: PromptWork, plan: Plan, size: StepSize, staging: Staging) -> PromptWork:
     tokens, parts = np.flatnonzero(np.repeat(plan.lengths > 1, plan.lengths)), size.prompt_parts
     merges = np.stack([tokens, tokens * parts, np.full_like(tokens, parts)], 1)
-    room = size.num_tokens + _MAX_MERGE_PROGRAMS
+    room = size.num_tokens + _FEW_MERGES
     return replace(work, parts=parts, merges=staging.put(merges, room))
 
 
@@ -185,11 +195,16 @@ def merge_parts(
     most_parts: int = 0,
 ) -> None:
     _, num_heads, dim = parts.shape
-    # Few sequences have many parts each, so their programs take narrower and longer tiles.
-    block_dim = min(max(next_power_of_2(dim), 16), 32 if programs <= 2 else 128)
+    # The fewer the sequences, the more parts each has, and the narrower and longer a tile is.
+    if programs > _FEW_MERGES:
+        block_parts, widest, warps = 8, 512, 1  # One warp needs no barrier.
+    elif most_parts:
+        block_parts, widest, warps = most_parts, 128, 1
+    else:
+        block_parts, widest, warps = (128, 32, 4) if programs <= 2 else (32, 128, 4)
+    block_dim = min(max(next_power_of_2(dim), 16), widest)
     grid = (num_heads, programs, cdiv(dim, block_dim))
-    sizes = (num_heads, dim, most_parts or (128 if block_dim == 32 else 32), block_dim)
-    warps = 1 if most_parts else 4  # One needs no barrier.
+    sizes = (num_heads, dim, block_parts, block_dim)
     gpu.launch(decode_attention.merge, grid, parts, weights, merges, out, *sizes, num_warps=warps)
 
 
@@ -299,7 +314,7 @@ class AttentionLauncher:
             merge_parts(
                 self._gpu,
                 work.merges,
-                _MAX_MERGE_PROGRAMS,
+                _FEW_MERGES,
                 parts,
                 part_weights,
                 out,

@@ -31,6 +31,16 @@ def decode_items(
     return items[np.argsort(begin - end)], merges
 
 
+def quickest_span(tiles: Ints, num_at_once: int, most_waves: int) -> int:
+    """The most tiles for an item, where items run in waves and each costs two tiles to start."""
+    shares = np.arange(2, 4 * most_waves + 1) * num_at_once / 4
+    spans = np.append(np.ceil(tiles.sum() / shares), tiles.max()).astype(np.int32)
+    spans = spans.clip(min=spans[-2])
+    counts = -(-tiles[:, None] // spans)
+    waves, longest = -(-counts.sum(0) // num_at_once), (-(-tiles[:, None] // counts)).max(0)
+    return int(spans[(waves * (longest + 2)).argmin()])
+
+
 def prompt_tiles(tokens: Ints, slots: Ints, starts: Ints, lengths: Ints, tile: int) -> Ints:
     rows, piece = _spread(-(-lengths // tile))
     offset = piece * tile

@@ -13,7 +13,7 @@ from stoker.ops.cuda import linear as plain
 from stoker.ops.cuda import packed_linear
 from stoker.ops.cuda.gpu import Gpu
 from stoker.ops.cuda.kernels import experts, sorted_experts
-from stoker.ops.cuda.sizes import cdiv, next_power_of_2
+from stoker.ops.cuda.sizes import MAX_EXPERT_TILE_ROWS, cdiv, next_power_of_2
 from stoker.ops.cuda.tactics import Tactic
 from stoker.ops.operands import FP8, Activations, Linear, Quantized, Router
 from stoker.ops.packed import CHUNK, PLANE
@@ -96,7 +96,7 @@ def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, num_pairs: int)
     may_sort = _suits_sorting(gpu, linear, dtype)
     if linear.packed is not None:
         if may_sort and mean > 32:
-            return Tactic("sorted", 256, 128, CHUNK, 8, 3)
+            return Tactic("sorted", MAX_EXPERT_TILE_ROWS, 128, CHUNK, 8, 3)
         is_roomy = gpu.shared_bytes > 200_000 and dtype.itemsize == 2
         # 8-bit products are scaled group by group, which takes a second tile of sums.
         most = 32 if not is_roomy else 64 if linear.packed.scheme.inputs else 128
@@ -122,7 +122,7 @@ def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, num_pairs: i
     heights = [m for m in (16, 32, 64, 128) if min(mean / 2, 64) <= m <= max(4 * mean, 16)]
     if linear.packed is not None:
         shapes = [(64, CHUNK, 4, 3), (64, CHUNK, 4, 5), (128, CHUNK, 8, 3), (128, CHUNK, 4, 3)]
-        tiles = [(256, 128, 8, 3), (128, 128, 8, 3)]
+        tiles = [(MAX_EXPERT_TILE_ROWS, 128, 8, 3), (128, 128, 8, 3)]
     else:
         shapes = [(64, 256, 4, 4), (64, 512, 4, 3), (128, 128, 4, 3), (128, 128, 8, 4)]
         shapes = [(n, depth_bytes // itemsize, *rest) for n, depth_bytes, *rest in shapes]  # type: ignore[misc]
@@ -241,11 +241,8 @@ def _run_sorted(
     ending: _Ending,
     stays_sorted: bool,
 ) -> None:
-    (options, across), tiled, gpu = (
-        _options(tactic, linear),
-        TensorDescriptor.from_tensor,
-        routes.gpu,
-    )
+    options, across = _options(tactic, linear)
+    tiled, gpu = TensorDescriptor.from_tensor, routes.gpu
     options.update(STAYS_SORTED=stays_sorted, num_pairs=routes.num_pairs)
     most_tiles, layout = routes.most_tiles(tactic.block_m) * across, routes.layout(tactic.block_m)
     if linear.packed is None:

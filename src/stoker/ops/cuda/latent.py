@@ -45,21 +45,20 @@ def default_decode_tactic(gpu: Gpu, layer: Attention, dtype: torch.dtype, rows: 
         return Tactic("latent", 16, 64 // dtype.itemsize, 0, 4, 1, parts=4)
     block_m = min(max(next_power_of_2(layer.heads.num_query), 16), _most_columns(layer))
     if block_m == 16 and not layer.has_narrow_cache:
-        return Tactic("latent", block_m, 64, 0, 4, 2, 2, _tiles_ahead(gpu, layer, 64, 1))
-    return Tactic("latent", block_m, 32, 0, 8, 3, 2, _tiles_ahead(gpu, layer, 32, 2))
+        return Tactic("latent", block_m, 64, 0, 4, 2, 4, _tiles_ahead(gpu, layer, 64, 1))
+    return Tactic("latent", block_m, 32, 0, 8, 3, 4, _tiles_ahead(gpu, layer, 32, 2))
 
 
 def decode_candidates(gpu: Gpu, layer: Attention, dtype: torch.dtype, rows: int) -> list[Tactic]:
     default = default_decode_tactic(gpu, layer, dtype, rows)
     # With one stage and tiles of 64, ptxas 12.8 uses a register that it never set.
-    shapes = [(64, 4, 3), (64, 4, 2), (32, 4, 3), (32, 4, 5)]
+    shapes = [(64, 4, 2), (64, 8, 2), (64, 4, 3), (32, 4, 3), (32, 8, 3)]
     found = [
-        Tactic(
-            "latent", default.block_m, n, 0, warps, stages, parts, _tiles_ahead(gpu, layer, n, k)
-        )
+        Tactic("latent", m, n, 0, warps, stages, default.parts, _tiles_ahead(gpu, layer, n, k))
+        for m in (16, 32, 64)
         for n, warps, stages in shapes
-        for parts in (2, 4)
-        for k in (0, 1, 2)
+        for k in (0, 1)
+        if m <= max(next_power_of_2(layer.heads.num_query), 16)
     ]
     return list(dict.fromkeys([default, *found]))
 
@@ -87,7 +86,8 @@ def plan_work(
     staging: Staging,
 ) -> tuple[DecodeWork, PromptWork | None]:
     written = replace(plan, starts=plan.starts + 1)
-    decodes = plan_decodes(gpu, decode, written, size, _in_blocks(layer, decode), staging)
+    heads = _in_blocks(layer, decode)
+    decodes = plan_decodes(gpu, decode, written, size, heads, staging, fills_an_sm=True)
     if not size.has_prompts:
         return decodes, None
     return decodes, plan_prompts(prompt, plan, size, _in_blocks(layer, prompt), staging)

@@ -103,17 +103,32 @@ def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -> T
     return CUBLAS
 
 
+def _short_tile_candidates(gpu: Gpu, linear: Linear, rows: int) -> list[Tactic]:
+    """For steps that wait for weights: deep tiles, with about as many programs as SMs."""
+    # Rows, outputs, bytes of each at a time, warps and stages.
+    shapes = [(64, 64, 256, 4, 6), (64, 64, 256, 4, 3), (64, 128, 256, 4, 4)]
+    if rows > 64:
+        shapes += [(128, 64, 256, 4, 4), (128, 128, 128, 4, 3), (128, 128, 128, 8, 6)]
+    found = []
+    for m, n, depth_bytes, warps, stages in shapes:
+        num_tiles = cdiv(rows, m) * cdiv(len(linear.weight), n)
+        fitting = [p for p in (2, 4) if num_tiles * p <= gpu.num_sms and linear.reader == "norm"]
+        depth, parts = depth_bytes // linear.weight.itemsize, max(fitting, default=1)
+        found += [Tactic("tiled", m, n, depth, warps, stages, parts, size) for size in (0, 1024)]
+    return found
+
+
 def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -> list[Tactic]:
     outputs, itemsize = len(linear.weight), linear.weight.itemsize
     found = [default_tactic(gpu, linear, dtype, rows)]
     if _suits_cublas(linear, dtype):
         found.append(CUBLAS)
-    prefetches = (0, 1) if _may_prefetch(gpu, linear) else (0,)
+    may_prefetch = _may_prefetch(gpu, linear)
     if rows == 1:
         found += [
-            structs.replace(tactic, prefetch=prefetch * 4096)
+            structs.replace(tactic, prefetch=size_bytes)
             for tactic in one_row_candidates(linear)
-            for prefetch in prefetches
+            for size_bytes in ((0, 4096) if may_prefetch else (0,))
         ]
     if rows <= 256 and itemsize < 4:
         block_m, narrow = _skinny_rows(rows), outputs < 128 * gpu.num_sms
@@ -124,14 +139,15 @@ def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -
             (64, 256, 3),
             (64, 512, 3) if narrow else (128, 128, 4),
         ]
+        prefetches = (0, 1024 if narrow else 512) if rows <= 16 and may_prefetch else (0,)
         found += [
             Tactic("skinny", block_m, block_n, depth // itemsize, 4, stages, parts, prefetch)
             for block_n, depth, stages in shapes
             for parts in all_parts
-            for prefetch in (
-                (0, 1024 if narrow else 512) if rows <= 16 and 1 in prefetches else (0,)
-            )
+            for prefetch in prefetches
         ]
+    if 1 < rows <= 256 and suits_tiles(gpu, linear, dtype):
+        found += _short_tile_candidates(gpu, linear, rows)
     if rows > 32 and suits_tiles(gpu, linear, dtype):
         tiles = [(128, 256, 8, 4), (256, 128, 8, 4), (128, 128, 8, 6), (128, 128, 4, 3)]
         tiles += [(64, 128, 4, 8), (128, 64, 4, 8), (64, 256, 4, 5)] if rows <= 512 else []
@@ -142,11 +158,14 @@ def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -
 def adds_in_place(tactic: Tactic, linear: Linear) -> bool:
     """Whether `run_linear` adds a result that is bound for a norm to the `out` it is given."""
     is_plain = linear.weight.dtype != FP8 and linear.bias is None
-    return linear.reader == "norm" and (tactic.kernel == "tiled" or (tactic == CUBLAS and is_plain))
+    is_tiled = tactic.kernel == "tiled" and tactic.parts == 1
+    return linear.reader == "norm" and (is_tiled or (tactic == CUBLAS and is_plain))
 
 
-def new_output(x: Tensor, linear: Linear, dtype: torch.dtype, parts: int) -> Tensor:
-    is_wide = parts > 1 or linear.reader == "sampler"
+def new_output(x: Tensor, linear: Linear, dtype: torch.dtype, tactic: Tactic) -> Tensor:
+    """Rounding every part errs as much as rounding their sum, and halves what many rows move."""
+    parts = tactic.parts
+    is_wide = (parts > 1 and tactic.kernel != "tiled") or linear.reader == "sampler"
     out_dtype = torch.float32 if is_wide else dtype if linear.output_format is None else FP8
     return x.new_empty(*[parts] * (parts > 1), len(x), linear.output_width, dtype=out_dtype)
 
@@ -180,7 +199,7 @@ def run_linear(
             return out.addmm_(values, linear.weight.T)
         return activate(gpu, _cublas_product(gpu, x, linear, dtype, out), linear)
     if out is None:
-        out = new_output(values, linear, dtype, tactic.parts)
+        out = new_output(values, linear, dtype, tactic)
 
     factors = (x_scale, linear.weight_scale, linear.bias, out_scale)
     options = product_options(linear, tactic)
@@ -192,12 +211,13 @@ def run_linear(
         tiles = (
             TensorDescriptor.from_tensor(values, [tactic.block_m, tactic.block_k]),
             TensorDescriptor.from_tensor(linear.weight, [tactic.block_n, tactic.block_k]),
-            TensorDescriptor.from_tensor(out, [tactic.block_m, store_n]),
+            TensorDescriptor.from_tensor(out, [1, tactic.block_m, store_n][-out.ndim :]),
         )
         # With few stages two programs share an SM, and one computes while the other stores.
-        grid = min(down * across, gpu.num_sms * (2 if tactic.num_stages <= 3 else 1))
-        options.update(ADDS=adds)
-        gpu.launch(gemm.tiled_gemm, (grid,), *tiles, *factors, rows, outputs, inputs, **options)
+        grid = min(down * across * tactic.parts, gpu.num_sms * (2 if tactic.num_stages <= 3 else 1))
+        options.update(ADDS=adds, PARTS=tactic.parts, PREFETCH=tactic.prefetch)
+        sizes = (rows, outputs, inputs)
+        gpu.launch(gemm.tiled_gemm, (grid,), *tiles, linear.weight, *factors, *sizes, **options)
         return out
 
     operands = (values, linear.weight, out, *factors)
@@ -216,7 +236,7 @@ def activate(gpu: Gpu, product: Tensor, linear: Linear) -> Tensor:
     out_scale = linear.output_format.scale if linear.output_format else None
     if linear.activation is None and out_scale is None:
         return product
-    (rows, outputs), out = product.shape, new_output(product, linear, product.dtype, 1)
+    (rows, outputs), out = product.shape, new_output(product, linear, product.dtype, CUBLAS)
     settings = (outputs, 2048, linear.activation, linear.gated)
     blocks = (rows, cdiv(outputs, 2048))
     gpu.launch(rowwise.activation, blocks, product, out, out_scale, *settings)

@@ -160,8 +160,9 @@ def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -
 
 
 def adds_in_place(tactic: Tactic, linear: Linear) -> bool:
-    is_bare_library_call = tactic == WIDENED and linear.bias is None
-    return linear.reader == "norm" and (tactic.kernel == "tiled" or is_bare_library_call)
+    if tactic == WIDENED:
+        return linear.reader == "norm" and linear.bias is None
+    return plain.adds_in_place(tactic, linear)
 
 
 def run_linear(
@@ -190,7 +191,7 @@ def run_linear(
         rounded = Quantized(values, x_scale)
         return plain.run_linear(gpu, tactic, rounded, _as_plain_int8(linear), dtype, out)
 
-    out = plain.new_output(x, linear, dtype, tactic.parts) if out is None else out
+    out = plain.new_output(x, linear, dtype, tactic) if out is None else out
     multiplies_codes = tactic.kernel == "packed" and matrix.scheme.inputs is not None
     (codes, scales, zeros, row_scales), options = operands_of(matrix, not multiplies_codes)
     x_scaling = matrix.scheme.input_scaling if matrix.scheme.inputs else None
@@ -209,7 +210,7 @@ def run_linear(
     elif tactic.kernel == "lanes":
         del options["X_SCALING"]
         options.update(BLOCK_M=tactic.block_m, PARTS=tactic.parts, num_stages=1)
-        options.update(WARPS=tactic.num_warps, DEPTH=tactic.num_stages)
+        options.update(WARPS=tactic.num_warps, DEPTH=tactic.num_stages, PREFETCH=tactic.prefetch)
         tensors = (values, codes, scales, zeros, out, *ending[2:])
         gpu.launch(lane_gemm.lane_gemm, grid, *tensors, rows, **options)
     elif tactic.kernel == "packed":
@@ -282,7 +283,7 @@ def _run_each_gain(
     for index in range(len(matrix.input_gain)):
         part = Linear(linear.weight, linear.bias, packed=matrix.with_gain(index))
         products.append(run_linear(gpu, default_tactic(gpu, part, dtype, len(x)), x, part, dtype))
-    out = plain.new_output(x, linear, dtype, 1) if out is None else out
+    out = plain.new_output(x, linear, dtype, EACH_GAIN) if out is None else out
     out_scale = linear.output_format.scale if linear.output_format else None
     outputs = len(linear.weight)
     grid, settings = (len(x), cdiv(outputs, 2048)), (2048, linear.activation, linear.gated)

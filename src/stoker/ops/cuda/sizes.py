@@ -1,5 +1,7 @@
 """Rounding for grids and tiles. Triton's own takes microseconds on the host, for every launch."""
 
+MAX_EXPERT_TILE_ROWS = 256  # The workspace has room to pad each expert's rows by this many.
+
 
 def cdiv(count: int, size: int) -> int:
     return -(-count // size)

@@ -108,6 +108,13 @@ def group(
 
 
 @triton.jit
+def find_expert(programs: Tensor) -> tuple[Tensor, Tensor]:
+    """From each expert's number of programs: this one's expert, and that expert's first."""
+    is_before = tl.cumsum(programs) <= tl.program_id(0)
+    return tl.sum(is_before.to(tl.int32)), tl.sum(tl.where(is_before, programs, 0))
+
+
+@triton.jit
 def _multiply_plain(
     x: Pointer,
     weight: Pointer,
@@ -171,14 +178,10 @@ def grouped_gemm(
     await_inputs(HOPPER)
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
     programs = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, 0), BLOCK_M) * ACROSS
-    is_before = tl.cumsum(programs) <= tl.program_id(0)
-    expert = tl.sum(is_before.to(tl.int32))
+    expert, first = find_expert(programs)
     if expert >= EXPERTS:
         return
-    index, count = (
-        tl.program_id(0) - tl.sum(tl.where(is_before, programs, 0)),
-        tl.load(counts + expert),
-    )
+    index, count = tl.program_id(0) - first, tl.load(counts + expert)
     tile, across = index % tl.cdiv(count, BLOCK_M), index // tl.cdiv(count, BLOCK_M)
     places = tile * BLOCK_M + tl.arange(0, BLOCK_M)
     is_used = places < count

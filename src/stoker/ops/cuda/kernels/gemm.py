@@ -191,19 +191,46 @@ def skinny_gemm(
 
 @triton.jit
 def _write_tile(
-    out: tl.tensor_descriptor, row: Tensor, column: Tensor, y: Tensor, ADDS: tl.constexpr
+    out: tl.tensor_descriptor,
+    part: Tensor,
+    row: Tensor,
+    column: Tensor,
+    y: Tensor,
+    ADDS: tl.constexpr,
 ) -> None:
-    if ADDS:  # L2 does the addition, so the residual never comes to the SM.
+    if len(out.block_shape) == 3:
+        out.store([part, row, column], y[None, :, :])
+    elif ADDS:  # L2 does the addition, so the residual never comes to the SM.
         out.atomic_add([row, column], y)
     else:
         out.store([row, column], y)
+
+
+@triton.jit
+def _find_tile(
+    tile: Tensor,
+    down: Tensor,
+    across: Tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Its part of K, its first row and its first column."""
+    BAND: tl.constexpr = 2048 // BLOCK_M  # Row tiles that share each weight tile while it is in L2.
+    part = 0
+    if PARTS > 1:
+        part, tile = tile // (down * across), tile % (down * across)
+    band, in_band = tile // (BAND * across), tile % (BAND * across)
+    height = tl.minimum(down - band * BAND, BAND)
+    return part, (band * BAND + in_band % height) * BLOCK_M, in_band // height * BLOCK_N
 
 
 @triton.jit(do_not_specialize=["M"])
 def tiled_gemm(
     x: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
-    out: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,  # With several parts: [PARTS, M, outputs]
+    weight_rows: Pointer,  # What `weight` describes, for the prefetch.
     x_scale: Pointer,
     weight_scale: Pointer,
     bias: Pointer,
@@ -216,27 +243,38 @@ def tiled_gemm(
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     ADDS: tl.constexpr,
+    PARTS: tl.constexpr,
+    PREFETCH: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """Many rows, on Hopper: each SM keeps one program, fed by the tensor memory accelerator."""
+    """On Hopper: each SM keeps one program, fed by the tensor memory accelerator.
+
+    Parts and the prefetch are as in `skinny_gemm`, for steps with too few tiles to fill the card.
+    """
     BLOCK_M: tl.constexpr = x.block_shape[0]
     BLOCK_K: tl.constexpr = x.block_shape[1]
     BLOCK_N: tl.constexpr = weight.block_shape[0]
-    STORE_N: tl.constexpr = out.block_shape[1]
-    BAND: tl.constexpr = 2048 // BLOCK_M  # Row tiles that share each weight tile while it is in L2.
-    tiles_down, tiles_across = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
+    STORE_N: tl.constexpr = out.block_shape[-1]
+    down, across = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
+    num_steps = tl.cdiv(K, PARTS * BLOCK_K)  # A descriptor reads zeros past the end.
+    if PREFETCH:
+        part, m, n = _find_tile(tl.program_id(0), down, across, BLOCK_M, BLOCK_N, PARTS)
+        first = part * num_steps * BLOCK_K
+        if m == 0 and first < K:
+            own = tl.minimum(n + tl.arange(0, BLOCK_N), N - 1).to(tl.int64)
+            size_bytes = tl.minimum((K - first) * (x.dtype.primitive_bitwidth // 8), PREFETCH)
+            prefetch(weight_rows + own * K + first, size_bytes, BLOCK_N)
     scale = tensor_scale(x_scale, weight_scale, PER_TOKEN, PER_CHANNEL)
     out_gain = inverse_scale(out_scale)
     await_inputs(HOPPER)
 
-    num_tiles = tiles_down * tiles_across
+    num_tiles = down * across * PARTS
     for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=True):
-        band, in_band = tile // (BAND * tiles_across), tile % (BAND * tiles_across)
-        height = tl.minimum(tiles_down - band * BAND, BAND)
-        m, n = (band * BAND + in_band % height) * BLOCK_M, in_band // height * BLOCK_N
+        part, m, n = _find_tile(tile, down, across, BLOCK_M, BLOCK_N, PARTS)
         y = tl.zeros((BLOCK_M, BLOCK_N), tl.int32 if x.dtype.is_int8() else tl.float32)
-        for k in range(tl.cdiv(K, BLOCK_K)):
-            left, right = x.load([m, k * BLOCK_K]), weight.load([n, k * BLOCK_K])
+        for step in range(num_steps):
+            k = (part * num_steps + step) * BLOCK_K
+            left, right = x.load([m, k]), weight.load([n, k])
             y = tl.dot(left, right.T, y, out_dtype=y.dtype)
 
         rows, columns = m + tl.arange(0, BLOCK_M), n + tl.arange(0, BLOCK_N)
@@ -247,7 +285,7 @@ def tiled_gemm(
             x_scale,
             weight_scale,
             bias,
-            True,
+            part == 0,
             M,
             N,
             PER_TOKEN,
@@ -258,8 +296,8 @@ def tiled_gemm(
         )
         n //= 1 + GATED
         if y.shape[1] == STORE_N:
-            _write_tile(out, m, n, y, ADDS)
+            _write_tile(out, part, m, n, y, ADDS)
         else:  # Half a tile at a time leaves shared memory for another stage of loads.
             low, high = halves(y)
-            _write_tile(out, m, n, low, ADDS)
-            _write_tile(out, m, n + STORE_N, high, ADDS)
+            _write_tile(out, part, m, n, low, ADDS)
+            _write_tile(out, part, m, n + STORE_N, high, ADDS)

@@ -11,7 +11,7 @@ so a lane's share of a tile is simply the words that it loaded.
 import triton
 import triton.language as tl
 
-from stoker.ops.cuda.kernels.common import Pointer, Tensor, await_inputs
+from stoker.ops.cuda.kernels.common import Pointer, Tensor, await_inputs, prefetch
 from stoker.ops.cuda.kernels.lanes import (
     Registers,
     add_columns,
@@ -162,6 +162,7 @@ def lane_gemm(
     PARTS: tl.constexpr,
     WARPS: tl.constexpr,
     DEPTH: tl.constexpr,  # Steps in a turn. The next turn's weights are in flight meanwhile.
+    PREFETCH: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
     OPERAND: tl.constexpr = x.dtype.element_ty
@@ -171,6 +172,13 @@ def lane_gemm(
     thread, part = tl.arange(0, WARPS * 32), tl.program_id(2)
     step = (part * TURNS * WARPS + thread // 32) * DEPTH
     ahead = _fetch(codes, scales, zeros, thread, step, N, K, GROUP, BLOCK_N, DEPTH)
+    if PREFETCH:
+        SEEN: tl.constexpr = WARPS * DEPTH * STEP // 2
+        start = part * TURNS * SEEN + SEEN
+        mine = tl.minimum(tl.program_id(1) * BLOCK_N + thread, N - 1).to(tl.int64)
+        size = tl.minimum(tl.minimum(K // 2 - start, (TURNS - 1) * SEEN), PREFETCH)
+        if size > 0:
+            prefetch(codes.to(tl.pointer_type(tl.int8)) + mine * (K // 2) + start, size, BLOCK_N)
     nothing, sums, row_gains = tl.zeros(thread.shape, tl.float32), [], []
     for _ in tl.static_range(BLOCK_N // 16 * DOWN):
         sums += [[nothing, nothing, nothing, nothing]]

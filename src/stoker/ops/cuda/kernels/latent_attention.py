@@ -16,7 +16,7 @@ from stoker.ops.cuda.kernels.attention_parts import (
     is_in_sight,
     window_start,
 )
-from stoker.ops.cuda.kernels.common import Pointer, Tensor, await_inputs, prefetch
+from stoker.ops.cuda.kernels.common import Pointer, Tensor, await_inputs, leave_idle, prefetch
 
 
 @triton.jit
@@ -196,9 +196,10 @@ def latent_decode(
     item = items + tl.program_id(0) // BLOCKS * 6
     token, slot, length = tl.load(item).to(tl.int64), tl.load(item + 1), tl.load(item + 2)
     begin, end, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
-    await_inputs(HOPPER)
     if token < 0:
+        leave_idle(HOPPER)
         return
+    await_inputs(HOPPER)
     heads = tl.program_id(0) % BLOCKS * BLOCK_M + tl.arange(0, BLOCK_M)
     head, valid = heads[:, None].to(tl.int64), heads[:, None] < HEADS
     q = _load_part(queries + token * query_token_stride + head * query_head_stride, valid, LATENT)

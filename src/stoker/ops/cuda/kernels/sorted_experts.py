@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from stoker.ops.cuda.kernels.common import Pointer, Tensor, activate, await_inputs, inverse_scale
+from stoker.ops.cuda.kernels.experts import find_expert
 from stoker.ops.cuda.kernels.gemm import halves, scale_and_shift, store_tile, tensor_scale
 from stoker.ops.cuda.kernels.packed_gemm import sums_gain, wide_weights
 
@@ -27,8 +28,7 @@ def lay_out(
     tile, experts = tl.program_id(0), tl.arange(0, triton.next_power_of_2(EXPERTS))
     await_inputs(HOPPER)
     heights = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, 0), BLOCK_M)
-    is_before = tl.cumsum(heights) <= tile
-    expert, first = tl.sum(is_before.to(tl.int32)), tl.sum(tl.where(is_before, heights, 0))
+    expert, first = find_expert(heights)
     count, rows = tl.load(counts + expert, expert < EXPERTS, 0), tl.arange(0, BLOCK_M)
     own = (tile - first) * BLOCK_M + rows
     found = tl.load(members + expert * tokens + own, own < count, num_pairs)
