@@ -147,6 +147,9 @@ class Block:
     def put_first(self) -> None:
         """Called if no block will run before this one, for those that prepare for the rest."""
 
+    def select_tokens(self, ids: Tensor) -> None:
+        """Token `i` becomes what `ids[i]` was, for blocks that have an embedding of their own."""
+
     def fuse(self) -> None:
         """Have each op write what the next one reads, once the layers' formats are final."""
         self.attention_norm.output_format = self.qkv.input_format

@@ -142,6 +142,12 @@ class Gemma4Block(Block):
             residual += normed(y, infusion.norm, ops)
         return None, residual.mul_(self.gain)
 
+    def select_tokens(self, ids: Tensor) -> None:
+        if (own := self.embeddings) is not None:
+            table = own.table[ids]
+            self.embeddings = own._replace(table=table)
+            self.extras = {name: table if x is own.table else x for name, x in self.extras.items()}
+
     def fuse(self) -> None:
         super().fuse()
         self.attention.output_format = None

@@ -14,6 +14,7 @@ from stoker.layers.block import Block
 from stoker.layers.census import Census
 from stoker.layers.decoder import Decoder, Embedding, Family
 from stoker.layers.formats import needs_input_range, quantize_linear, without_fp4_inputs
+from stoker.layers.resizing import resize_vocabulary
 from stoker.layers.rotary import RotaryTables
 from stoker.layers.source import Source
 from stoker.ops.cpu.matmul import has_half_weight_gemm
@@ -113,7 +114,10 @@ def needs_calibration(blueprint: Blueprint, first: Block) -> bool:
     return blueprint.kv_cache_dtype != "auto" and attention.kv_scales is None
 
 
-def load_decoder(blueprint: Blueprint, source: Source, ops: ReferenceOps) -> Decoder:
+def load_decoder(
+    blueprint: Blueprint, source: Source, ops: ReferenceOps, vocab_size: int | None = None
+) -> Decoder:
+    """`vocab_size` replaces the model's own."""
     family = blueprint.family
     if not ops.multiplies_fp4 and any(s != without_fp4_inputs(s) for s in blueprint.schemes):
         log.info("Only Blackwell multiplies in FP4, so here activations are not rounded to it.")
@@ -130,12 +134,14 @@ def load_decoder(blueprint: Blueprint, source: Source, ops: ReferenceOps) -> Dec
             check_weights_fit(needed, source.device, False, loaded)
         blocks.append(block)
     head = family.head(source, embedding)
-    if not ops.multiplies_fp4:
-        keep_inputs_wide(head)
-    ops.prepare(head)
-    norm = family.final_norm(source)
+    model = Decoder(embedding, blocks, family.final_norm(source), head, family.logit_cap)
     source.refuse_left_overs(family.unused_prefixes)
-    return Decoder(embedding, blocks, norm, head, logit_cap=family.logit_cap)
+    if vocab_size and vocab_size != family.vocab_size:
+        resize_vocabulary(model, vocab_size)
+    if not ops.multiplies_fp4:
+        keep_inputs_wide(model.head)
+    ops.prepare(model.head)
+    return model
 
 
 def _quantize(linear: Linear, scheme: Scheme, input_amax: torch.Tensor | None, warn: bool) -> None:

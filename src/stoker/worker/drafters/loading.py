@@ -3,8 +3,11 @@
 import re
 from dataclasses import replace
 
+from stoker.checkpoint import tensorrt_llm
 from stoker.checkpoint.files import read_json
 from stoker.checkpoint.hub import resolve_files, resolve_model
+from stoker.checkpoint.manifest import open_engine
+from stoker.checkpoint.vocabulary import read_vocabulary, vocabulary_file
 from stoker.checkpoint.weights import Weights, open_weight_file, open_weights
 from stoker.core.config import EngineConfig
 from stoker.core.errors import ModelError
@@ -83,8 +86,10 @@ def _load_trained(
     folder = resolve_model(name, weights=False)
     stored = read_json(folder / "config.json")
     may_be_medusa = "medusa_num_heads" in stored or config.mode == "medusa"
-    weights = None if is_dummy else _open_weights(name, may_be_medusa)
-    kind = _kind_of(stored, weights, config.mode)
+    # These forms hold only whole models, and keep their weights in files of their own.
+    is_whole = tensorrt_llm.is_checkpoint(stored) or open_engine(name) is not None
+    weights = None if is_dummy or is_whole else _open_weights(name, may_be_medusa)
+    kind = "draft_target" if is_whole else _kind_of(stored, weights, config.mode)
     if config.mode not in ("auto", kind):
         raise ModelError(f"Its files are for the mode {kind}, not {config.mode}.")
     if kind == "draft_target":
@@ -143,17 +148,26 @@ def _load_model(name: str, target: Blueprint, ops: ReferenceOps) -> Decoder:
     ours, theirs = draft.family, target.family
     if ours.has_states:
         raise ModelError("A draft model cannot have recurrent layers. Try the mode mtp or ngram.")
-    if ours.vocab_size != theirs.vocab_size:
-        raise ModelError(
-            f"It has {ours.vocab_size} logits, and the target has {theirs.vocab_size}."
-        )
-    paths = [each.stored.folder / "tokenizer.json" for each in (draft, target)]
-    if all(path.exists() for path in paths):
-        first, second = (read_json(path).get("model", {}).get("vocab") for path in paths)
-        if first != second:
-            raise ModelError("Its tokenizer differs from the target's.")
+    _check_tokenizers(draft, target)
     context = target.config.max_seq_len or theirs.max_seq_len
     if ours.rotary is None and ours.max_seq_len < context:
         raise ModelError(f"It has {ours.max_seq_len} positions. Lower --max-seq-len to that.")
     draft = replace(draft, config=replace(draft.config, max_seq_len=context), kv_cache_dtype="auto")
-    return load_decoder(draft, draft.open_source(ops.device, ops.dtype), ops)
+    return load_decoder(draft, draft.open_source(ops.device, ops.dtype), ops, theirs.vocab_size)
+
+
+def _check_tokenizers(draft: Blueprint, target: Blueprint) -> None:
+    """Added tokens may differ, as they do between a family's releases, and so may the padding."""
+    ours, theirs = draft.family.vocab_size, target.family.vocab_size
+    paths = [path for each in (draft, target) if (path := vocabulary_file(each.stored.folder))]
+    if len(paths) < 2:
+        if ours != theirs and target.config.load_format != "dummy":
+            raise ModelError(
+                f"It has {ours} logits, and the target has {theirs}. If they share a tokenizer, "
+                "put its files in both folders."
+            )
+    # Files of two forms can spell a few tokens differently, so there equal sizes are enough.
+    elif ours != theirs or all(path.name == "tokenizer.json" for path in paths):
+        first, second = (read_vocabulary(x).get_vocab(with_added_tokens=False) for x in paths)
+        if first != second:
+            raise ModelError("Its tokenizer differs from the target's.")
