@@ -65,6 +65,22 @@ def test_speeds_are_within_15_percent_of_the_measured(row, case, figure):
     assert expected == pytest.approx(MEASURED[row]["value"], rel=0.15)
 
 
+@pytest.mark.parametrize(
+    ("row", "flags"),
+    [("qwen3-moe-one-user", FP8), ("mixtral-128-128", FP8), ("gpt-oss-1000-1000", ())],
+)
+def test_experts_are_within_5_percent_of_the_measured(row, flags):
+    """At a run's mean batch, since each step has a large cost that few sequences must share."""
+    measured = MEASURED[row]
+    (input_len, output_len), result = measured["lengths"], measured["result"]
+    batch_size = round(result["output_tokens"] / result["num_steps"])
+    flags += ("--input-len", input_len, "--output-len", output_len, "--concurrency", batch_size)
+    found = plan(LLAMA.with_name(measured["setup"]["model"]), *flags)["loaded"]
+    expected = found["user_tokens_per_s"] * batch_size
+    print(row, batch_size, f"{expected / measured['value'] - 1:+.1%}")
+    assert expected == pytest.approx(measured["value"], rel=0.05)
+
+
 def test_targets_set_the_batch_the_gpus_and_the_price():
     load = ("--requests-per-second", 100, "--gpu-price", 3.6, "--output-len", 100)
     free, held = plan(LLAMA, *load), plan(LLAMA, *load, "--min-user-tokens-per-second", 100)

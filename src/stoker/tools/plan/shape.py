@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from stoker.layers.block import Block
 from stoker.layers.census import Census
 from stoker.layers.decoder import Family
 from stoker.models.registry import find_family
@@ -34,6 +35,7 @@ class Shape:
     shared_params: int  # In the layers' quantizable matrices that every token meets.
     expert_params: int
     expert_share: float  # Of the experts, that a token meets.
+    top_ks: list[int]  # For each layer that has experts, how many a token meets.
     step_width: int  # The outputs of one layer's products, for a token.
     expert_padding: int
     attention: list[AttentionShape]
@@ -75,6 +77,7 @@ def read_shape(config: dict[str, Any]) -> Shape:
         shared_params=sum(census.in_matrix(x) for x, _ in linears if not x.num_experts),
         expert_params=sum(census.in_matrix(x) for x, _ in linears if x.num_experts),
         expert_share=max((share for x, share in linears if x.num_experts), default=0),
+        top_ks=[top_k for block in census.blocks if (top_k := _top_k(block))],
         step_width=round(max(block.step_width for block in census.blocks)),
         expert_padding=max(map(expert_padding, census.blocks)),
         attention=[
@@ -90,3 +93,7 @@ def read_shape(config: dict[str, Any]) -> Shape:
         ],
         state_bytes=sum(state_bytes(block.attention, torch.bfloat16) for block in census.blocks),
     )
+
+
+def _top_k(block: Block) -> int:
+    return round(max(block.share_used(x) * x.num_experts for x in block.linears))

@@ -104,8 +104,10 @@ def make_plan(model: StoredModel, wanted: Wanted) -> Plan:
     plan = _choose(plans)
     if plan.loaded:
         plan.command = _command(plan, wanted, model)
-    if wanted.gpu != "h100" or shape.expert_params:
-        plan.notes.append("Speeds were checked only for dense models on an H100.")
+    if wanted.gpu != "h100":
+        plan.notes.append("Speeds were checked only on an H100.")
+    if shape.expert_params:
+        plan.notes.append("Speeds with experts were checked only with random routers.")
     if plan.gpus_per_replica > 1:
         plan.notes.append("Speeds on several GPUs assume NVLink, and have not been measured.")
     if plan.gpus_per_replica > _HOST_GPUS:
@@ -277,7 +279,7 @@ def _add_speeds(plan: Plan, model: Loaded, wanted: Wanted) -> None:
 def _expect(model: Loaded, wanted: Wanted, batch_size: int) -> Expected:
     step = model.decode_seconds(batch_size, wanted.input_len + wanted.output_len / 2)
     alone = model.first_token_seconds(wanted.input_len)
-    others_prompts = (batch_size - 1) * model.prefill_seconds(wanted.input_len)
+    others_prompts = (batch_size - 1) * model.prefill_seconds(wanted.input_len, batch_size)
     duration = alone + others_prompts + step * (wanted.output_len - 1)
     mean_step = step + others_prompts / wanted.output_len
     return Expected(

@@ -1,6 +1,7 @@
 """How long a step takes on a card: its ceilings, less what Stoker was measured to lose.
 
-The constants come from Llama 3.1 8B's shape on an H100, each from the workload named by it.
+Each constant comes from the workload named by it: on an H100, and in Llama 3.1 8B's shape unless
+another model is named.
 """
 
 import math
@@ -18,6 +19,9 @@ _INT8_SHARE_OF_PEAK = 0.8  # 128/128. Its inputs are rounded by kernels of their
 # To widen a 4-bit weight, and more for each of up to so many rows: INT4 for one user and for 16.
 _WIDENING_SECONDS, _WIDENING_ROW_SECONDS, _MOST_WIDENING_ROWS = 0.12e-12, 0.008e-12, 64
 _SLICE_SECONDS_PER_LAYER = 33e-6  # More, for several rows: a quarter of Llama 3.1 70B for 32 users.
+_ROUTING_SECONDS_PER_LAYER = 6e-6  # The gate and the choice: Qwen3-30B-A3B for one user.
+# Not fitted: the tallest tiles that experts' kernels multiply, and those of 4-bit weights.
+_TILE_ROWS, _WIDENED_TILE_ROWS = 128, 256
 # Assumed and never measured: an all-reduce's least time, and a link's rate in one direction.
 _ALL_REDUCE_SECONDS, _NVLINK_BYTES_PER_S = 8e-6, 350e9
 
@@ -85,11 +89,13 @@ class Loaded:
             self._pass_seconds(length, 1) + self._attention_seconds(length) + _FIRST_TOKEN_SECONDS
         )
 
-    def prefill_seconds(self, length: int) -> float:
+    def prefill_seconds(self, length: int, batch_size: int) -> float:
         """What a prompt adds to steps that run anyway."""
-        computing = self._arithmetic_seconds(length) / self.layout.tp_size
+        rows = math.ceil(batch_size / self.layout.pp_size)
+        shared = self._arithmetic_seconds(self.shape.shared_params * length) / self.layout.tp_size
+        experts = self._expert_seconds(rows + length) - self._expert_seconds(rows)
         sending = self.communication_seconds(length) - self.communication_seconds(0)
-        return (computing + self._attention_seconds(length) + sending) / self.layout.pp_size
+        return (shared + experts + self._attention_seconds(length) + sending) / self.layout.pp_size
 
     def communication_seconds(self, num_tokens: int) -> float:
         """Two all-reduces a layer. What passes between stages is left out."""
@@ -100,36 +106,51 @@ class Loaded:
 
     def _pass_seconds(self, num_tokens: int, num_samples: int) -> float:
         shape, ceilings = self.shape, self.card.ceilings
-        experts_read = shape.expert_params * (1 - (1 - shape.expert_share) ** num_tokens)
-        layer_bytes = self._shared_bytes + experts_read * self.bytes_per_weight
         widening = 0.0
-        if self.bytes_per_weight < 1:
-            num_packed = experts_read + shape.shared_params * (not self.only_experts)
+        if self.bytes_per_weight < 1 and not self.only_experts:
             rows = min(num_tokens, _MOST_WIDENING_ROWS)
-            widening = num_packed * (_WIDENING_SECONDS + rows * _WIDENING_ROW_SECONDS)
+            widening = shape.shared_params * (_WIDENING_SECONDS + rows * _WIDENING_ROW_SECONDS)
         head_flops = 2 * shape.head_params * num_samples
         # Where reading and arithmetic take about as long, neither hides the other (256 users).
         layers = math.hypot(
-            self._arithmetic_seconds(num_tokens), layer_bytes / ceilings.read_bytes_per_s, widening
+            self._arithmetic_seconds(shape.shared_params * num_tokens),
+            self._shared_bytes / ceilings.read_bytes_per_s,
+            widening,
         )
         head = math.hypot(
             head_flops / ceilings.flops, 2 * shape.head_params / ceilings.read_bytes_per_s
         )
         size = self.layout.tp_size
         fixed = _SECONDS_PER_LAYER + _SLICE_SECONDS_PER_LAYER * (size > 1 and num_tokens > 1)
-        sending = self.communication_seconds(num_tokens)
-        return (layers + head) / size + shape.num_layers * fixed + sending
+        experts, sending = self._expert_seconds(num_tokens), self.communication_seconds(num_tokens)
+        return (layers + head) / size + shape.num_layers * fixed + experts + sending
 
-    def _arithmetic_seconds(self, num_tokens: int) -> float:
-        shape, ceilings, scheme = (
-            self.shape,
-            self.card.ceilings,
-            SCHEMES.get(self.quantization or ""),
+    def _expert_seconds(self, num_tokens: int) -> float:
+        """With tokens spread evenly. Each expert that gets any multiplies whole tiles of rows."""
+        shape, bytes_per_s = self.shape, self.card.ceilings.read_bytes_per_s
+        if not shape.top_ks:
+            return 0
+        share_read = 1 - (1 - shape.expert_share) ** num_tokens
+        num_read = shape.expert_params * share_read
+        rows = num_tokens * shape.expert_share / share_read  # For each expert.
+        padding = min(rows, _TILE_ROWS / 2)  # Its last tile is half empty. Few rows get low tiles.
+        products = math.hypot(
+            self._arithmetic_seconds(num_read * (rows + padding)),
+            num_read * self.bytes_per_weight / bytes_per_s,
         )
+        if self.bytes_per_weight < 1:  # Every tile widens its weights before it multiplies.
+            products += num_read * _WIDENING_SECONDS * max(rows / _WIDENED_TILE_ROWS + 0.5, 1)
+        # For each of its experts, a token's row is read, written in order, and read as a result.
+        moved_bytes = 3 * 2 * shape.hidden_size * num_tokens * sum(shape.top_ks)
+        routing = len(shape.top_ks) * _ROUTING_SECONDS_PER_LAYER + moved_bytes / bytes_per_s
+        return products / self.layout.tp_size + routing
+
+    def _arithmetic_seconds(self, num_products: float) -> float:
+        """Each is of one weight and one input."""
+        ceilings, scheme = self.card.ceilings, SCHEMES.get(self.quantization or "")
         peak = ceilings.fp8_flops if scheme and scheme.inputs in ("fp8", "int8") else ceilings.flops
-        num_params = shape.shared_params + shape.expert_params * shape.expert_share
         share = _INT8_SHARE_OF_PEAK if scheme and scheme.inputs == "int8" else _SHARE_OF_PEAK
-        return 2 * num_params * num_tokens / (peak * share)
+        return 2 * num_products / (peak * share)
 
     def _attention_seconds(self, length: int) -> float:
         return self.shape.attention_flops(length) / self.card.ceilings.flops / self.layout.tp_size
