@@ -233,17 +233,27 @@ def test_a_clients_drafts_are_verified_and_counted(server, expected):
     assert value("stoker_drafted_tokens_total") >= value("stoker_accepted_tokens_total")
 
 
-@pytest.mark.parametrize("route", ["chat/completions", "responses", "messages"])
-def test_usage_counts_accepted_drafts(server, route):
-    ask = {"messages": [{"role": "user", "content": TEXT}], "max_tokens": 24}
+def count_drafts(server, route, stream):
+    """Whichever token comes first, the prompt has a wrong draft for what follows it."""
+    text = " ".join(f"w9 w{index}" for index in range(256)) + " w9"
+    ask = {"messages": [{"role": "user", "content": text}], "max_tokens": 24}
     if route == "responses":
-        ask = {"input": TEXT, "max_output_tokens": 24}
-    for _ in range(2):  # The first output is the second's draft.
-        _, _, text = server.fetch(f"/v1/{route}", ask | {"model": "m", "temperature": 0})
-    usage = json.loads(text)["usage"]
-    details = usage.get("completion_tokens_details") or usage["output_tokens_details"]
-    assert 0 < details["accepted_prediction_tokens"] < 24
-    assert details["rejected_prediction_tokens"] >= 0
+        ask = {"input": text, "max_output_tokens": 24}
+    elif route == "chat/completions" and stream:
+        ask["stream_options"] = {"include_usage": True}
+    ask |= {"model": "m", "temperature": 0, "stream": stream}
+    _, _, reply = server.fetch(f"/v1/{route}", ask)
+    field = "completion" if route == "chat/completions" else "output"
+    details = json.loads(re.findall(rf'"{field}_tokens_details": ?(\{{.*?\}})', reply)[-1])
+    return details["accepted_prediction_tokens"], details["rejected_prediction_tokens"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("route", ["chat/completions", "responses", "messages"])
+def test_usage_counts_accepted_and_rejected_drafts(server, route, stream):
+    count_drafts(server, route, stream)  # This output is the next one's second draft.
+    accepted, rejected = count_drafts(server, route, stream)
+    assert 0 < rejected <= 10 < accepted < 24  # A draft has up to 10 tokens.
 
 
 def test_routers_see_running_and_waiting_adapters(server):
