@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from stoker.cli.main import app
 from stoker.core.layout import Layout
 from stoker.tools.plan.shape import read_shape
-from stoker.tools.plan.speed import CARDS, Loaded
+from stoker.tools.plan.speed import CARDS, Replica
 from tests.support.commands import stoker
 
 ROOT = Path(__file__).parents[2]
@@ -117,7 +117,7 @@ def test_a_layout_is_one_that_the_model_allows(tmp_path):
 def test_a_slice_is_within_15_percent_of_the_measured():
     """The milliseconds are those in docs/parallel.md, which have no communication."""
     shape = read_shape(json.loads((LARGE / "config.json").read_text()))
-    model = Loaded(shape, CARDS["h100"], "fp8", 1, layout=Layout(4))
+    model = Replica(shape, CARDS["h100"], "fp8", 1, layout=Layout(4))
     seconds = {rows: model.decode_seconds(rows, 280) for rows in (1, 32, 128)}
     seconds[2048] = model.first_token_seconds(2048)
     for rows, measured in {1: 6.77, 32: 9.07, 128: 11.4, 2048: 60.0}.items():

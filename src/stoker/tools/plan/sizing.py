@@ -15,17 +15,12 @@ from stoker.core.config import KvCacheConfig
 from stoker.core.errors import ConfigError
 from stoker.core.layout import Layout
 from stoker.core.schemes import SCHEMES, SEARCHED_FORMATS, Scheme
-from stoker.core.status import Capacity
 from stoker.parallel.fitting import check_division, find_obstacle
+from stoker.tools.plan.memory import MAX_BATCH_SIZE, PAGE_SIZE, count_sequences, kv_cache_bytes
 from stoker.tools.plan.shape import read_shape
-from stoker.tools.plan.speed import CARDS, Loaded
-from stoker.worker.caches import with_window_pool
-from stoker.worker.startup import DEFAULT_LIMITS
+from stoker.tools.plan.speed import CARDS, Replica
 
 KV_BYTES_PER_VALUE = {"auto": 2, "fp8": 1, "int8": 1, "nvfp4": 9 / 16}
-
-_MAX_BATCH_SIZE, _MAX_NUM_TOKENS, _PAGE_SIZE = DEFAULT_LIMITS["cuda"]
-_RESERVE_BYTES = 2**29  # As a GPU engine keeps.
 
 _HOST_GPUS = 8
 _REPLICA_SIZES = (1, 2, 4, *range(_HOST_GPUS, 65, _HOST_GPUS))
@@ -97,7 +92,7 @@ def make_plan(model: StoredModel, wanted: Wanted) -> Plan:
     packed = model.engine.manifest.layers if model.engine else ()
     only_experts = all("expert" in name for name in packed) if packed else quantization.only_experts
     options = [
-        Loaded(shape, CARDS[wanted.gpu], name, kv_bytes, only_experts)
+        Replica(shape, CARDS[wanted.gpu], name, kv_bytes, only_experts)
         for name in _formats_to_try(stored, wanted.quantization)
     ]
     plans = (_plan_for(each, wanted) for each in _candidates(options, wanted))
@@ -116,7 +111,7 @@ def make_plan(model: StoredModel, wanted: Wanted) -> Plan:
     return plan
 
 
-def _candidates(options: list[Loaded], wanted: Wanted) -> list[Loaded]:
+def _candidates(options: list[Replica], wanted: Wanted) -> list[Replica]:
     """One format in each layout that holds a request, the smallest first.
 
     It is the most exact format that fits one GPU, or else one host.
@@ -134,7 +129,7 @@ def _candidates(options: list[Loaded], wanted: Wanted) -> list[Loaded]:
     )
 
 
-def _layouts(model: Loaded, wanted: Wanted) -> Iterator[Loaded]:
+def _layouts(model: Replica, wanted: Wanted) -> Iterator[Replica]:
     """For each number of GPUs, the most tensor parallelism that the model allows within a host."""
     scheme = None if model.only_experts else SCHEMES.get(model.quantization or "")
     schemes: tuple[Scheme, ...] = (scheme,) if scheme else ()
@@ -149,28 +144,9 @@ def _layouts(model: Loaded, wanted: Wanted) -> Iterator[Loaded]:
             yield replace(model, layout=layout)
 
 
-def _fits(model: Loaded, wanted: Wanted) -> bool:
-    return _count_sequences(model, wanted, wanted.input_len + wanted.output_len) >= 1
-
-
-def _count_sequences(model: Loaded, wanted: Wanted, length: float) -> int:
-    """That the cache holds at this length, once windows have given back what they would."""
-    shape, cache_bytes = model.shape, max(_cache_bytes(model, wanted), 0)
-    windowed = [x for x in shape.attention if x.window < shape.context and not x.is_borrowed]
-    if not windowed or shape.state_bytes or model.layout.pp_size > 1:
-        return int(cache_bytes // model.kv_bytes(length))
-    token_bytes = round(model.kv_bytes(1))
-    windowed_bytes = round(token_bytes * sum(x.kv_width for x in windowed) / shape.stored_values(1))
-    whole = Capacity(
-        num_pages=int(cache_bytes // (token_bytes * _PAGE_SIZE)),
-        page_size=_PAGE_SIZE,
-        max_batch_size=_MAX_BATCH_SIZE,
-        max_num_tokens=_MAX_NUM_TOKENS,
-        max_seq_len=shape.context,
-    )
-    size, num_pages = int(max(x.window for x in windowed)), length / _PAGE_SIZE
-    pools = with_window_pool(whole, size, 0, windowed_bytes, token_bytes - windowed_bytes).pools
-    return int(min(x.num_pages / min(num_pages, x.most_each or num_pages) for x in pools))
+def _fits(model: Replica, wanted: Wanted) -> bool:
+    length = wanted.input_len + wanted.output_len
+    return count_sequences(model, wanted.free_gpu_memory_fraction, length) >= 1
 
 
 def _choose(plans: Iterator[Plan]) -> Plan:
@@ -192,9 +168,9 @@ def _gpu_rate(plan: Plan) -> float:
     return plan.loaded.output_tokens_per_s / plan.gpus_per_replica if plan.loaded else 0
 
 
-def _plan_for(model: Loaded, wanted: Wanted) -> Plan:
-    length = wanted.input_len + wanted.output_len
-    sequence_bytes, cache_bytes = model.kv_bytes(length), _cache_bytes(model, wanted)
+def _plan_for(model: Replica, wanted: Wanted) -> Plan:
+    length, fraction = wanted.input_len + wanted.output_len, wanted.free_gpu_memory_fraction
+    sequence_bytes, cache_bytes = model.kv_bytes(length), kv_cache_bytes(model, fraction)
     plan = Plan(
         model=wanted.model,
         gpu=model.card.name,
@@ -208,7 +184,7 @@ def _plan_for(model: Loaded, wanted: Wanted) -> Plan:
         tp_size=model.layout.tp_size,
         pp_size=model.layout.pp_size,
         kv_cache_bytes=round(cache_bytes),
-        max_sequences=_count_sequences(model, wanted, length),
+        max_sequences=count_sequences(model, fraction, length),
     )
     if (share := model.kv_read_bytes(length) / sequence_bytes) < 1:
         plan.notes.append(
@@ -236,23 +212,11 @@ def _formats_to_try(stored: str | None, asked: str) -> list[str | None]:
     return [None if asked == "none" else asked]
 
 
-def _workspace_bytes(model: Loaded) -> int:
-    shape = model.shape
-    width = shape.step_width // model.layout.tp_size
-    activations = 2 * _MAX_NUM_TOKENS * (width * 3 // 2 + shape.hidden_size)
-    logits = 4 * _MAX_BATCH_SIZE * shape.head_params // shape.hidden_size
-    return activations + logits + 2 * shape.expert_padding + _RESERVE_BYTES
-
-
-def _cache_bytes(model: Loaded, wanted: Wanted) -> float:
-    room = (model.card.usable_bytes - _workspace_bytes(model)) * model.layout.world_size
-    return (room - model.weight_bytes) * wanted.free_gpu_memory_fraction
-
-
-def _add_speeds(plan: Plan, model: Loaded, wanted: Wanted) -> None:
+def _add_speeds(plan: Plan, model: Replica, wanted: Wanted) -> None:
     # Sequences are at every stage of their output, so more run than fit at their full length.
-    mean_length = wanted.input_len + (wanted.output_len + _PAGE_SIZE) / 2
-    most = min(max(_count_sequences(model, wanted, mean_length), 1), _MAX_BATCH_SIZE)
+    mean_length = wanted.input_len + (wanted.output_len + PAGE_SIZE) / 2
+    num_fitting = count_sequences(model, wanted.free_gpu_memory_fraction, mean_length)
+    most = min(max(num_fitting, 1), MAX_BATCH_SIZE)
     if wanted.concurrency and wanted.concurrency > most:
         plan.notes.append(f"One replica runs {most:,} such requests at once. Others would queue.")
 
@@ -276,7 +240,7 @@ def _add_speeds(plan: Plan, model: Loaded, wanted: Wanted) -> None:
         plan.dollars_per_million_output_tokens = wanted.gpu_price / 3600 / tokens_per_gpu * 1e6
 
 
-def _expect(model: Loaded, wanted: Wanted, batch_size: int) -> Expected:
+def _expect(model: Replica, wanted: Wanted, batch_size: int) -> Expected:
     step = model.decode_seconds(batch_size, wanted.input_len + wanted.output_len / 2)
     alone = model.first_token_seconds(wanted.input_len)
     others_prompts = (batch_size - 1) * model.prefill_seconds(wanted.input_len, batch_size)

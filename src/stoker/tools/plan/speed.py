@@ -40,7 +40,7 @@ CARDS = {"h100": Card("NVIDIA H100 80GB HBM3", 83.3e9), "h200": Card("NVIDIA H20
 
 
 @dataclass(frozen=True)
-class Loaded:
+class Replica:
     """A model in one format, on the cards of one replica. Sizes are those of all its ranks."""
 
     shape: Shape
