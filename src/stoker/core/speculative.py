@@ -13,7 +13,8 @@ logger = logging.getLogger(__name__)
 
 MAX_DRAFT_TOKENS = 63  # With their root, a tree's nodes are the bits of one integer.
 
-MODES = ("ngram", "lookahead", "external", "mtp", "draft_target", "medusa", "eagle", "redrafter")
+_WITHOUT_MODEL = ("ngram", "lookahead", "external", "mtp")
+MODES = (*_WITHOUT_MODEL, "draft_target", "medusa", "eagle", "redrafter")
 _SPELLINGS = {
     "lookahead_decoding": "lookahead",
     "draft_tokens_external": "external",
@@ -21,7 +22,6 @@ _SPELLINGS = {
     "eagle3": "eagle",
     "drafttarget": "draft_target",
 }
-_WITHOUT_MODEL = MODES[:4]
 # TensorRT-LLM's, which choose among its implementations or loosen its verifier.
 IDLE_ARGUMENTS = (
     *("is_keep_all", "is_use_oldest", "eagle3_one_model", "max_non_leaves_per_layer"),

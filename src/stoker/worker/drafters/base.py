@@ -11,6 +11,9 @@ from stoker.worker.drafters.chains import Chains
 from stoker.worker.runner import Runner, StagedStep
 from stoker.worker.verification import Draft, Samples
 
+DEFAULT_DEPTH = 4
+DEFAULT_FREE_DEPTH = 10  # For drafts that take no forward pass to make.
+
 
 class Drafter(ABC):
     max_depth: int

@@ -14,6 +14,7 @@ from stoker.core.plan import Plan, Wish
 from stoker.core.speculative import SpeculativeConfig
 from stoker.models.eagle import EagleModel
 from stoker.ops.operands import SlotTables
+from stoker.worker.drafters.base import DEFAULT_DEPTH
 from stoker.worker.drafters.chains import Chains, deepest_first, later_levels, newest_rows
 from stoker.worker.drafters.trees import Growth, TreeDrafter
 from stoker.worker.early import EarlySteps
@@ -34,7 +35,8 @@ class Eagle(TreeDrafter):
     layers_per_depth = 1
 
     def __init__(self, config: SpeculativeConfig, model: EagleModel) -> None:
-        super().__init__(config, config.max_draft_len or 4, model.embedding.tokens.shape[1])
+        depth = config.max_draft_len or DEFAULT_DEPTH
+        super().__init__(config, depth, model.embedding.tokens.shape[1])
         self._model = model
         self.attention_layers = [model.blocks[0].attention]
         self.linears = [model.projection]

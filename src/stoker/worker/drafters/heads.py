@@ -11,6 +11,7 @@ from stoker.layers.settings import Settings
 from stoker.layers.source import Source
 from stoker.ops.operands import Linear
 from stoker.ops.reference import ReferenceOps
+from stoker.worker.drafters.base import DEFAULT_DEPTH
 from stoker.worker.drafters.trees import Growth, TreeDrafter, frontier_slots
 from stoker.worker.runner import Runner, StagedStep
 from stoker.worker.verification import Samples
@@ -93,7 +94,7 @@ class ReDrafter(_HeadDrafter):
     ) -> None:
         self._embeddings = target.embedding.tokens
         vocab_size, hidden = self._embeddings.shape
-        super().__init__(config, config.max_draft_len or 4, hidden)
+        super().__init__(config, config.max_draft_len or DEFAULT_DEPTH, hidden)
         width = settings.count("exit_dim", 2 * hidden)
         self._head = _Head(source, "lm_head", settings.count("num_draft_layers"), width, vocab_size)
         self._entry: list[Linear] = []

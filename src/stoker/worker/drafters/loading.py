@@ -19,7 +19,7 @@ from stoker.models.eagle import SPARE_TENSORS, EagleModel, load_eagle
 from stoker.models.mtp import as_draft_model
 from stoker.ops.reference import ReferenceOps
 from stoker.worker.blueprint import Blueprint, read_blueprint
-from stoker.worker.drafters.base import ClientDrafter, Drafter
+from stoker.worker.drafters.base import DEFAULT_DEPTH, DEFAULT_FREE_DEPTH, ClientDrafter, Drafter
 from stoker.worker.drafters.eagle import Eagle
 from stoker.worker.drafters.heads import Medusa, ReDrafter
 from stoker.worker.drafters.lookahead import LookaheadDrafter
@@ -44,14 +44,15 @@ def _load(
 ) -> Drafter:
     if config.mode == "ngram":
         return NgramDrafter(
-            config.max_draft_len or 10, config.max_ngram_size, config.shares_outputs
+            config.max_draft_len or DEFAULT_FREE_DEPTH, config.max_ngram_size, config.shares_outputs
         )
     if config.mode == "lookahead":
-        return LookaheadDrafter(config.max_draft_len or 4, config.max_ngram_size, config.tree_width)
+        depth = config.max_draft_len or DEFAULT_DEPTH
+        return LookaheadDrafter(depth, config.max_ngram_size, config.tree_width)
     if config.mode == "mtp":
         return Eagle(config, _load_own_layer(blueprint, target, ops))
     if config.draft_model is None:
-        return ClientDrafter(config.max_draft_len or 10)
+        return ClientDrafter(config.max_draft_len or DEFAULT_FREE_DEPTH)
     try:
         return _load_trained(config, config.draft_model, blueprint, target, ops)
     except ModelError as error:
@@ -93,7 +94,9 @@ def _load_trained(
     if config.mode not in ("auto", kind):
         raise ModelError(f"Its files are for the mode {kind}, not {config.mode}.")
     if kind == "draft_target":
-        return ModelDrafter(_load_model(name, blueprint, ops), config.max_draft_len or 4)
+        return ModelDrafter(
+            _load_model(name, blueprint, ops), config.max_draft_len or DEFAULT_DEPTH
+        )
 
     settings, (vocab_size, hidden_size) = Settings(stored), target.embedding.tokens.shape
     hidden_key = "target_hidden_size" if "target_hidden_size" in settings else "hidden_size"
