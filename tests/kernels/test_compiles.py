@@ -101,7 +101,7 @@ def test_narrow_formats_compile_to_the_tensor_cores_that_they_are_for(pytestconf
     assert not any(x["moves_bytes"] for x in kernels.values())
     assert {("int8:1", "packed_gemv"), ("int4:2048", "widen")} <= kernels.keys()
     for key, operands in {
-        ("int4:1", "lane_gemm"): "bf16.bf16",
+        ("int4:1", "lane_gemv"): "bf16.bf16",
         ("int4:64", "packed_gemm"): "bf16.bf16",
         ("w4a8:16", "packed_gemm"): "e4m3.e4m3",
         ("w8a8:16", "skinny_gemm"): "s8.s8",

@@ -4,6 +4,7 @@ import torch
 from tests.support.kernels import DEVICE, FP8_TOLERANCE, TOLERANCE, make_ops, randn, static_fp8
 
 # isort: split
+from stoker.core.schemes import Scheme
 from stoker.layers.formats import merge_linears, set_matrix
 from stoker.ops.cuda.packed_linear import WIDENED, default_tactic, site_of
 from stoker.ops.cuda.tactics import Tactic
@@ -80,6 +81,10 @@ def test_results_for_a_norm_a_sampler_and_an_fp8_layer(ops, name):
     [
         ("int4", 1024, 11, 32, 2),
         ("int4-32", 1280, 1, 16, 1),
+        ("int4", 1536, 1, 16, 2),
+        ("int4-rows", 768, 1, 16, 1),
+        ("int4-64", 512, 1, 16, 1),
+        ("mxfp4", 1280, 1, 16, 1),
         ("int4-rows", 768, 2, 16, 1),
         ("nvfp4", 768, 3, 16, 1),
         ("nvfp4", 256, 1, 16, 1),
@@ -91,12 +96,24 @@ def test_four_bits_straight_to_the_tensor_cores(dtype, name, inputs, rows, block
     torch.manual_seed(0)
     ops = make_ops(dtype)
     ending = {"reader": "norm"} if parts > 1 else {"activation": "silu", "gated": True}
-    linear = packed_linear(24, inputs, PACKED_SCHEMES[name], DEVICE, **ending)
+    schemes = PACKED_SCHEMES | {"int4-64": Scheme("int4", 64, symmetric=False)}
+    linear = packed_linear(24, inputs, schemes[name], DEVICE, **ending)
     assert default_tactic(ops.gpu, linear, dtype, rows).kernel == "lanes"
     tactic = Tactic(
         "lanes", 1 if rows == 1 else 16 if rows > 8 else 8, block_n, 0, 2, 1 + (rows == 1), parts
     )
     assert_matches(ops, linear, rows, tactic)
+
+
+@pytest.mark.parametrize("name", ["int4", "nvfp4"])
+@pytest.mark.parametrize("size", [1e-12, 1e8])
+def test_one_row_keeps_its_precision_at_any_size_and_far_from_zero(name, size):
+    torch.manual_seed(0)
+    ops = make_ops(torch.bfloat16)
+    linear = packed_linear(16, 512, PACKED_SCHEMES[name], DEVICE, reader="sampler")
+    x = (randn(ops, 1, 512) + 30) * size
+    wanted = ReferenceOps(ops.device, torch.float32).linear(x.float(), linear)
+    assert relative_error(ops.linear(x, linear) / size, wanted / size) < 1e-4
 
 
 def test_one_row_of_several_tiles(ops):

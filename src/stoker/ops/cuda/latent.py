@@ -44,9 +44,9 @@ def default_decode_tactic(gpu: Gpu, layer: Attention, dtype: torch.dtype, rows: 
     if not _is_roomy(gpu, dtype):
         return Tactic("latent", 16, 64 // dtype.itemsize, 0, 4, 1, parts=4)
     block_m = min(max(next_power_of_2(layer.heads.num_query), 16), _most_columns(layer))
-    if block_m == 16 and not layer.has_narrow_cache:
+    if block_m <= 32 and not layer.has_narrow_cache:
         return Tactic("latent", block_m, 64, 0, 4, 2, 4, _tiles_ahead(gpu, layer, 64, 1))
-    return Tactic("latent", block_m, 32, 0, 8, 3, 4, _tiles_ahead(gpu, layer, 32, 2))
+    return Tactic("latent", block_m, 32, 0, 8, 3, 4, _tiles_ahead(gpu, layer, 32, 1))
 
 
 def decode_candidates(gpu: Gpu, layer: Attention, dtype: torch.dtype, rows: int) -> list[Tactic]:

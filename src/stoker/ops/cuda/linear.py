@@ -16,6 +16,13 @@ from stoker.ops.operands import FP8, Activations, Linear, Quantized
 
 CUBLAS = Tactic("cublas")
 
+_Shape = tuple[int, int, int, int]  # Rows, outputs, bytes of each at a time, and stages.
+# By rows. The first suits a layer with fewer tiles than there are SMs, and the second any other.
+_SHORT_SHAPES: dict[int, list[_Shape]] = {
+    64: [(64, 64, 256, 6), (64, 64, 256, 3), (64, 128, 256, 4)],
+    128: [(128, 64, 256, 4), (128, 128, 128, 3)],
+}
+
 
 def _per_token(linear: Linear) -> bool:
     return linear.input_format is not None and linear.input_format.scale is None
@@ -91,31 +98,30 @@ def tiled_tactic(linear: Linear, rows: int) -> Tactic:
     return Tactic("tiled", 128, block_n, 128 // linear.weight.itemsize, warps, stages)
 
 
+def _short_tactic(gpu: Gpu, linear: Linear, rows: int, shape: _Shape, prefetch: int) -> Tactic:
+    """For steps that wait for weights. K is split until there is a program for most SMs."""
+    (block_m, block_n, depth_bytes, stages), (outputs, inputs) = shape, linear.weight.shape
+    num_tiles = cdiv(rows, block_m) * cdiv(outputs, block_n)
+    splits = (2, 4) if linear.reader == "norm" and inputs > 2047 else ()
+    parts = max((count for count in splits if num_tiles * count <= gpu.num_sms), default=1)
+    depth = depth_bytes // linear.weight.itemsize
+    return Tactic("tiled", block_m, block_n, depth, 4, stages, parts, prefetch)
+
+
 def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -> Tactic:
     """Rules that follow what wins on Hopper, with smaller tiles for other cards."""
     if rows == 1:
         return one_row_tactic(linear)
+    if 32 < rows <= 128 and suits_tiles(gpu, linear, dtype):
+        narrow, wide = _SHORT_SHAPES[64 if rows <= 64 else 128][:2]
+        is_narrow = cdiv(len(linear.weight), 64) <= gpu.num_sms
+        return _short_tactic(gpu, linear, rows, narrow if is_narrow else wide, 1024)
     few_rows = 64 if gpu.hopper else 32
     if (rows <= few_rows and linear.weight.itemsize < 4) or not _suits_cublas(linear, dtype):
         return few_rows_tactic(gpu, linear, rows)
     if linear.activation and suits_tiles(gpu, linear, dtype):
         return tiled_tactic(linear, rows)
     return CUBLAS
-
-
-def _short_tile_candidates(gpu: Gpu, linear: Linear, rows: int) -> list[Tactic]:
-    """For steps that wait for weights: deep tiles, with about as many programs as SMs."""
-    # Rows, outputs, bytes of each at a time, warps and stages.
-    shapes = [(64, 64, 256, 4, 6), (64, 64, 256, 4, 3), (64, 128, 256, 4, 4)]
-    if rows > 64:
-        shapes += [(128, 64, 256, 4, 4), (128, 128, 128, 4, 3), (128, 128, 128, 8, 6)]
-    found = []
-    for m, n, depth_bytes, warps, stages in shapes:
-        num_tiles = cdiv(rows, m) * cdiv(len(linear.weight), n)
-        fitting = [p for p in (2, 4) if num_tiles * p <= gpu.num_sms and linear.reader == "norm"]
-        depth, parts = depth_bytes // linear.weight.itemsize, max(fitting, default=1)
-        found += [Tactic("tiled", m, n, depth, warps, stages, parts, size) for size in (0, 1024)]
-    return found
 
 
 def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -> list[Tactic]:
@@ -146,8 +152,12 @@ def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -
             for parts in all_parts
             for prefetch in prefetches
         ]
-    if 1 < rows <= 256 and suits_tiles(gpu, linear, dtype):
-        found += _short_tile_candidates(gpu, linear, rows)
+    if 16 < rows <= 256 and suits_tiles(gpu, linear, dtype):
+        found += [
+            _short_tactic(gpu, linear, rows, shape, prefetch)
+            for shape in _SHORT_SHAPES[64] + (_SHORT_SHAPES[128] if rows > 64 else [])
+            for prefetch in (0, 1024)
+        ]
     if rows > 32 and suits_tiles(gpu, linear, dtype):
         tiles = [(128, 256, 8, 4), (256, 128, 8, 4), (128, 128, 8, 6), (128, 128, 4, 3)]
         tiles += [(64, 128, 4, 8), (128, 64, 4, 8), (64, 256, 4, 5)] if rows <= 512 else []

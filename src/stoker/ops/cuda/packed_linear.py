@@ -11,6 +11,7 @@ from stoker.ops.cuda.gpu import Gpu
 from stoker.ops.cuda.kernels import (
     fp4_gemm,
     lane_gemm,
+    lane_gemv,
     nibbles,
     packed_gemm,
     packed_gemv,
@@ -91,7 +92,7 @@ def _lane_tactics(linear: Linear, rows: int) -> list[Tactic]:
     # Outputs, warps, and steps in a turn.
     shapes = [(32, 2, 1), (32, 4, 1), (32, 8, 1), (16, 4, 1), (16, 8, 1)]
     if rows == 1:
-        shapes = [(16, 4, 1), (16, 4, 2), (16, 8, 1), (16, 8, 2), (16, 16, 1)]
+        shapes = [(16, 4, 1), (16, 4, 2), (16, 8, 1), (16, 8, 2), (16, 16, 1), (16, 4, 4)]
     all_parts = (1,) if linear.reader != "norm" else (1, 2) if rows == 1 else (1, 2, 4)
     return [
         Tactic("lanes", _lane_rows(rows), block_n, 0, warps, depth, parts)
@@ -209,10 +210,14 @@ def run_linear(
         )
     elif tactic.kernel == "lanes":
         del options["X_SCALING"]
-        options.update(BLOCK_M=tactic.block_m, PARTS=tactic.parts, num_stages=1)
-        options.update(WARPS=tactic.num_warps, DEPTH=tactic.num_stages, PREFETCH=tactic.prefetch)
+        options.update(PARTS=tactic.parts, num_stages=1)
+        options.update(WARPS=tactic.num_warps, DEPTH=tactic.num_stages)
         tensors = (values, codes, scales, zeros, out, *ending[2:])
-        gpu.launch(lane_gemm.lane_gemm, grid, *tensors, rows, **options)
+        if tactic.block_m == 1:
+            del options["BLOCK_N"]  # Always one tile.
+            gpu.launch(lane_gemv.lane_gemv, grid, *tensors, **options)
+        else:
+            gpu.launch(lane_gemm.lane_gemm, grid, *tensors, rows, BLOCK_M=tactic.block_m, **options)
     elif tactic.kernel == "packed":
         options.update(BLOCK_M=tactic.block_m, PARTS=tactic.parts)
         gpu.launch(

@@ -11,60 +11,26 @@ so a lane's share of a tile is simply the words that it loaded.
 import triton
 import triton.language as tl
 
-from stoker.ops.cuda.kernels.common import Pointer, Tensor, await_inputs, prefetch
+from stoker.ops.cuda.kernels.common import Pointer, Tensor, await_inputs
 from stoker.ops.cuda.kernels.lanes import (
     Registers,
-    add_columns,
     add_warps,
     load_words,
-    multiply_tiles,
+    multiply_run,
 )
 from stoker.ops.cuda.kernels.nibbles import (
     STEP,
     Row,
     element,
+    fetch_weights,
     fp4_pairs,
     gains,
     int4_pairs,
-    load_groups,
+    weight_row,
 )
 from stoker.ops.cuda.kernels.packed_parts import finish, run_of
 
 RUNS = tl.constexpr(8)  # In a step.
-
-
-@triton.jit
-def _row(thread: Tensor, FIRST: tl.constexpr, N: tl.constexpr, BLOCK_N: tl.constexpr) -> Tensor:
-    row = tl.program_id(1) * BLOCK_N + FIRST + thread % 32 // 4
-    return tl.minimum(row, N - 1) if N % BLOCK_N else row
-
-
-@triton.jit
-def _fetch(
-    codes: Pointer,
-    scales: Pointer,
-    zeros: Pointer,
-    thread: Tensor,
-    first_step: Tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    GROUP: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> list[list[Row]]:
-    """For each step of a turn, every eighth of the program's rows of weights."""
-    steps = []
-    for index in tl.static_range(DEPTH):
-        step, rows = tl.minimum(first_step + index, K // STEP - 1), []
-        for first in tl.static_range(0, BLOCK_N, 8):
-            row = _row(thread, first, N, BLOCK_N)
-            at = codes.to(tl.pointer_type(tl.int32)) + row.to(tl.int64) * (K // 8)
-            at += step * 32 + thread % 4 * 4
-            words = load_words(at, 4, True) + load_words(at + 16, 4, True)
-            own_scales = load_groups(scales, row, step, K, GROUP)
-            rows += [(words, own_scales, load_groups(zeros, row, step, K, GROUP))]
-        steps += [rows]
-    return steps
 
 
 @triton.jit
@@ -76,19 +42,14 @@ def _load_inputs(
     STEPS: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> list[list[Registers]]:
-    """For each run, and each tile of tokens. One token's eight runs take a column each."""
+    """For each run, and each tile of tokens."""
     member, runs = thread % 32 // 4, []
     x = x.to(tl.pointer_type(tl.int32)) + tl.minimum(step, STEPS - 1) * (RUNS * 16) + thread % 4 * 4
-    if BLOCK_M == 1:
-        own = load_words(x + member * 16, 4)
     for run in tl.static_range(RUNS):
         tiles = []
-        if BLOCK_M == 1:
-            tiles += [[tl.where(member == run, pair, 0) for pair in own]]
-        else:
-            for first in tl.static_range(0, BLOCK_M, 8):
-                token = tl.minimum(tl.program_id(0) * BLOCK_M + first + member, M - 1)
-                tiles += [load_words(x + token.to(tl.int64) * (STEPS * RUNS * 16) + run * 16, 4)]
+        for first in tl.static_range(0, BLOCK_M, 8):
+            token = tl.minimum(tl.program_id(0) * BLOCK_M + first + member, M - 1)
+            tiles += [load_words(x + token.to(tl.int64) * (STEPS * RUNS * 16) + run * 16, 4)]
         runs += [tiles]
     return runs
 
@@ -119,11 +80,8 @@ def _multiply_step(
         before, products = products, []
         for tile in tl.static_range(len(sums)):
             upper, lower = left[tile // DOWN * 2], left[tile // DOWN * 2 + 1]
-            pairs, product = inputs[run][tile % DOWN], before[tile]
-            for i in tl.static_range(0, 4, 2):
-                weights = [upper[i], lower[i], upper[i + 1], lower[i + 1]]
-                product = multiply_tiles(weights, [pairs[i], pairs[i + 1]], product, OPERAND)
-            products += [product]
+            pairs = inputs[run][tile % DOWN]
+            products += [multiply_run(upper, lower, pairs, before[tile], OPERAND)]
         if NUMBER == "int4" and (run + 1) % SPAN == 0:
             steps = [gain for _ in rows]
             if scales is not None:
@@ -162,28 +120,24 @@ def lane_gemm(
     PARTS: tl.constexpr,
     WARPS: tl.constexpr,
     DEPTH: tl.constexpr,  # Steps in a turn. The next turn's weights are in flight meanwhile.
-    PREFETCH: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
     OPERAND: tl.constexpr = x.dtype.element_ty
     STEPS: tl.constexpr = K // STEP
     TURNS: tl.constexpr = triton.cdiv(STEPS, PARTS * WARPS * DEPTH)
-    DOWN: tl.constexpr = triton.cdiv(BLOCK_M, 8)
+    DOWN: tl.constexpr = BLOCK_M // 8
     thread, part = tl.arange(0, WARPS * 32), tl.program_id(2)
     step = (part * TURNS * WARPS + thread // 32) * DEPTH
-    ahead = _fetch(codes, scales, zeros, thread, step, N, K, GROUP, BLOCK_N, DEPTH)
-    if PREFETCH:
-        SEEN: tl.constexpr = WARPS * DEPTH * STEP // 2
-        start = part * TURNS * SEEN + SEEN
-        mine = tl.minimum(tl.program_id(1) * BLOCK_N + thread, N - 1).to(tl.int64)
-        size = tl.minimum(tl.minimum(K // 2 - start, (TURNS - 1) * SEEN), PREFETCH)
-        if size > 0:
-            prefetch(codes.to(tl.pointer_type(tl.int8)) + mine * (K // 2) + start, size, BLOCK_N)
+    ahead = fetch_weights(codes, scales, zeros, thread, step, N, K, GROUP, BLOCK_N, DEPTH)
     nothing, sums, row_gains = tl.zeros(thread.shape, tl.float32), [], []
     for _ in tl.static_range(BLOCK_N // 16 * DOWN):
         sums += [[nothing, nothing, nothing, nothing]]
     for first in tl.static_range(0, BLOCK_N, 8):
-        own = 1.0 if row_scales is None else tl.load(row_scales + _row(thread, first, N, BLOCK_N))
+        own = (
+            1.0
+            if row_scales is None
+            else tl.load(row_scales + weight_row(thread, first, N, BLOCK_N))
+        )
         row_gains += [own]
     await_inputs(HOPPER)
 
@@ -193,7 +147,7 @@ def lane_gemm(
             inputs += [_load_inputs(x, thread, step + index, M, STEPS, BLOCK_M)]
         if turn + 1 < TURNS:
             later = step + WARPS * DEPTH
-            ahead = _fetch(codes, scales, zeros, thread, later, N, K, GROUP, BLOCK_N, DEPTH)
+            ahead = fetch_weights(codes, scales, zeros, thread, later, N, K, GROUP, BLOCK_N, DEPTH)
         for index in tl.static_range(DEPTH):
             gain, runs = nothing + gains(NUMBER, OPERAND)[0], inputs[index]
             if TURNS * PARTS * WARPS * DEPTH != STEPS:  # Steps past the end repeat the last.
@@ -207,7 +161,7 @@ def lane_gemm(
         scaled = []
         for i in tl.static_range(4):
             scaled += [sums[tile][i] * row_gains[tile // DOWN * 2 + i // 2]]
-        y = (add_columns(scaled) if BLOCK_M == 1 else add_warps(scaled)) * gains(NUMBER, OPERAND)[1]
+        y = add_warps(scaled) * gains(NUMBER, OPERAND)[1]
         tokens = tl.program_id(0) * BLOCK_M + tile % DOWN * 8 + tl.arange(0, y.shape[0])
         finish(
             y, tokens, tl.program_id(1) * (BLOCK_N // 16) + tile // DOWN, part, out, None,

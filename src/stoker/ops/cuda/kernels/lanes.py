@@ -74,7 +74,7 @@ def fma_pairs(a: Tensor, b: Tensor, c: Tensor, OPERAND: tl.constexpr) -> Tensor:
 
 
 @triton.jit
-def multiply_tiles(
+def _multiply_tiles(
     left: Registers, right: Registers, sums: Registers, OPERAND: tl.constexpr
 ) -> Registers:
     """`left` is the upper and the lower row's first pair, and then their second."""
@@ -104,6 +104,17 @@ def multiply_tiles(
 
 
 @triton.jit
+def multiply_run(
+    upper: Registers, lower: Registers, right: Registers, sums: Registers, OPERAND: tl.constexpr
+) -> Registers:
+    """Two tiles deep: four pairs of each row, and of the column."""
+    for i in tl.static_range(0, 4, 2):
+        left = [upper[i], lower[i], upper[i + 1], lower[i + 1]]
+        sums = _multiply_tiles(left, [right[i], right[i + 1]], sums, OPERAND)
+    return sums
+
+
+@triton.jit
 def add_warps(sums: Registers) -> Tensor:
     """The total of every warp's tile of sums, transposed: [8 columns, 16 rows]."""
     shape: tl.constexpr = (sums[0].shape[0] // 32, 32)
@@ -116,11 +127,10 @@ def add_warps(sums: Registers) -> Tensor:
 
 
 @triton.jit
-def add_columns(sums: Registers) -> Tensor:
-    """As `add_warps`, with the columns added up too: [1, 16 rows]."""
-    shape: tl.constexpr = (sums[0].shape[0] // 32, 8, 4)
-    upper = tl.sum(tl.reshape(sums[0] + sums[1], shape), 2)
-    lower = tl.sum(tl.reshape(sums[2] + sums[3], shape), 2)
+def add_quarters(upper: Tensor, lower: Tensor) -> Tensor:
+    """Each row's total, over its four lanes in every warp: [1, 16 rows]."""
+    shape: tl.constexpr = (upper.shape[0] // 32, 8, 4)
+    upper, lower = tl.sum(tl.reshape(upper, shape), 2), tl.sum(tl.reshape(lower, shape), 2)
     return tl.reshape(tl.trans(tl.sum(tl.join(upper, lower), 0)), (1, 16))
 
 

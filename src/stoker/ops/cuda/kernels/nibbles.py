@@ -1,4 +1,4 @@
-"""Device functions that turn a lane's 4-bit weights into pairs, for `lane_gemm`.
+"""Device functions that load a lane's 4-bit weights and turn them into pairs.
 
 Two neighbouring words of `ops.packed` give a pair for each plane. A run is a chunk's plane.
 """
@@ -18,8 +18,16 @@ Row: TypeAlias = tl.tuple  # A step's codes, scales and zeros, as loaded.
 
 
 @triton.constexpr_function
+def tiny_unit(number: str, operand: tl.dtype) -> float:
+    """What `tiny_pairs` makes of a one."""
+    if number == "int4":
+        return 2.0**-133 if operand.is_bf16() else 2.0**-24
+    return 2.0**-126 if operand.is_bf16() else 2.0**-14
+
+
+@triton.constexpr_function
 def gains(number: str, operand: tl.dtype) -> tuple[float, float]:
-    """For scales and for sums. FP4's moved bits are its value over 2**126, or 2**14 in float16."""
+    """For scales and for sums. Between them they undo FP4's `tiny_unit`."""
     if number == "int4":
         return 1.0, 1.0
     return (2.0**110, 2.0**16) if operand.is_bf16() else (2.0**7, 2.0**7)
@@ -41,12 +49,81 @@ def load_groups(
 
 
 @triton.jit
+def weight_row(
+    thread: Tensor, FIRST: tl.constexpr, N: tl.constexpr, BLOCK_N: tl.constexpr
+) -> Tensor:
+    row = tl.program_id(1) * BLOCK_N + FIRST + thread % 32 // 4
+    return tl.minimum(row, N - 1) if N % BLOCK_N else row
+
+
+@triton.jit
+def fetch_weights(
+    codes: Pointer,
+    scales: Pointer,
+    zeros: Pointer,
+    thread: Tensor,
+    first_step: Tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> list[list[Row]]:
+    """For each step of a turn, every eighth of the program's rows of weights."""
+    steps = []
+    for index in tl.static_range(DEPTH):
+        step, rows = tl.minimum(first_step + index, K // STEP - 1), []
+        for first in tl.static_range(0, BLOCK_N, 8):
+            row = weight_row(thread, first, N, BLOCK_N)
+            at = codes.to(tl.pointer_type(tl.int32)) + row.to(tl.int64) * (K // 8)
+            at += step * 32 + thread % 4 * 4
+            words = load_words(at, 4, True) + load_words(at + 16, 4, True)
+            own_scales = load_groups(scales, row, step, K, GROUP)
+            rows += [(words, own_scales, load_groups(zeros, row, step, K, GROUP))]
+        steps += [rows]
+    return steps
+
+
+@triton.jit
+def as_float(bits: Tensor, KIND: tl.constexpr) -> Tensor:
+    """The number in the lowest bits."""
+    WIDTH: tl.constexpr = KIND.primitive_bitwidth
+    bits = bits.to(tl.int8 if WIDTH == 8 else tl.int16 if WIDTH == 16 else tl.int32)
+    return bits.to(KIND, bitcast=True).to(tl.float32)
+
+
+@triton.jit
 def element(words: Registers, INDEX: tl.constexpr, KIND: tl.constexpr) -> Tensor:
     """Of those that `load_groups` read, in float32."""
     BITS: tl.constexpr = KIND.primitive_bitwidth
-    field = words[INDEX * BITS // 32] >> INDEX * BITS % 32
-    field = field.to(tl.int8 if BITS == 8 else tl.int16 if BITS == 16 else tl.int32)
-    return field.to(KIND, bitcast=True).to(tl.float32)
+    return as_float(words[INDEX * BITS // 32] >> INDEX * BITS % 32, KIND)
+
+
+@triton.jit
+def fp4_scale(bits: Tensor, GROUP: tl.constexpr) -> Tensor:
+    """The one in the lowest byte: NVFP4's FP8, or MXFP4's power of two."""
+    if GROUP == 16:
+        scale = (bits << 20 & 0x7F00000).to(tl.float32, bitcast=True) * 2.0**120
+    else:
+        scale = ((bits & 255) << 23).to(tl.float32, bitcast=True)
+    return scale
+
+
+@triton.jit
+def tiny_pairs(
+    row: Row, RUN: tl.constexpr, NUMBER: tl.constexpr, OPERAND: tl.constexpr
+) -> Registers:
+    """The codes' own bits, as floats. INT4's stay in place, so an odd run's are 16 times larger."""
+    LOW: tl.constexpr = RUN % 2 * 4
+    pairs = []
+    for i in tl.static_range(4):
+        bits = row[0][RUN // 4 * 4 + i] >> RUN % 4 // 2 * 8 & 15 * TWICE << LOW
+        if NUMBER != "int4" and OPERAND.is_bf16():  # One product moves the sign and the magnitude.
+            bits = bits * (0x1040 >> LOW) & 0x81C0 * TWICE - 2**32
+        elif NUMBER != "int4":
+            bits = (bits << 12 - LOW | bits << 9 - LOW) & 0x8E00 * TWICE - 2**32
+        pairs += [bits]
+    return pairs
 
 
 @triton.jit
@@ -79,20 +156,9 @@ def fp4_pairs(
     OPERAND: tl.constexpr,
 ) -> Registers:
     """Times their scale, which is exact."""
-    codes, scales, _ = row
     if GROUP == 16:
-        bits = scales[RUN // 2] >> quarter // 2 * 8 >> RUN % 2 * 16 << 20 & 0x7F00000
-        scale = bits.to(tl.float32, bitcast=True) * 2.0**120
+        bits = row[1][RUN // 2] >> quarter // 2 * 8 >> RUN % 2 * 16
     else:
-        scale = ((scales[RUN // 4] >> RUN % 4 * 8 & 255) << 23).to(tl.float32, bitcast=True)
-    scale = pair_of(scale * gain, OPERAND)
-    LOW: tl.constexpr = RUN % 2 * 4
-    pairs = []
-    for i in tl.static_range(4):
-        bits = codes[RUN // 4 * 4 + i] >> RUN % 4 // 2 * 8 & 15 * TWICE << LOW
-        if OPERAND.is_bf16():  # One product moves the sign and the magnitude.
-            bits = bits * (0x1040 >> LOW) & 0x81C0 * TWICE - 2**32
-        else:
-            bits = (bits << 12 - LOW | bits << 9 - LOW) & 0x8E00 * TWICE - 2**32
-        pairs += [fma_pairs(bits, scale, 0, OPERAND)]
-    return pairs
+        bits = row[1][RUN // 4] >> RUN % 4 * 8
+    scale = pair_of(fp4_scale(bits, GROUP) * gain, OPERAND)
+    return [fma_pairs(pair, scale, 0, OPERAND) for pair in tiny_pairs(row, RUN, "fp4", OPERAND)]
