@@ -195,17 +195,14 @@ def merge_parts(
     most_parts: int = 0,
 ) -> None:
     _, num_heads, dim = parts.shape
-    # The fewer the sequences, the more parts each has, and the narrower and longer a tile is.
-    if programs > _FEW_MERGES:
-        block_parts, widest, warps = 8, 512, 1  # One warp needs no barrier.
-    elif most_parts:
-        block_parts, widest, warps = most_parts, 128, 1
-    else:
-        block_parts, widest, warps = (128, 32, 4) if programs <= 2 else (32, 128, 4)
+    # Few sequences have many parts each, so their programs take narrower and longer tiles.
+    usual = (32, 32) if programs <= _FEW_MERGES else (8, 512)
+    block_parts, widest = (most_parts, 128) if most_parts else usual
     block_dim = min(max(next_power_of_2(dim), 16), widest)
     grid = (num_heads, programs, cdiv(dim, block_dim))
     sizes = (num_heads, dim, block_parts, block_dim)
-    gpu.launch(decode_attention.merge, grid, parts, weights, merges, out, *sizes, num_warps=warps)
+    # One warp needs no barrier.
+    gpu.launch(decode_attention.merge, grid, parts, weights, merges, out, *sizes, num_warps=1)
 
 
 def operand_type(attention: Attention, dtype: torch.dtype) -> torch.dtype:

@@ -54,11 +54,9 @@ def decode_candidates(gpu: Gpu, layer: Attention, dtype: torch.dtype, rows: int)
     # With one stage and tiles of 64, ptxas 12.8 uses a register that it never set.
     shapes = [(64, 4, 2), (64, 8, 2), (64, 4, 3), (32, 4, 3), (32, 8, 3)]
     found = [
-        Tactic("latent", m, n, 0, warps, stages, default.parts, _tiles_ahead(gpu, layer, n, k))
-        for m in (16, 32, 64)
+        Tactic("latent", default.block_m, n, 0, warps, stages, 4, _tiles_ahead(gpu, layer, n, k))
         for n, warps, stages in shapes
         for k in (0, 1)
-        if m <= max(next_power_of_2(layer.heads.num_query), 16)
     ]
     return list(dict.fromkeys([default, *found]))
 

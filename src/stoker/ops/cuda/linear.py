@@ -17,11 +17,8 @@ from stoker.ops.operands import FP8, Activations, Linear, Quantized
 CUBLAS = Tactic("cublas")
 
 _Shape = tuple[int, int, int, int]  # Rows, outputs, bytes of each at a time, and stages.
-# By rows. The first suits a layer with fewer tiles than there are SMs, and the second any other.
-_SHORT_SHAPES: dict[int, list[_Shape]] = {
-    64: [(64, 64, 256, 6), (64, 64, 256, 3), (64, 128, 256, 4)],
-    128: [(128, 64, 256, 4), (128, 128, 128, 3)],
-}
+_ONE_TO_AN_SM, _TWO_TO_AN_SM = (64, 64, 256, 6), (64, 64, 256, 3)
+_OTHER_SHORT_SHAPES = (64, 128, 256, 4), (128, 64, 256, 4), (128, 128, 128, 3)
 
 
 def _per_token(linear: Linear) -> bool:
@@ -112,10 +109,9 @@ def default_tactic(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -> T
     """Rules that follow what wins on Hopper, with smaller tiles for other cards."""
     if rows == 1:
         return one_row_tactic(linear)
-    if 32 < rows <= 128 and suits_tiles(gpu, linear, dtype):
-        narrow, wide = _SHORT_SHAPES[64 if rows <= 64 else 128][:2]
+    if 32 < rows <= 64 and suits_tiles(gpu, linear, dtype):
         is_narrow = cdiv(len(linear.weight), 64) <= gpu.num_sms
-        return _short_tactic(gpu, linear, rows, narrow if is_narrow else wide, 1024)
+        return _short_tactic(gpu, linear, rows, _ONE_TO_AN_SM if is_narrow else _TWO_TO_AN_SM, 1024)
     few_rows = 64 if gpu.hopper else 32
     if (rows <= few_rows and linear.weight.itemsize < 4) or not _suits_cublas(linear, dtype):
         return few_rows_tactic(gpu, linear, rows)
@@ -155,7 +151,8 @@ def candidate_tactics(gpu: Gpu, linear: Linear, dtype: torch.dtype, rows: int) -
     if 16 < rows <= 256 and suits_tiles(gpu, linear, dtype):
         found += [
             _short_tactic(gpu, linear, rows, shape, prefetch)
-            for shape in _SHORT_SHAPES[64] + (_SHORT_SHAPES[128] if rows > 64 else [])
+            for shape in (_ONE_TO_AN_SM, _TWO_TO_AN_SM, *_OTHER_SHORT_SHAPES)
+            if rows > 64 or shape[0] == 64
             for prefetch in (0, 1024)
         ]
     if rows > 32 and suits_tiles(gpu, linear, dtype):

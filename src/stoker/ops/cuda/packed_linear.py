@@ -93,7 +93,7 @@ def _lane_tactics(linear: Linear, rows: int) -> list[Tactic]:
     shapes = [(32, 2, 1), (32, 4, 1), (32, 8, 1), (16, 4, 1), (16, 8, 1)]
     if rows == 1:
         shapes = [(16, 4, 1), (16, 4, 2), (16, 8, 1), (16, 8, 2), (16, 16, 1), (16, 4, 4)]
-    all_parts = (1,) if linear.reader != "norm" else (1, 2) if rows == 1 else (1, 2, 4)
+    all_parts = (1, 2, 4) if linear.reader == "norm" else (1,)
     return [
         Tactic("lanes", _lane_rows(rows), block_n, 0, warps, depth, parts)
         for block_n, warps, depth in shapes
