@@ -14,7 +14,7 @@ from stoker.core.config import EngineConfig, KvCacheConfig
 from stoker.core.errors import ConfigError, ModelError
 from stoker.models.registry import find_family
 from stoker.ops.cpu.matmul import has_half_weight_gemm
-from stoker.worker import memory, startup
+from stoker.worker import announcement, memory, startup
 from stoker.worker.device import choose_dtype, make_ops
 from stoker.worker.loading import estimate_weight_bytes
 
@@ -107,7 +107,7 @@ def test_a_shrunken_context_names_the_flag_that_limits_it(tmp_path, monkeypatch,
     warnings = []
     monkeypatch.setattr(memory, "free_bytes", lambda device: 16 * 2**20)
     monkeypatch.setattr(
-        startup.log, "warning", lambda text, *values: warnings.append(text % values)
+        announcement.log, "warning", lambda text, *values: warnings.append(text % values)
     )
     config = CONFIGS["llama"] | {"max_position_embeddings": 2**17}
     load_dummy(tmp_path, config, kv_cache_config=KvCacheConfig(**cache))

@@ -37,6 +37,12 @@ class Scheme(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
         return "int8_sq" if self.weights == "int8" else "w4a8"
 
     @property
+    def bytes_per_weight(self) -> float:
+        """With its group's scale and zero point."""
+        group_bytes = {"fp8": 4, "nvfp4": 1, "mxfp4": 1}.get(self.weights, 3)
+        return self.bits / 8 + (group_bytes / self.group_size if self.group_size else 0)
+
+    @property
     def bits(self) -> int:
         return 8 if self.weights in ("fp8", "int8") else 4
 

@@ -6,26 +6,14 @@ An `Engine` belongs to one thread at a time. It imports no tensor library.
 import time
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Protocol
 
 from stoker.core.config import EngineConfig
-from stoker.core.lora import Adapter
 from stoker.core.plan import Plan, StepOutput
-from stoker.core.request import Deltas, Finish, Request
+from stoker.core.request import Deltas, Request
 from stoker.core.status import EngineInfo, EngineStats
-from stoker.guides.compiler import Compiler
-from stoker.scheduler.beams import BeamSearches
+from stoker.engine.intake import POLL_SECONDS, AdapterSource, Intake
 from stoker.scheduler.scheduler import Scheduler
-
-_POLL_SECONDS = 0.002
-
-
-class AdapterSource(Protocol):
-    def fetch(self, adapter: Adapter) -> Any | None: ...
-
-    def check(self, adapter: Adapter) -> None: ...
-
-    def end_turn(self) -> None: ...
 
 
 class Worker(Protocol):
@@ -73,61 +61,48 @@ class Engine:
             is_loading_pages=lambda: worker.is_loading_pages(),
         )
         self.page_events = self._scheduler.page_events
-        self._beams = BeamSearches(self._scheduler, self.info.capacity.max_seq_len)
-        self._compiler = Compiler(self.info.vocab_size)
+        self._intake = Intake(self._scheduler, self.info, worker.adapters)
         self._closed = False
 
     @property
     def has_work(self) -> bool:
         """Whether `step` has anything left to run or to report."""
-        return self._scheduler.has_work or self._compiler.has_work
+        return self._intake.has_work
 
     def submit(self, requests: Iterable[Request]) -> None:
         """Queue requests. Each gets exactly one `Finish` from a later `step`."""
-        self._beams.submit(self._compiler.hold(requests))
+        self._intake.submit(requests)
 
     def cancel(self, request_ids: list[int]) -> None:
         """End these requests; they get no more tokens. Unknown and finished ids are ignored."""
-        self._compiler.cancel(request_ids)
-        self._beams.cancel(request_ids)
+        self._intake.cancel(request_ids)
 
     def cancel_all(self) -> None:
-        self.cancel(self._compiler.request_ids + self._beams.request_ids)
+        self.cancel(self._intake.request_ids)
 
     def step(self) -> Deltas:
         """Advance by one step. The result may be empty, as the first one is with overlap."""
         scheduler, worker = self._scheduler, self._worker
-        unstarted: list[Finish] = []
-        if self._compiler.has_work:
-            patience = 0 if scheduler.has_work else _POLL_SECONDS
-            compiled, unstarted = self._compiler.release(patience)
-            self._beams.submit(compiled)
         with self.trace("plan"):
-            plan = self.plan = scheduler.plan(self._compiler.slow_lane.resting_ids)
-        if adapters := worker.adapters:
-            adapters.end_turn()
+            plan = self.plan = self._intake.plan()
         if plan is not None:
             with self.trace("launch"):
                 worker.launch(plan)
         elif not scheduler.num_steps_in_flight and scheduler.request_ids:
-            time.sleep(_POLL_SECONDS)  # Nothing can run until an adapter or a mask is ready.
+            time.sleep(POLL_SECONDS)  # Every request waits for another thread's work.
         num_left_running = self._num_ahead if plan is not None else 0
         if scheduler.num_steps_in_flight > num_left_running:
             with self.trace("collect"):
                 output = worker.collect()
             with self.trace("commit"):
                 scheduler.commit(output)
-        deltas = self._beams.take_deltas()
-        deltas.finishes += unstarted
-        return deltas
+        return self._intake.take_deltas()
 
     def stats(self) -> EngineStats:
-        stats = self._scheduler.stats()
-        stats.num_waiting += len(self._compiler.request_ids)
-        return stats
+        return self._intake.stats()
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            self._compiler.close()
+            self._intake.close()
             self._worker.close()

@@ -72,11 +72,16 @@ class Admission:
 
     def enqueue(self, sequence: Sequence) -> None:
         self.waiting[sequence.request.id] = sequence
-        if sequence.request.sender and not sequence.is_forked:
+        if sequence.is_forked:  # Its family has queued and been counted already.
+            sequence.num_cached_tokens = 0
+            self.put_first(sequence)
+        elif sequence.request.sender:
             self._turns.add(sequence)
 
     def retire(self, sequence: Sequence) -> bool:
         """Called for each sequence that ends. Whether it was waiting."""
+        if sequence.output_length and not (sequence.stated_output or sequence.request.fork):
+            self.history.record(sequence.output_length)
         if sequence.request.sender and not self._turns.discard(sequence):
             self._turns.charge(sequence, sequence.output_length - len(sequence.request.output_ids))
         return self.waiting.pop(sequence.request.id, None) is not None

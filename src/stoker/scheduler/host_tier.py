@@ -20,10 +20,16 @@ from stoker.scheduler.snapshots import Snapshots
 
 
 class TieredPool(PagePool):
-    def __init__(self, capacity: Capacity, index: PrefixIndex, snapshots: Snapshots | None) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        index: PrefixIndex,
+        snapshots: Snapshots | None,
+        is_loading: Callable[[], bool],
+    ) -> None:
         super().__init__(capacity.num_pages, index, snapshots)
         self._snapshots = snapshots
-        self.is_loading: Callable[[], bool] = lambda: False  # The worker's word.
+        self._is_loading = is_loading  # The worker's word.
         self.total_loaded_pages = 0
         self._page_size = capacity.page_size
         self._saved: OrderedDict[bytes, int] = OrderedDict()  # Least recently used first.
@@ -60,7 +66,7 @@ class TieredPool(PagePool):
     def restore(self, sequence: Sequence, may_wait: bool, may_load: bool) -> bool:
         """Starts to load its saved pages. Whether it should step aside for now."""
         sequence.load_tokens()
-        is_busy = self.is_loading() or any(copy.is_load for copy in self._copies)
+        is_busy = self._is_loading() or any(copy.is_load for copy in self._copies)
         if may_wait and is_busy and sequence is self._awaited:
             return True
         index, keys = self._index, list[bytes]()

@@ -62,15 +62,12 @@ class Scheduler:
         self._capacity = capacity
         self._never_pause = policy == CapacitySchedulerPolicy.GUARANTEED_NO_EVICT
         self._chunk_prompts = chunk_prompts
-        self._table = SlotTable(
-            capacity, reuse_pages, AdapterUnits(capacity.num_adapter_units, fetch_adapter)
-        )
+        adapters = AdapterUnits(capacity.num_adapter_units, fetch_adapter)
+        self._table = SlotTable(capacity, reuse_pages, adapters, is_loading_pages)
         self._speculation = NoSpeculation()
         if capacity.drafting:
             self._speculation = Speculation(self._table, capacity, plans_over_drafts, num_stages)
-        if self._table.tier:
-            self._table.tier.is_loading = is_loading_pages
-        self.loans = Loans(self._table)
+        self.loans, self.forget_forks = Loans(self._table), self._table.forget_forks
         self._admission = Admission(self._table, capacity, self._never_pause)
         self._pacer = Pacer(capacity, steps_are_padded)
         self._sequences: dict[int, Sequence] = {}  # Every unfinished one, by request id.
@@ -97,8 +94,7 @@ class Scheduler:
         stats.num_running = len(self._table.sequences)
         stats.total_drafted_tokens = self._speculation.total_drafted
         stats.total_accepted_tokens = self._speculation.total_accepted
-        if tier := self._table.tier:
-            stats.total_restored_tokens = tier.total_loaded_pages * self._capacity.page_size
+        stats.total_restored_tokens = self._table.total_restored_tokens
         stats.num_used_pages = self._table.num_used
         return stats
 
@@ -116,20 +112,11 @@ class Scheduler:
             self._sequences[request.id] = sequence
             self._admission.enqueue(sequence)
             self._pacer.add(sequence)
-            if sequence.is_forked:  # Its family has queued and been counted already.
-                sequence.num_cached_tokens = 0
-                self._admission.put_first(sequence)
 
     def cancel(self, request_ids: Iterable[int]) -> None:
         for request_id in request_ids:
             if sequence := self._sequences.get(request_id):
                 self._finish(sequence, "cancelled")
-
-    def forget_forks(self, request_ids: Iterable[int | None]) -> None:
-        """These requests will not be forked again."""
-        for request_id in request_ids:
-            if (page := self._table.index.last_page(request_id)) is not None:
-                self._table.pool.forget(page)
 
     def plan(self, resting_ids: Set[int] = frozenset()) -> Plan | None:
         """The next step, without these requests' rows, or None if nothing can run now."""
@@ -308,8 +295,7 @@ class Scheduler:
                 is_tainted = error == NAN_ERROR and failed.slot >= 0
                 pages = self._table.pages[failed.slot] if is_tainted else []
                 self._finish(failed, "error", error)
-                for page in filter(self._table.index.__contains__, pages):
-                    self._table.pool.forget(page)
+                self._table.forget_pages(pages)
 
     def _finish(self, sequence: Sequence, reason: FinishReason, error: str | None = None) -> None:
         request_id = sequence.request.id
@@ -317,8 +303,6 @@ class Scheduler:
         self._pacer.remove(sequence)
         if not self._admission.retire(sequence):
             self._unseat(sequence)
-        if sequence.output_length and not (sequence.stated_output or sequence.request.fork):
-            self._admission.history.record(sequence.output_length)
         counts = sequence.num_drafted_tokens, sequence.num_accepted_tokens, sequence.num_pauses
         finish = Finish(request_id, reason, sequence.num_cached_tokens or 0, error, *counts)
         self._deltas.finishes.append(finish)

@@ -6,6 +6,7 @@ sequence's part in planning, and `release` frees its slot and pages once no step
 """
 
 import heapq
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +27,13 @@ Indexes = NDArray[np.intp]
 
 
 class SlotTable:
-    def __init__(self, capacity: Capacity, reuse_pages: bool, adapters: AdapterUnits) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        reuse_pages: bool,
+        adapters: AdapterUnits,
+        is_loading_pages: Callable[[], bool],
+    ) -> None:
         self.adapters = adapters
         num_slots = capacity.max_batch_size
         self.page_size = capacity.page_size
@@ -36,7 +43,9 @@ class SlotTable:
         self.index = PrefixIndex(capacity.page_size, reuse_pages, self._twins)
         if self._twins:
             self._twins.key_of = self.index.key_of
-        self.tier = TieredPool(capacity, self.index, snapshots) if capacity.num_host_pages else None
+        self.tier = None
+        if capacity.num_host_pages:
+            self.tier = TieredPool(capacity, self.index, snapshots, is_loading_pages)
         self.pool = self.tier or PagePool(capacity.num_pages, self.index, self._twins)
         self.free_slots = list(range(num_slots))  # A heap.
         self.sequences: dict[int, Sequence] = {}
@@ -74,6 +83,21 @@ class SlotTable:
             return self.pool.num_used
         share = windows.num_used / (windows.num_used + windows.num_free)
         return max(self.pool.num_used, round(share * (self.pool.num_used + self.pool.num_free)))
+
+    @property
+    def total_restored_tokens(self) -> int:
+        return self.tier.total_loaded_pages * self.page_size if self.tier else 0
+
+    def forget_pages(self, pages: Iterable[int]) -> None:
+        """No later sequence will find them."""
+        for page in filter(self.index.__contains__, pages):
+            self.pool.forget(page)
+
+    def forget_forks(self, request_ids: Iterable[int | None]) -> None:
+        """These requests will not be forked again."""
+        for request_id in request_ids:
+            if (page := self.index.last_page(request_id)) is not None:
+                self.pool.forget(page)
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)

@@ -23,10 +23,10 @@ from stoker.ops.reference import ReferenceOps
 from stoker.parallel.fitting import check_layout
 from stoker.worker import device as devices
 from stoker.worker.blueprint import Blueprint, read_blueprint
+from stoker.worker.capacity import DEFAULT_LIMITS
 from stoker.worker.engine_kernels import adopt_tactics
 from stoker.worker.loading import load_blocks
 from stoker.worker.memory import describe_bytes
-from stoker.worker.startup import DEFAULT_LIMITS
 
 _ROWS = (1, 16, 128, 2048)
 _ROLES = ("qkv", "attention_out", "mlp_in", "mlp_out")

@@ -35,12 +35,7 @@ class Blueprint:
     @property
     def bytes_per_weight(self) -> float:
         """Inside the layers, scales included. 0 when they are not quantized."""
-        scale_bytes = {"fp8": 4, "nvfp4": 1, "mxfp4": 1}
-        sizes = (
-            s.bits / 8 + (scale_bytes.get(s.weights, 3) / s.group_size if s.group_size else 0)
-            for s in self.schemes
-        )
-        return min(sizes, default=0)
+        return min((scheme.bytes_per_weight for scheme in self.schemes), default=0)
 
     @property
     def quantizes_only_experts(self) -> bool:

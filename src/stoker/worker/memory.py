@@ -17,7 +17,7 @@ GIB = 2**30
 # A CPU shares its memory with everything else, so by default the cache takes little of it.
 _CPU_CACHE_BYTES = 2 * GIB
 _CPU_CACHE_SHARE = 0.25
-_GPU_RESERVE_BYTES = GIB // 2  # Graphs, kernels' code, and the libraries' scratch space.
+GPU_RESERVE_BYTES = GIB // 2  # Graphs, kernels' code, and the libraries' scratch space.
 _CONTAINER_LIMITS = (  # In cgroup v2, and in v1.
     Path("/sys/fs/cgroup/memory.max"),
     Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
@@ -96,9 +96,7 @@ def workspace_bytes(model: Decoder, max_num_tokens: int, max_batch_size: int) ->
     # For many rows, a GPU may widen one packed layer at a time.
     linears = [x for block in model.blocks for x in block.linears if not x.num_experts]
     widened = (len(x.weight) * x.num_inputs for x in linears if x.packed)
-    reserve = (
-        _GPU_RESERVE_BYTES + max(widened, default=0) * tokens.itemsize if tokens.is_cuda else 0
-    )
+    reserve = GPU_RESERVE_BYTES + max(widened, default=0) * tokens.itemsize if tokens.is_cuda else 0
     if tokens.is_cuda:
         reserve += max(map(expert_padding, model.blocks)) * tokens.itemsize
     if (vision := model.embedding.vision) and tokens.is_cuda:

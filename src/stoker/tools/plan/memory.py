@@ -3,10 +3,10 @@
 from stoker.core.status import Capacity
 from stoker.tools.plan.speed import Replica
 from stoker.worker.caches import with_window_pool
-from stoker.worker.startup import DEFAULT_LIMITS
+from stoker.worker.capacity import DEFAULT_LIMITS
+from stoker.worker.memory import GPU_RESERVE_BYTES
 
 MAX_BATCH_SIZE, _MAX_NUM_TOKENS, PAGE_SIZE = DEFAULT_LIMITS["cuda"]
-_RESERVE_BYTES = 2**29  # As a GPU engine keeps.
 
 
 def _workspace_bytes(model: Replica) -> int:
@@ -14,7 +14,7 @@ def _workspace_bytes(model: Replica) -> int:
     width = shape.step_width // model.layout.tp_size
     activations = 2 * _MAX_NUM_TOKENS * (width * 3 // 2 + shape.hidden_size)
     logits = 4 * MAX_BATCH_SIZE * shape.head_params // shape.hidden_size
-    return activations + logits + 2 * shape.expert_padding + _RESERVE_BYTES
+    return activations + logits + 2 * shape.expert_padding + GPU_RESERVE_BYTES
 
 
 def kv_cache_bytes(model: Replica, fraction: float) -> float:

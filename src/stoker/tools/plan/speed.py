@@ -52,10 +52,8 @@ class Replica:
 
     @property
     def bytes_per_weight(self) -> float:
-        if (scheme := SCHEMES.get(self.quantization or "")) is None:
-            return 2
-        scale_bytes = {"nvfp4": 1, "mxfp4": 1, "fp8": 0}.get(scheme.weights, 4)
-        return scheme.bits / 8 + (scale_bytes / scheme.group_size if scheme.group_size else 0)
+        scheme = SCHEMES.get(self.quantization or "")
+        return 2 if scheme is None else scheme.bytes_per_weight
 
     @property
     def weight_bytes(self) -> int:
