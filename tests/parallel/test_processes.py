@@ -18,8 +18,10 @@ import pytest
 from stoker import DraftTargetDecodingConfig, NGramDecodingConfig, SamplingParams
 from stoker.core.errors import ConfigError, EngineError
 from stoker.core.layout import Layout
+from stoker.engine.ranks.lanes import Lanes
 from stoker.engine.ranks.launchers import Launch, find_launch
 from stoker.engine.ranks.messages import BEAT_SECONDS
+from stoker.engine.wire import StepShape
 from stoker.worker.worker import Worker
 from tests.support import families
 from tests.support.commands import stoker
@@ -30,7 +32,7 @@ from tests.support.servers import Server, wait_for
 PROMPTS = [random.Random(n).choices(range(128), k=n) for n in (3, 9, 17, 30, 41)]
 
 
-def test_data_parallel_lanes_give_one_processs_tokens_and_end_together(tmp_path):
+def test_data_parallel_lanes_give_one_processs_tokens_and_end_together(tmp_path, monkeypatch):
     families.save_random_model(families.CONFIGS["mixtral"], tmp_path)
     params = [SamplingParams(max_tokens=n, temperature=0.8, seed=n) for n in (5, 9, 12, 30)]
     params.append(SamplingParams(max_tokens=6, n=2, use_beam_search=True))
@@ -41,6 +43,17 @@ def test_data_parallel_lanes_give_one_processs_tokens_and_end_together(tmp_path)
     with start_llm(tmp_path, max_num_tokens=16, speculative_config=drafts, **layout) as llm:
         assert generate(llm, PROMPTS, params) == expected
         assert generate(llm, PROMPTS[3:4], params[3]) == expected[3:4]  # The other lane is idle.
+
+        seen, step = [], Lanes.step
+
+        def watched_step(lanes):
+            deltas = step(lanes)
+            seen.append((lanes.shape(), lanes.stats().num_used_pages))
+            return deltas
+
+        monkeypatch.setattr(Lanes, "step", watched_step)
+        generate(llm, [[1, 2, 3], [4, 5]], 3)  # One in each lane.
+        assert seen[0] == (StepShape(num_prompt_rows=2, num_prompt_tokens=5), 2)
 
         (follower,) = followers_of().values()
         follower.suspend()

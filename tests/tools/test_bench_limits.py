@@ -2,6 +2,7 @@
 
 import pytest
 
+from stoker.core.layout import Layout
 from stoker.core.status import Capacity, EngineInfo, ModelCost
 from stoker.tools.bench.ceilings import ceilings_of
 from stoker.tools.bench.limits import limits_for
@@ -10,7 +11,7 @@ LAYER_PARAMS = 32 * 4096 * (6144 + 4096 + 3 * 14336)
 HEAD_PARAMS = 128256 * 4096
 
 
-def llama_limits(input_len, output_len, *, fp8=True, concurrency=None):
+def llama_limits(input_len, output_len, *, fp8=True, concurrency=None, **settings):
     size_bytes = 1 if fp8 else 2
     info = EngineInfo(
         device="cuda:0",
@@ -38,6 +39,7 @@ def llama_limits(input_len, output_len, *, fp8=True, concurrency=None):
         weight_bytes=0,
         workspace_bytes=0,
         kv_cache_bytes=0,
+        **settings,
     )
     return limits_for(info, ceilings_of(info), [input_len] * 3000, [output_len] * 3000, concurrency)
 
@@ -54,6 +56,15 @@ def test_one_user(fp8, expected):
     limits = llama_limits(128, 128, fp8=fp8, concurrency=1)
     assert round(limits.user_tokens_per_s) == expected
     assert limits.output_tokens_per_s == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize(("concurrency", "gain"), [(None, 2), (1, 1)])
+def test_data_parallel_lanes_share_the_requests(concurrency, gain):
+    one, two = (
+        llama_limits(1000, 1000, concurrency=concurrency, layout=layout).output_tokens_per_s
+        for layout in (Layout(), Layout(2, 1, 2, attention_dp=True))
+    )
+    assert two == pytest.approx(gain * one)
 
 
 def test_first_token_is_bound_by_reading_then_by_arithmetic():

@@ -27,6 +27,11 @@ class Layout(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
         return self.tp_size // self.ep_size
 
     @property
+    def num_lanes(self) -> int:
+        """Loops, each with its own sequences and KV cache."""
+        return self.tp_size if self.attention_dp else 1
+
+    @property
     def can_exist(self) -> bool:
         sizes = self.tp_size, self.pp_size, self.ep_size
         return min(sizes) >= 1 and self.world_size <= MAX_RANKS and self.tp_size % self.ep_size == 0

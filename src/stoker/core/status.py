@@ -104,6 +104,16 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     layout: Layout = Layout()  # With several ranks, costs and sizes are the leader's alone.
     server_role: str | None = None
 
+    @property
+    def num_slots(self) -> int:
+        """Of the whole engine, as its stats are. `capacity` is one lane's."""
+        return self.capacity.max_batch_size * self.layout.num_lanes
+
+    @property
+    def num_pages(self) -> int:
+        """Likewise."""
+        return self.capacity.num_pages * self.layout.num_lanes
+
 
 class EngineStats(Struct, kw_only=True):
     """The scheduler's gauges now, and its counts since start-up."""

@@ -7,7 +7,7 @@ import shutil
 import sys
 import threading
 from time import perf_counter, sleep
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import msgspec
 import zmq
@@ -15,7 +15,7 @@ import zmq
 from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError
 from stoker.core.logs import show_logs
-from stoker.core.plan import LAST_SAMPLED, Plan
+from stoker.core.plan import Plan
 from stoker.core.request import Deltas
 from stoker.engine import wire
 from stoker.engine.children import Child, exit_with_parent, start_child
@@ -24,6 +24,7 @@ from stoker.engine.errands import Errands
 if TYPE_CHECKING:
     from stoker.engine.loop import Engine
     from stoker.engine.ranks.crew import Crew
+    from stoker.engine.ranks.lanes import Lanes
 
 logger = logging.getLogger("stoker.engine.process")  # __name__ is "__main__" in the child.
 
@@ -119,7 +120,7 @@ class _Host:
         # Sent with every finish, so that a client's next scrape already counts its request.
         status, now = None, perf_counter()
         if deltas.finishes or not engine.has_work or now >= self._stats_due:
-            status = engine.stats(), _shape_of(plan if engine.has_work else None)
+            status = engine.stats(), _shape_of(engine, plan)
             self._stats_due = now + _STATS_INTERVAL_SECONDS
         admitted = plan.admitted if plan else ()
         started = [request.fork.family if request.fork else request.id for _, request in admitted]
@@ -129,11 +130,12 @@ class _Host:
                 outbox.send(self._encode(wire.Update(share, started, began, now, status)))
 
 
-def _shape_of(plan: Plan | None) -> wire.StepShape:
-    if plan is None:
+def _shape_of(engine: "Engine", plan: Plan | None) -> wire.StepShape:
+    if not engine.has_work:
         return wire.StepShape()
-    decodes = int((plan.token_ids == LAST_SAMPLED).sum())
-    return wire.StepShape(len(plan.slots) - decodes, len(plan.token_ids) - decodes, decodes)
+    if engine.info.layout.num_lanes > 1:
+        return cast("Lanes", engine).shape()
+    return wire.StepShape.of(plan)
 
 
 def _main() -> None:

@@ -14,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stoker.core.lora import Adapter
+from stoker.core.plan import LAST_SAMPLED, Plan
 from stoker.core.request import Deltas, Request
 from stoker.core.status import EngineInfo, EngineStats
 
@@ -67,6 +68,13 @@ class StepShape(Struct, frozen=True, array_like=True):
     num_prompt_rows: int = 0
     num_prompt_tokens: int = 0
     num_decode_rows: int = 0
+
+    @classmethod
+    def of(cls, plan: Plan | None) -> "StepShape":
+        if plan is None:
+            return cls()
+        decodes = int((plan.token_ids == LAST_SAMPLED).sum())
+        return cls(len(plan.slots) - decodes, len(plan.token_ids) - decodes, decodes)
 
 
 class Update(Struct, array_like=True, tag=3):

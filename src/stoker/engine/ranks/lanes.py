@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import zmq
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from stoker.core.plan import Plan
 from stoker.core.request import Deltas, Request
@@ -18,6 +19,7 @@ from stoker.core.status import EngineStats
 from stoker.engine.loop import Engine
 from stoker.engine.ranks.lane_stages import LaneDriver
 from stoker.engine.ranks.leader import Leader
+from stoker.engine.wire import StepShape
 from stoker.worker.runner import empty_plan
 
 _OPENING_TOKENS = 256  # Prompts that begin alike go to one lane, whose cache has their beginning,
@@ -34,6 +36,7 @@ class _Result(Struct, array_like=True):
     deltas: Deltas
     has_work: bool
     stats: EngineStats
+    shape: StepShape
     admitted: list[Request]  # Without their tokens.
 
 
@@ -43,7 +46,7 @@ def _take_turn(engine: Engine, driver: LaneDriver, turn: _Turn) -> _Result:
     deltas = driver.take_turn(engine.step)
     seated = engine.plan.admitted if engine.plan else []
     admitted = [Request(each.id, [], fork=each.fork) for _, each in seated]
-    return _Result(deltas, engine.has_work, engine.stats(), admitted)
+    return _Result(deltas, engine.has_work, engine.stats(), StepShape.of(engine.plan), admitted)
 
 
 def serve_lane(engine: Engine, driver: LaneDriver, work: zmq.Socket) -> None:
@@ -57,12 +60,12 @@ class Lanes:
     """It stands for an `Engine`. What it does not define is the leader's own lane's."""
 
     def __init__(self, own: Engine, leader: Leader) -> None:
-        self._own, self._leader, count = own, leader, own.info.layout.tp_size
+        self._own, self._leader, count = own, leader, own.info.layout.num_lanes
         assert isinstance(leader.driver, LaneDriver)
         self._driver = leader.driver
         self.plan: Plan | None = None
         self._turns = [_Turn() for _ in range(count)]
-        self._results = [_Result(Deltas(), False, EngineStats(), [])] * count
+        self._results = [_Result(Deltas(), False, EngineStats(), StepShape(), [])] * count
         self._loads = [0] * count
         self._lane_of: dict[int, int] = {}  # By the id of each unfinished request.
         self._lane_of_opening: OrderedDict[int, int] = OrderedDict()
@@ -116,13 +119,16 @@ class Lanes:
         return deltas
 
     def stats(self) -> EngineStats:
-        """Of all lanes, but pages and steps are a lane's average, as capacity is one lane's."""
+        """Of all lanes. They step together, so steps are a lane's average."""
         each, names = [result.stats for result in self._results], EngineStats.__struct_fields__
         stats = EngineStats(**{name: sum(getattr(x, name) for x in each) for name in names})
         stats.num_waiting += sum(len(turn.requests) for turn in self._turns)
-        stats.num_used_pages = -(-stats.num_used_pages // len(each))
         stats.total_steps //= len(each)
         return stats
+
+    def shape(self) -> StepShape:
+        """Of all lanes' latest steps, where `plan` has only the leader's rows."""
+        return StepShape(*map(sum, zip(*(astuple(x.shape) for x in self._results), strict=True)))
 
     def close(self) -> None:
         self._leader.crew.close()

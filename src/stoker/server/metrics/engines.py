@@ -15,7 +15,7 @@ class EngineTotals:
     def __init__(self, model: LoadedModel) -> None:
         self.replicas = model.working_replicas
         self.infos = [replica.client.info for replica in model.replicas if replica.client.info]
-        self.num_pages = sum(info.capacity.num_pages for info in self.infos)
+        self.num_pages = sum(info.num_pages for info in self.infos)
         self.page_size = max((info.capacity.page_size for info in self.infos), default=0)
         self.num_running = self.stat("num_running")
         # An engine reports between steps, and has yet to see what arrived during this one.
@@ -107,7 +107,7 @@ def _add_backend_families(page: Page, model: LoadedModel, totals: EngineTotals) 
     families: dict[tuple[str, str], dict[str, float]] = {
         ("request", "request_type"): {
             "active": totals.num_running + totals.num_waiting,
-            "max": sum(info.capacity.max_batch_size for info in totals.infos),
+            "max": sum(info.num_slots for info in totals.infos),
             "scheduled": totals.num_running,
             "context": totals.in_last_step("num_prompt_rows"),
             "waiting": totals.num_waiting,

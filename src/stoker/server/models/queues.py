@@ -27,7 +27,7 @@ def check_queue(model: LoadedModel, limit: int) -> None:
     if not limit:
         return
     replicas, counters = model.working_replicas, model.counters
-    num_slots = sum(x.client.info.capacity.max_batch_size for x in replicas if x.client.info)
+    num_slots = sum(x.client.info.num_slots for x in replicas if x.client.info)
     num_queued = max(
         counters.total(columns.HELD),
         counters.total(columns.OPEN) - num_slots if num_slots else 0,

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from stoker.core.checks import quoted
 from stoker.core.errors import ConfigError, StokerError
+from stoker.core.layout import Layout
 from stoker.core.logs import show_logs
 from stoker.core.request import Deltas
 from stoker.core.status import EngineInfo
@@ -84,12 +85,12 @@ class _Hub:
             return None
         capacity = replace(
             infos[0].capacity,
-            num_pages=sum(info.capacity.num_pages for info in infos),
-            max_batch_size=sum(info.capacity.max_batch_size for info in infos),
+            num_pages=sum(info.num_pages for info in infos),
+            max_batch_size=sum(info.num_slots for info in infos),
             max_seq_len=self._fleet.context,
         )
         sizes = dict.fromkeys(("weight_bytes", "workspace_bytes", "kv_cache_bytes"), 0)
-        return replace(infos[0], capacity=capacity, server_role=None, **sizes)
+        return replace(infos[0], capacity=capacity, layout=Layout(), server_role=None, **sizes)
 
     def _broadcast(self, message: wire.FromEngine) -> None:
         for outbox in self._outboxes:

@@ -63,15 +63,15 @@ def pick(workers: Iterable[Worker], request: Request, options: RouterOptions) ->
 def _cost(choice: Choice, adapter_name: str | None) -> int:
     worker = choice.worker
     assert worker.status is not None
-    stats, capacity = worker.status.stats, worker.status.info.capacity
+    stats, info = worker.status.stats, worker.status.info
     # Its own count is a little old, but includes its other clients' requests.
     num_others = stats.num_running + stats.num_waiting - worker.status.num_routed
     num_open = len(worker.request_ids) + max(num_others, 0)
-    is_short_of_pages = stats.num_waiting and stats.num_used_pages > 0.9 * capacity.num_pages
+    is_short_of_pages = stats.num_waiting and stats.num_used_pages > 0.9 * info.num_pages
     return (
         choice.num_uncached_tokens
         + worker.num_prompt_tokens
         + _SEQUENCE_COST * num_open
         + _ADAPTER_COST * bool(adapter_name and adapter_name not in worker.recent_adapters)
-        + _QUEUE_COST * bool(num_open >= capacity.max_batch_size or is_short_of_pages)
+        + _QUEUE_COST * bool(num_open >= info.num_slots or is_short_of_pages)
     )

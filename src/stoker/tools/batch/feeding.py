@@ -27,7 +27,7 @@ async def feed(
     """Calls `record` once for each row, as it ends."""
     info = await client.wait_until_ready()
     # Enough waiting that the scheduler can always fill a step.
-    room = asyncio.Semaphore(2 * info.capacity.max_batch_size + 16)
+    room = asyncio.Semaphore(2 * info.num_slots + 16)
 
     async def run(row: Row, job: Job | RequestError) -> None:
         try:

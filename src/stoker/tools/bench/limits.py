@@ -49,14 +49,15 @@ def limits_for(
     contexts = inputs + outputs / 2  # Each request's mean, over its decodes.
     batch_size = min(
         concurrency or len(inputs),
-        capacity.max_batch_size,
-        max(1.0, capacity.num_pages * capacity.page_size / contexts.mean()),
+        info.num_slots,
+        max(1.0, info.num_pages * capacity.page_size / contexts.mean()),
     )
     num_steps = max(outputs.sum() / batch_size, outputs.max())
+    share = 1 / min(info.layout.num_lanes, batch_size)  # Of the requests, on one device.
     total_s = (
-        products_s((inputs + decodes).sum(), outputs.sum(), num_steps)
-        + prompt_attention_s((inputs**2).sum())
-        + kv_read_s((decodes * contexts).sum())
+        products_s(share * (inputs + decodes).sum(), share * outputs.sum(), num_steps)
+        + prompt_attention_s(share * (inputs**2).sum())
+        + kv_read_s(share * (decodes * contexts).sum())
     )
     decode_s = products_s(1, 1, 1) + kv_read_s(np.average(contexts, weights=outputs))
     median_input = float(np.median(inputs))
