@@ -39,12 +39,13 @@ def test_vllms_line_starts_the_same_server(serve, caplog, tmp_path):
     assert own == serve(
         "--max-model-len=99 --trust-remote-code --model a/b --max_num_seqs 3 -tp 2 --dtype half "
         "--enable-auto-tool-choice --tool-call-parser hermes --port 1 --no-enable-prefix-caching "
-        "--enforce-eager --kv-cache-dtype=fp8_e4m3"
+        "--enforce-eager --kv-cache-dtype=fp8_e4m3 --data-parallel-size 1"
     )
     assert "from --enable-auto-tool-choice, --tool-call-parser: the chat template" in caplog.text
     (path := tmp_path / "vllm.yaml").write_text(
         "model: a/b\nmax-model-len: 99\nmax-num-seqs: 3\ntensor-parallel-size: 2\nport: 1\n"
         "enable-prefix-caching: false\nenforce-eager: true\ntool-call-parser: hermes\n"
+        "data-parallel-size: 1\nenable-expert-parallel: false\n"
     )
     assert own == serve(f"--config {path} --dtype float16 --kv-cache-dtype fp8")
 
@@ -57,11 +58,23 @@ def test_trtllm_serves_and_tritonservers_idle_flags_change_nothing(serve, caplog
     assert "from --cache-config, --id:" in caplog.text
 
 
+def test_trtllm_serves_settings_for_experts_start_the_same_server(serve, caplog, tmp_path):
+    (path := tmp_path / "experts.yaml").write_text(
+        "enable_attention_dp: true\nattention_dp_config:\n  enable_balance: true\n"
+        "moe_config:\n  backend: DEEPGEMM\nstream_interval: 10\n"
+    )
+    own = serve("a/b --tp-size 4 --ep-size 2 --enable-attention-dp")
+    assert serve(f"a/b --tp 4 --ep 2 --extra_llm_api_options {path}") == own
+    assert "here: attention_dp_config, moe_config, stream_interval." in caplog.text
+
+
 @pytest.mark.parametrize(
     ("flag", "advice"),
     [
         ("--gpu-memory-utilization 0.8", "--free-gpu-memory-fraction"),
         ("--lora-modules a=b c=d", "Use --lora,"),
+        ("-ep", "Use --ep-size"),
+        ("-dp 2", "--enable-attention-dp"),
         ("--quantization awq", "files say what it is"),
         ("--allow-sagemaker=true", "Use the routes under /v1"),
         ("--api-key --log-requests", "--api-key needs a value"),

@@ -83,6 +83,8 @@ def test_trtllm_serves_file_works_however_it_was_saved(settle):
         ("speculative_config: {is_public_pool: no, shares_outputs: no}", {}, "twice"),
         ("port: 1\nport: 2", {}, "line 2.*set twice"),
         ("context_parallel_size: 2", {}, "no use for the key"),
+        ("gpu-memory-utilization: 0.9", {}, "Use --free-gpu-memory-fraction"),
+        ("enable_expert_parallel: true", {}, "Use --ep-size"),
         ("api_key:", {}, "leave the server open"),
         ("api_key: []", {}, "leave the server open"),
         ("lora: [x]", {}, "NAME=PATH"),

@@ -115,6 +115,12 @@ def test_a_config_that_cannot_be_served_says_why(root, config, addition, message
         read_models(root)
 
 
+def test_model_yaml_takes_trtllm_serves_idle_keys(root):
+    append(root / "llmapi/1/model.yaml", "stream_interval: 10\nmoe_config:\n  backend: CUTLASS\n")
+    (spec,) = read_models(root, "llmapi")
+    assert "moe_config" in notes(spec) and "stream_interval" in notes(spec)
+
+
 def test_model_yaml_reads_the_same_with_tabs_and_quoted_numbers(root):
     path, expected = root / "llmapi" / "1" / "model.yaml", read_models(root, "llmapi")
     text = path.read_text().replace("16384", '"16384"').replace("True", "'true'")

@@ -24,6 +24,9 @@ RENAMED = {
     "--model-repo": "--model-repository",
     "-tp": "--tp-size",
     "-pp": "--pp-size",
+    "--tp": "--tp-size",
+    "--pp": "--pp-size",
+    "--ep": "--ep-size",
     # Stoker's commands follow different programs, and so differ among themselves.
     "--model": "--model-dir",
     "--quantization": "--qformat",
@@ -89,6 +92,7 @@ _IDLE = (
         valued="--tritonserver --tensorrt-llm-model-name",
     ),
 )
+_DATA_PARALLEL = ("--data-parallel-size", "-dp")
 # Each with a flag of the commands that know it, and what to do. To turn one off is no mistake.
 _REFUSED = {
     "--gpu-memory-utilization": (
@@ -99,10 +103,17 @@ _REFUSED = {
     "--lora-modules": ("--lora", "Use --lora, once for each NAME=PATH"),
     "--speculative-config": ("--draft-model", "Use --speculative-decoding-mode, or --draft-model"),
     "--swap-space": ("--kv-cache-host-memory-bytes", "Use --kv-cache-host-memory-bytes"),
-    "--enable-expert-parallel": ("--ep-size", "Use --ep-size, with the number of ranks"),
-    "--data-parallel-size": (
-        "--allow-routing",
-        "Use --allow-routing on a server for each replica, and `stoker route`",
+    **dict.fromkeys(
+        ("--enable-expert-parallel", "-ep"),
+        ("--ep-size", "Use --ep-size, with the number of ranks"),
+    ),
+    **dict.fromkeys(
+        _DATA_PARALLEL,
+        (
+            "--allow-routing",
+            "Use --allow-routing on a server for each replica, and `stoker route`. To divide "
+            "experts among the replicas, use --ep-size with --enable-attention-dp",
+        ),
     ),
     "--download-dir": ("--revision", "Set the variable HF_HUB_CACHE"),
     "--hf-token": ("--revision", "Set the variable HF_TOKEN"),
@@ -156,9 +167,8 @@ def translate(arguments: list[str], own: Mapping[str, bool]) -> Translation:
             if name in row.valued.split() and not equals and words and words[0][:2] != "--":
                 del words[0]
             result.idle.setdefault(row.reason, []).append(name)
-        elif name in _REFUSED and _REFUSED[name][0] in own:
-            if (value if equals else "".join(words[:1])).lower() not in _OFF:
-                raise ConfigError(f"Stoker has no {name}. {_REFUSED[name][1]}.")
+        elif is_lacking(name, own):
+            check_off(name, value if equals else "".join(words[:1]), name)
             if not equals:
                 del words[0]
             result.idle.setdefault("it is always off", []).append(name)
@@ -170,6 +180,16 @@ def translate(arguments: list[str], own: Mapping[str, bool]) -> Translation:
 
 def is_idle(flag: str, own: Mapping[str, bool]) -> bool:
     return _idle_row(flag, own) is not None
+
+
+def is_lacking(flag: str, own: Mapping[str, bool]) -> bool:
+    return flag in _REFUSED and _REFUSED[flag][0] in own
+
+
+def check_off(flag: str, value: str, written: str) -> None:
+    """For a flag that Stoker lacks."""
+    if value.lower() not in (("1",) if flag in _DATA_PARALLEL else _OFF):
+        raise ConfigError(f"Stoker has no {written}. {_REFUSED[flag][1]}.")
 
 
 def _dashed(flag: str) -> str:

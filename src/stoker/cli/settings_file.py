@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
-from stoker.cli.borrowed_flags import RENAMED, is_idle
+from stoker.cli.borrowed_flags import RENAMED, check_off, is_idle, is_lacking
 from stoker.cli.command import note, own_flags
 from stoker.cli.guards import check_guard
 from stoker.core.checks import quoted
@@ -44,7 +44,8 @@ _FLAGS = {
 }
 _SECTIONS = {name.partition(".")[0] for name in _FLAGS}
 _NO_EFFECT = (  # Beside model.yaml's.
-    *("stream_interval", "lora_config.max_cpu_loras", "cache_transceiver_config.backend"),
+    "lora_config.max_cpu_loras",
+    "cache_transceiver_config.backend",
     "cache_transceiver_config.max_tokens_in_buffer",
 )
 _OFF_BY_DEFAULT = {"speculative_config": SpeculativeConfig, "lora_config": LoraConfig}
@@ -111,7 +112,11 @@ def _defaults(context: typer.Context, values: dict[str, Any], path: Path) -> dic
     defaults: dict[str, Any] = {}
     idle, seen, own = [], set(), own_flags(context.command)
     for key, value in pairs:
-        is_borrowed = key not in flags and is_idle("--" + key.replace("_", "-"), own)
+        as_flag = "--" + key.replace("_", "-")
+        is_borrowed = key not in flags and is_idle(as_flag, own)
+        if key not in _SECTIONS and key not in settings and is_lacking(as_flag, own):
+            check_off(as_flag, str(value), f"{key}, which {path} sets")
+            is_borrowed = True
         has_no_effect = key in _NO_EFFECT or key.rpartition(".")[2] in NO_EFFECT
         if is_borrowed or has_no_effect or (key, value) == ("context_parallel_size", "1"):
             idle.append(key)

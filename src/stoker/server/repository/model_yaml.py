@@ -42,7 +42,11 @@ NO_EFFECT = (
     *("backend", "trust_remote_code", "attn_backend", "guided_decoding_backend", "gpus_per_node"),
     *("cuda_graph_config", "use_cuda_graph", "cuda_graph_padding_enabled", "max_beam_width"),
     *("print_iter_log", "enable_iter_perf_stats", "return_perf_metrics", "num_postprocess_workers"),
-    *("enable_partial_reuse", "context_chunking_policy", *IDLE_ARGUMENTS),
+    *("enable_partial_reuse", "context_chunking_policy", "stream_interval", *IDLE_ARGUMENTS),
+    # These choose among TensorRT-LLM's kernels and collectives, and when its ranks take prompts.
+    *("moe_config", "moe_backend", "moe_max_num_tokens", "nvfp4_gemm_config", "allreduce_strategy"),
+    *("attention_dp_config", "enable_lm_head_tp_in_adp"),
+    *("batch_wait_timeout_iters", "batch_wait_max_tokens_ratio"),
 )
 
 
