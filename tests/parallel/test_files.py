@@ -1,6 +1,7 @@
 """Checkpoints and engines with a file for each rank, read as they were written or otherwise."""
 
 import json
+import logging
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 
 from stoker.checkpoint.manifest import MANIFEST
 from stoker.core.errors import ConfigError, ModelError
+from stoker.engine.startup import start_engine
 from tests.support import families
 from tests.support.commands import IDS, error, logits_of, stoker
 from tests.support.folders import edit_weights
@@ -37,6 +39,15 @@ def test_an_engine_runs_in_its_own_layout_and_in_any_other(name, flags, tmp_path
     assert error(ranks_logits(on_cpu(engine, tensor_parallel_size=2), IDS), expected) < 2e-3
     assert error(logits_of(write("build", engine, engine, "--tp_size 1")), expected) < 1e-5
     assert json.loads((engine / MANIFEST).read_text())["format_version"] == 1
+
+
+def test_the_log_says_when_ranks_are_not_as_the_user_may_think(tiny_llama, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "stoker")
+    engine = write("build", tiny_llama, tmp_path, "--tp_size 2")
+    start_engine(on_cpu(engine, tensor_parallel_size=1)).close()
+    assert "built for --tp-size 2, and runs with --tp-size 1." in caplog.text
+    start_engine(on_cpu(tiny_llama, enable_attention_dp=True)).close()
+    assert "--enable-attention-dp makes no difference on one rank" in caplog.text
 
 
 def test_a_rank_opens_only_its_own_folder(tiny_llama, tmp_path):

@@ -224,3 +224,15 @@ def test_settings_make_a_layout(settings, expected):
     else:
         with pytest.raises(ConfigError, match=expected):
             on_cpu("model", **settings)
+
+
+@pytest.mark.parametrize(
+    ("built", "expected"),
+    [
+        (Layout(4, 2, 2), Layout(4, 2, 2, True)),
+        (Layout(2), Layout(2, 1, 2, True)),
+        (Layout(2, 1, 1, True), Layout(2, 1, 1, True)),
+    ],
+)
+def test_data_parallel_attention_alone_keeps_an_engines_ranks(built, expected):
+    assert on_cpu("model", enable_attention_dp=True).layout(built) == expected

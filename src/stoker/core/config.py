@@ -183,9 +183,11 @@ class EngineConfig:
     def layout(self, built: Layout | None = None) -> Layout:
         """`built` is the one that the model's files were written for."""
         tp, pp, ep, moe_tp = (getattr(self, name) for name in PARALLEL_SIZES)
-        is_open = not (tp or pp or ep or moe_tp or self.enable_attention_dp)
-        if built and is_open and self.world_size in (None, built.world_size):
-            return built
+        if built and not (tp or pp or ep or moe_tp) and self.world_size in (None, built.world_size):
+            if built.attention_dp or not self.enable_attention_dp:
+                return built
+            # That switch says nothing of sizes, so the files' stay.
+            tp, pp, ep = built.tp_size, built.pp_size, built.ep_size if built.ep_size > 1 else None
         pp = pp or 1
         tp = tp or (-(-self.world_size // pp) if self.world_size else (ep or 1) * (moe_tp or 1))
         ep = ep or (max(tp // moe_tp, 1) if moe_tp else tp if self.enable_attention_dp else 1)

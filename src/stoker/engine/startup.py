@@ -9,8 +9,10 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
+from stoker.checkpoint.manifest import built_layout
 from stoker.core.config import EngineConfig
 from stoker.core.extras import require_extra
+from stoker.core.layout import Layout
 from stoker.core.transfer import KEY_VARIABLE
 from stoker.engine.hand_over import ContextEngine, GenerationEngine
 from stoker.engine.loop import Engine, Worker
@@ -31,6 +33,7 @@ def start_engine(
 ) -> Engine:
     """`on_lost_rank` is called at once, on another thread. The engine's next step raises too."""
     layout = layout_of(config)
+    _report_surprises(config, layout)
     if config.server_role:
         _check_transfers()
     if layout.world_size == 1:
@@ -56,6 +59,13 @@ def start_engine(
     except BaseException as error:
         crew.close(str(error) or "The leader was interrupted.")
         raise
+
+
+def _report_surprises(config: EngineConfig, layout: Layout) -> None:
+    if layout.attention_dp and layout.world_size == 1:
+        log.warning("--enable-attention-dp makes no difference on one rank. Give --ep-size too.")
+    elif (built := built_layout(config.model)) and built != layout:
+        log.info("The engine was built for %s, and runs with %s.", built, layout)
 
 
 def _check_transfers() -> None:
