@@ -26,6 +26,7 @@ from tests.support.adapters import save_adapter
 from tests.support.commands import error, stoker
 from tests.support.folders import edit_json, edit_weights, edited_copy
 from tests.support.logits import prompt_logits, prompt_plan, worker_logits
+from tests.support.oracle import oracle_logits
 from tests.support.ranks import on_cpu, on_each_rank, ranks_logits
 
 PUBLISHED = Path(__file__).parents[1] / "checkpoint" / "published"
@@ -150,6 +151,22 @@ def test_ranks_still_notice_weights_of_another_model(tiny_llama, tmp_path):
     edit_json(folder / "config.json", num_hidden_layers=1)
     with pytest.raises(ModelError, match=r"model\.layers\.1\..* no place"):
         ranks_logits(on_cpu(folder, **sizes(2)), IDS)
+
+
+@pytest.mark.parametrize(
+    ("name", "targets", "layout"),
+    [
+        ("qwen3.5-moe", ["in_proj_a", "in_proj_b", "shared_expert_gate"], sizes(2, 1, 2)),
+        ("gemma4-shared", "all-linear", sizes(2)),
+    ],
+    ids=["qwen3.5-moe", "gemma4-shared"],
+)
+def test_adapters_reach_gates_on_ranks(name, targets, layout, tmp_path):
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    families.save_random_model(families.CONFIGS[name], base)
+    expected = oracle_logits(save_adapter(base, adapter, seed=1, target_modules=targets), IDS)
+    config = on_cpu(base, lora_config=LoraConfig(max_lora_rank=4), **layout)
+    assert error(ranks_logits(config, IDS, adapter=adapter), expected) < 2e-4
 
 
 def test_act_order_with_an_adapter_and_in_an_engine(tmp_path):

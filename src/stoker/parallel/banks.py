@@ -29,13 +29,14 @@ class RankBanks(Banks):
         targets: Sequence[str],
         regroupings: dict[Linear, Regrouping],
     ) -> None:
-        super().__init__(slices.outline, targets)
+        super().__init__(slices.outline, targets, has_gates=True)
         self._inputs: dict[Layer, Tensor] = {x: each.wanted for x, each in regroupings.items()}
         outline, vocab_size = slices.outline, len(slices.outline.embedding.tokens)
         own: dict[Layer, tuple[Layer, Cut]] = {}
         for index, block in slices.blocks.items():
-            cuts, wholes = cuts_of(outline.blocks[index], place), outline.blocks[index].linears
-            own |= {x: (y, cuts[x]) for x, y in zip(wholes, block.linears, strict=True)}
+            cuts = cuts_of(whole := outline.blocks[index], place)
+            pairs = zip(whole.linears + whole.gates, block.linears + block.gates, strict=True)
+            own |= {x: (y, cuts[x]) for x, y in pairs}
         self._vocabulary = part = vocabulary_part(vocab_size, place)
         if slices.table is not None:  # An adapter takes a token for the table's input.
             own[outline.embedding] = slices.table, Cut(columns=Columns(part.start, part.stop, 1))
