@@ -71,3 +71,19 @@ def test_variables_exist():
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", prose_of(PAGES[0]), re.MULTILINE))
     assert listed == {page.name for page in PAGES[1:]}
+
+
+def test_commands_in_prose_have_their_flags():
+    root = typer.main.get_command(app)
+    for line in re.findall(r"`stoker\s+([^`]+)`", "".join(map(prose_of, PAGES))):
+        command, words = root, line.split()
+        while words and hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        known = {"--help", *own_flags(command), *flags_in(command.epilog or "")}
+        assert flags_in(line) <= known, line
+
+
+def test_the_paths_for_contributors_exist():
+    prose = prose_of(ROOT / "CONTRIBUTING.md")
+    for path in re.findall(r"`(\w+/[\w./]*)`", prose):
+        assert (ROOT / path).exists() or (ROOT / "src/stoker" / path).exists(), path

@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from stoker import KvCacheConfig, LoRARequest, SamplingParams
+from stoker import DraftTargetDecodingConfig, KvCacheConfig, LoRARequest, SamplingParams
 from stoker.core.config import EngineConfig
-from stoker.core.errors import ConfigError, ModelError
+from stoker.core.errors import ConfigError, ModelError, StokerError
 from stoker.worker.startup import load_worker
 from tests.support.adapters import save_adapter
 from tests.support.commands import BRIEF_CALIBRATION, error, logits_of, stoker
@@ -204,15 +204,29 @@ def test_features_that_a_family_lacks_are_refused(name, settings, message, tmp_p
         load_worker(EngineConfig(model=tmp_path, device="cpu", load_format="dummy", **settings))
 
 
-def test_experts_cannot_be_smoothed(byte_llama, tmp_path):
-    model = save_calm_model("mixtral", tmp_path / "model", tokenizer_from=byte_llama)
-    with pytest.raises(ConfigError, match="int4_awq rescales layers"):
-        stoker(
-            "quantize",
-            "--model_dir",
-            model,
-            "--output_dir",
-            tmp_path / "o",
-            "--qformat",
-            "int4_awq",
-        )
+@pytest.mark.parametrize("name", ["mixtral", "deepseek-v3", "qwen3.5"])
+def test_experts_latents_and_states_cannot_be_smoothed(name, tmp_path):
+    model = save_calm_model(name, tmp_path / "model")
+    for qformat in ("int8_sq", "int4_awq", "w4a8_awq"):
+        with pytest.raises(ConfigError, match=f"{qformat} rescales layers"):
+            stoker("quantize", model, "--output_dir", tmp_path / "o", "--qformat", qformat)
+
+
+def test_a_draft_model_with_recurrent_layers_is_refused(tmp_path):
+    CONFIGS["qwen3.5"].save_pretrained(tmp_path)
+    drafts = DraftTargetDecodingConfig(speculative_model_dir=tmp_path)
+    with pytest.raises(ModelError, match="cannot have recurrent layers"):
+        start_llm(tmp_path, load_format="dummy", speculative_config=drafts)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [("deepseek-v3", ["kv_b_proj"]), ("llama4", ["router"]), ("mixtral", "all-linear")],
+)
+def test_an_adapter_for_experts_or_latents_is_refused(name, targets, tmp_path):
+    base, adapter = tmp_path / "base", tmp_path / "a"
+    save_random_model(CONFIGS[name], base)
+    save_adapter(base, adapter, seed=0, target_modules=targets)
+    with start_llm(base, enable_lora=True) as llm, pytest.raises(StokerError, match="Merge"):
+        llm.generate([1, 2], SamplingParams(max_tokens=1), False, LoRARequest("a", 1, adapter))

@@ -19,6 +19,7 @@ from stoker import (
     LoraConfig,
     LoRARequest,
     NGramDecodingConfig,
+    OutputError,
     SamplingParams,
     ThinkingParams,
 )
@@ -29,6 +30,7 @@ from stoker.worker.startup import load_worker
 from tests.support import features as f
 from tests.support.adapters import save_adapter
 from tests.support.families import CONFIGS, save_random_model
+from tests.support.oracle import start_llm
 from tests.support.vision import IMAGE_ID, random_picture, save_vision_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -245,6 +247,14 @@ def test_every_other_pair_is_refused_by_both_names(pair, tmp_path):
     CONFIGS[name].save_pretrained(tmp_path)
     with pytest.raises(ConfigError, match=words):
         load_worker(EngineConfig(model=tmp_path, device="cpu", load_format="dummy", **settings))
+
+
+def test_an_adapter_for_the_image_encoder_is_refused(byte_llama, tmp_path):
+    base, adapter = tmp_path / "base", tmp_path / "a"
+    oracle = save_vision_model("qwen2_5_vl", base, byte_llama).oracle
+    save_adapter(base, adapter, seed=0, oracle=oracle, target_modules=["qkv"])
+    with start_llm(base, enable_lora=True) as llm, pytest.raises(OutputError, match="of images"):
+        llm.generate([1, 2], SamplingParams(max_tokens=1), False, LoRARequest("a", 1, adapter))
 
 
 NO_MODEL = "\N{EN DASH}"
