@@ -1,12 +1,16 @@
-"""With data-parallel attention, what stands before an engine counts the room of all its lanes."""
+"""With data-parallel attention, all that stands before the lanes counts the room in each."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from msgspec.structs import replace
 
 from stoker.core.layout import Layout
+from stoker.core.request import Request
 from stoker.core.status import Capacity, EngineStats
+from stoker.engine.ranks.lane_stages import LaneDriver
+from stoker.engine.ranks.lanes import Lanes
 from stoker.protocols.refusals import QueueError
 from stoker.server.metrics import counters as columns
 from stoker.server.metrics.engines import EngineTotals
@@ -35,6 +39,14 @@ def test_the_queue_begins_when_every_lane_is_full():
 def test_metrics_have_the_pages_of_every_lane():
     totals = EngineTotals(model_running(5))
     assert (totals.num_pages, totals.used_share) == (20, 0.5)
+
+
+def test_prompts_that_begin_alike_leave_a_lane_once_it_is_full():
+    leader = SimpleNamespace(driver=Mock(LaneDriver))
+    lanes = Lanes(SimpleNamespace(info=TWO_LANES), leader)
+    for index in range(8):
+        lanes.submit([Request(index, [1, 2, 3])])
+    assert list(lanes._lane_of.values()) == [0] * 4 + [1] * 4
 
 
 def test_a_router_expects_no_queue_while_a_lane_has_room():

@@ -23,7 +23,7 @@ from stoker.engine.wire import StepShape
 from stoker.worker.runner import empty_plan
 
 _OPENING_TOKENS = 256  # Prompts that begin alike go to one lane, whose cache has their beginning,
-_SLACK = 4  # unless it has so many more requests than another.
+_SLACK = 4  # unless it has so many more requests than another, or any more and no free slot.
 _NUM_REMEMBERED = 4096
 
 
@@ -138,7 +138,8 @@ class Lanes:
     def _choose_lane(self, request: Request) -> int:
         opening, loads = hash(tuple(request.prompt_ids[:_OPENING_TOKENS])), self._loads
         lane = self._lane_of_opening.pop(opening, None)
-        if lane is None or loads[lane] > min(loads) + _SLACK:
+        has_slot = lane is not None and loads[lane] < self._own.info.capacity.max_batch_size
+        if lane is None or loads[lane] > min(loads) + (_SLACK if has_slot else 0):
             lane = loads.index(min(loads))
         self._lane_of_opening[opening] = lane
         if len(self._lane_of_opening) > _NUM_REMEMBERED:
