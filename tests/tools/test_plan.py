@@ -91,6 +91,16 @@ def test_targets_set_the_batch_the_gpus_and_the_price():
     assert plan(LLAMA, "--max-first-token-ms", 1)["loaded"] is None
 
 
+def test_default_lengths_shrink_to_a_short_context(tmp_path):
+    config = json.loads((LLAMA / "config.json").read_text()) | {"rope_scaling": None}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 512}))
+    for flags in [(), ("--input-len", 500), ("--output-len", 500)]:
+        assert plan(tmp_path, *flags)["kv_bytes_per_sequence"] == 512 * 2**17
+    assert plan(LLAMA)["kv_bytes_per_sequence"] == 1280 * 2**17
+    result = CliRunner().invoke(app, ["plan", str(tmp_path), "--input-len", "512"])
+    assert "the model's context is 512" in str(result.exception)
+
+
 def test_a_large_model_is_quantized_or_divided():
     few, exact = plan(LARGE, "--concurrency", 4), plan(LARGE, "--quantization", "none")
     assert few["num_params"] == pytest.approx(70.55e9, rel=0.001)

@@ -107,7 +107,7 @@ def test_a_shrunken_context_names_the_flag_that_limits_it(tmp_path, monkeypatch,
     warnings = []
     monkeypatch.setattr(memory, "free_bytes", lambda device: 16 * 2**20)
     monkeypatch.setattr(
-        announcement.log, "warning", lambda text, *values: warnings.append(text % values)
+        announcement.logger, "warning", lambda text, *values: warnings.append(text % values)
     )
     config = CONFIGS["llama"] | {"max_position_embeddings": 2**17}
     load_dummy(tmp_path, config, kv_cache_config=KvCacheConfig(**cache))

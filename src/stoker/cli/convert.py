@@ -25,7 +25,7 @@ from stoker.core.config import EngineConfig
 from stoker.core.errors import ConfigError
 from stoker.tools.quantize.recipe import UNQUANTIZED, CalibrationText, Recipe, recipe_for
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 FOREIGN_FLAGS = (
     WHOLE_CONTEXT,
@@ -114,7 +114,7 @@ def convert(
         ("per_token", per_token and smoothquant is None, "smoothquant"),
     ]:
         if is_idle:
-            log.warning("No difference from --%s: it goes with --%s.", flag, partner)
+            logger.warning("No difference from --%s: it goes with --%s.", flag, partner)
     recipe = replace(
         recipe_for(qformat, group_size), dtype=dtype, kv_cache_dtype=kv_cache or "auto"
     )
@@ -151,6 +151,8 @@ def _as_stored(recipe: Recipe, algorithm: str | None, alpha: float | None) -> Re
     if scheme and algorithm == "W4A16_AWQ":
         scheme = structs.replace(scheme, symmetric=True)
     if scheme and algorithm == "W8A8_SQ_PER_CHANNEL":
-        log.warning("One INT8 scale for all tokens ruins many models. --per-token is much safer.")
+        logger.warning(
+            "One INT8 scale for all tokens ruins many models. --per-token is much safer."
+        )
         scheme = structs.replace(scheme, input_scaling="static")
     return replace(recipe, scheme=scheme, smoothing=recipe.smoothing if alpha is None else alpha)

@@ -15,7 +15,7 @@ import typer
 
 from stoker.core.errors import ConfigError
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 OFF = ("disable", "disabled", "false", "none", "0")
 ON = ("enable", "enabled", "true", "1")
@@ -78,7 +78,7 @@ def judge_values(values: Mapping[str, str], table: Iterable[Flags]) -> None:
         if names and row.harmless is None:
             notes.append(f"{', '.join(f'--{name}' for name in names)}: {row.reason}.")
     for note in notes:
-        log.info("No difference from %s", note)
+        logger.info("No difference from %s", note)
 
 
 def _with_underscores(argument: str) -> str:

@@ -27,8 +27,10 @@ def plan(
         str, typer.Argument(metavar="MODEL", help="A name, a folder, an engine or a config.json.")
     ],
     gpu: Annotated[str, _flag("h100 or h200.")] = "h100",
-    input_len: Annotated[int, _flag("Tokens in a prompt.", min=1)] = 1024,
-    output_len: Annotated[int, _flag("Tokens in an output.", min=1)] = 256,
+    input_len: Annotated[
+        int | None, _flag("Tokens in a prompt. By default 1,024, if the context has room.", min=1)
+    ] = None,
+    output_len: Annotated[int | None, _flag("Tokens in an output. By default 256.", min=1)] = None,
     quantization: Annotated[
         str, _flag("A format, none, or auto: the most exact that fits.")
     ] = "auto",
@@ -61,14 +63,19 @@ def plan(
     import msgspec
 
     from stoker.checkpoint.model import open_model
-    from stoker.tools.plan.sizing import Wanted, make_plan
+    from stoker.tools.plan.sizing import Wanted, fill_in_lengths, make_plan
     from stoker.tools.plan.speed import CARDS
 
     def positive(flag: str, value: float | None) -> float | None:
         return None if value is None else _check.number(flag, value, 1e-6, 1e9)
 
+    if is_file := Path(model).is_file():
+        stored = open_model(str(Path(model).parent), config_path=Path(model))
+    else:
+        stored = open_model(model, revision)
+    input_len, output_len = fill_in_lengths(stored, input_len, output_len)
     wanted = Wanted(
-        model="MODEL" if (is_file := Path(model).is_file()) else model,
+        model="MODEL" if is_file else model,
         gpu=_check.choice("--gpu", gpu.lower(), list(CARDS)),
         input_len=input_len,
         output_len=output_len,
@@ -84,10 +91,6 @@ def plan(
         min_user_tokens_per_s=positive("--min-user-tokens-per-second", min_user_tokens_per_second),
         gpu_price=positive("--gpu-price", gpu_price),
     )
-    if is_file:
-        stored = open_model(str(Path(model).parent), config_path=Path(model))
-    else:
-        stored = open_model(model, revision)
     result = make_plan(stored, wanted)
     print(msgspec.json.format(msgspec.json.encode(result).decode()) if as_json else _text(result))
 

@@ -23,7 +23,7 @@ from stoker.cli.options import (
 from stoker.core.config import KV_CACHE_DTYPES, EngineConfig
 from stoker.tools.quantize.recipe import QFORMATS, UNQUANTIZED, CalibrationText, recipe_for
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 FOREIGN_FLAGS = (
     WHOLE_CONTEXT,
@@ -93,9 +93,9 @@ def quantize(
         quantize_head=quantize_lm_head,
     )
     if qformat == UNQUANTIZED and kv_cache_dtype == "auto":
-        log.warning("Nothing is quantized. Choose a --qformat, such as fp8 or int4_awq.")
+        logger.warning("Nothing is quantized. Choose a --qformat, such as fp8 or int4_awq.")
     if awq_block_size is not None and not (recipe.scheme and recipe.scheme.weights == "int4"):
-        log.info("No difference from --awq-block-size: only INT4 has a choice of groups.")
+        logger.info("No difference from --awq-block-size: only INT4 has a choice of groups.")
     sizes = layout_settings(tp_size, pp_size, ep_size, moe_tp_size)
     config = EngineConfig(model=model_dir, revision=revision, device=device, **sizes)
     text = CalibrationText(

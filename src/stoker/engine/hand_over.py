@@ -23,7 +23,7 @@ from stoker.scheduler.loans import Loan
 if TYPE_CHECKING:
     from stoker.parallel.courier import Courier
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _LEASE_TIMEOUTS = 2  # An offer must first reach its reader, which then has one timeout.
 _MAX_READINGS = 64
@@ -230,4 +230,4 @@ class GenerationEngine(_TransferringEngine):
         self._num_failures += 1
         if monotonic() >= self._warning_due:
             self._warning_due = monotonic() + _WARNING_SECONDS
-            log.warning("A prompt is computed here instead of transferred: %s.", problem)
+            logger.warning("A prompt is computed here instead of transferred: %s.", problem)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from stoker.engine.ranks.crew import Crew
     from stoker.worker.worker import Worker as OwnWorker
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def start_engine(
@@ -63,15 +63,15 @@ def start_engine(
 
 def _report_surprises(config: EngineConfig, layout: Layout) -> None:
     if layout.attention_dp and layout.world_size == 1:
-        log.warning("--enable-attention-dp makes no difference on one rank. Give --ep-size too.")
+        logger.warning("--enable-attention-dp makes no difference on one rank. Give --ep-size too.")
     elif (built := built_layout(config.model)) and built != layout:
-        log.info("The engine was built for %s, and runs with %s.", built, layout)
+        logger.info("The engine was built for %s, and runs with %s.", built, layout)
 
 
 def _check_transfers() -> None:
     require_extra("--server-role", "nixl", "nixl")
     if not os.environ.get(KEY_VARIABLE):
-        log.warning(
+        logger.warning(
             "Without %s, any client can forge a hand-over and read or spoil the KV cache. Set it "
             "to one secret on all context and generation servers.",
             KEY_VARIABLE,

@@ -57,11 +57,11 @@ def _plain_gates(block: Block) -> list[Linear]:
     return [gate for gate in block.gates if gate.reader == "any"]
 
 
-def _shapes(model: Decoder, has_gates: bool) -> dict[Layer, _Shape]:
+def _shapes(model: Decoder) -> dict[Layer, _Shape]:
     vocab_size, hidden_size = model.embedding.tokens.shape
     name = model.embedding.names[0].removesuffix(".weight")
     shapes: dict[Layer, _Shape] = {model.embedding: _Shape(Origin({name: hidden_size}), vocab_size)}
-    gates = [x for block in model.blocks for x in _plain_gates(block) if has_gates]
+    gates = [x for block in model.blocks for x in _plain_gates(block)]
     for linear in [*(x for block in model.blocks for x in block.linears), *gates, model.head]:
         assert linear.origin is not None
         if not linear.num_experts:
@@ -70,8 +70,8 @@ def _shapes(model: Decoder, has_gates: bool) -> dict[Layer, _Shape]:
 
 
 class Banks:
-    def __init__(self, model: Decoder, targets: Sequence[str], has_gates: bool = False) -> None:
-        self._shapes = _shapes(model, has_gates)
+    def __init__(self, model: Decoder, targets: Sequence[str]) -> None:
+        self._shapes = _shapes(model)
         self._modules = {
             _short_name(name): x for x, s in self._shapes.items() for name in s.origin.widths
         }

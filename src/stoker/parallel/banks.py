@@ -29,7 +29,7 @@ class RankBanks(Banks):
         targets: Sequence[str],
         regroupings: dict[Linear, Regrouping],
     ) -> None:
-        super().__init__(slices.outline, targets, has_gates=True)
+        super().__init__(slices.outline, targets)
         self._inputs: dict[Layer, Tensor] = {x: each.wanted for x, each in regroupings.items()}
         outline, vocab_size = slices.outline, len(slices.outline.embedding.tokens)
         own: dict[Layer, tuple[Layer, Cut]] = {}

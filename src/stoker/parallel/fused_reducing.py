@@ -20,7 +20,7 @@ from stoker.parallel.groups import GlooGroup, Group
 from stoker.parallel.mesh import exchange
 from stoker.parallel.reducing import Reducer, Term
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _MAX_TOKENS = 64  # Fewer than any card's SMs: programs wait for their like on other cards.
 _MAX_SENT_BYTES = 4 * 2**20  # Above this, NCCL's smaller traffic outweighs its latency.
@@ -78,9 +78,9 @@ def checked_reducer(
         assert fused is not None
         problems = exchange(on_host, _disagreement(fused, plain, on_host, ops, width), str)
     if fused is not None and not any(problems):
-        log.info("Small steps use the fused all-reduce.")
+        logger.info("Small steps use the fused all-reduce.")
         return fused
-    log.warning("The fused all-reduce is not used, as %s.", next(filter(None, problems)))
+    logger.warning("The fused all-reduce is not used, as %s.", next(filter(None, problems)))
     return plain
 
 

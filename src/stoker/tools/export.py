@@ -23,7 +23,7 @@ from stoker.ops.operands import Attention, Norm
 from stoker.worker.blueprint import Blueprint
 from stoker.worker.memory import is_exhaustion
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -57,7 +57,9 @@ def copy_text(stored: StoredModel, tokenizer: str | None, folder: Path) -> None:
     if vocabulary_file(folder) is None:
         if tokenizer is not None:
             raise ConfigError(f"{tokenizer} has no tokenizer.json.")
-        log.warning("The model has no tokenizer. Add one with --tokenizer, here or when serving.")
+        logger.warning(
+            "The model has no tokenizer. Add one with --tokenizer, here or when serving."
+        )
 
 
 def norm_tensors(*norms: Norm) -> dict[str, Tensor]:

@@ -29,7 +29,7 @@ from stoker.worker.graphs import Graphs
 from stoker.worker.runner import Runner
 from stoker.worker.startup import load_worker
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 Work = Callable[[], object]
 
@@ -112,13 +112,15 @@ class Tuner:
             try:
                 error = measure_error()
             except Exception as failure:  # Such as needing more shared memory than there is.
-                log.debug("%s @%d: %s cannot run: %s", contest.site, contest.rows, tactic, failure)
+                logger.debug(
+                    "%s @%d: %s cannot run: %s", contest.site, contest.rows, tactic, failure
+                )
                 continue
             # Rounding queries and weights to FP8 costs as much as one more FP8 layer.
             if error <= contest.tolerance + 0.08 * (tactic.kernel == "prompt-fp8"):
                 times[tactic] = [self._time(contest, tactic)]
             else:
-                log.warning(
+                logger.warning(
                     "%s: %s is off by %.3g, so it is not used.", contest.site, tactic, error
                 )
         if not times:
@@ -133,7 +135,7 @@ class Tuner:
         self.ops.tactics.force(contest.site, tactic)
         each = [_graph_ms(self._graphs, stage()) for stage in contest.workloads]
         shown = " ".join(f"{ms * 1000:.1f}" for ms in each)
-        log.debug("%s @%d: %s: %s us", contest.site, contest.rows, tactic, shown)
+        logger.debug("%s @%d: %s: %s us", contest.site, contest.rows, tactic, shown)
         return math.prod(each) ** (1 / len(each))
 
     def _linear_contests(self) -> Iterator[Contest]:

@@ -19,7 +19,7 @@ from stoker.layers.pieces import PiecesSource, SlicingSource
 from stoker.layers.source import RandomSource, Source
 from stoker.models.registry import find_family
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def check_cache_fits(kv_cache_dtype: str, family: Family) -> None:
 def _with_engine_defaults(config: EngineConfig, stored: StoredModel) -> EngineConfig:
     if stored.engine is None:
         if config.trust_engine:
-            log.info("No difference from --trust-engine: %s is not an engine.", config.model)
+            logger.info("No difference from --trust-engine: %s is not an engine.", config.model)
         return config
     defaults, cache = stored.engine.manifest.defaults, config.kv_cache_config
     limits: dict[str, Any] = {

@@ -16,7 +16,7 @@ from stoker.ops.kv_cache import cache_shape, token_bytes
 from stoker.ops.operands import Attention, DeltaRule
 from stoker.worker.memory import describe_bytes
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _HISTORY_BYTES = 4  # For each token, whatever the layers keep.
 _MAX_GROWTH = 16  # Of the number of pages, when windows give theirs back.
@@ -115,7 +115,7 @@ class Caches:
             )
         num_slots = min(max_batch_size, count * 3 // 4, count - num_uses)
         if num_slots < max_batch_size:
-            log.info(
+            logger.info(
                 "At most %d sequences run at once, since the state of each takes %s.",
                 *(num_slots, describe_bytes(self.state_bytes)),
             )

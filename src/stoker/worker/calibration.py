@@ -17,7 +17,7 @@ from stoker.ops.kv_cache import CACHE_DTYPES, cache_shape
 from stoker.ops.operands import Activations, Attention, Batch, Linear, SlotTables
 from stoker.ops.reference import ReferenceOps
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 State = tuple[Tensor | None, Tensor]  # What enters a block: a delta, and the residual.
 
@@ -99,7 +99,7 @@ def cache_error(block: Block, state: State, batch: Batch, kv_cache_dtype: str) -
 
 def warn_of_harmful_cache(error: float, kv_cache_dtype: str) -> None:
     if error > _HARMFUL_CACHE_ERROR:
-        log.warning(
+        logger.warning(
             "An %s KV cache changes this model's attention by up to %.0f%%, so expect much worse "
             "text. Leave --kv-cache-dtype unset.",
             kv_cache_dtype.upper(),

@@ -6,7 +6,7 @@ from stoker.checkpoint.manifest import KERNELS, TACTICS
 from stoker.ops.reference import ReferenceOps
 from stoker.worker.blueprint import Blueprint
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def install_kernels(blueprint: Blueprint) -> None:
@@ -15,7 +15,7 @@ def install_kernels(blueprint: Blueprint) -> None:
     if engine is None or not (names := engine.names(KERNELS)):
         return
     if not (engine.is_verified or blueprint.config.trust_engine):
-        log.info(
+        logger.info(
             "The engine's compiled kernels are code, so they are left unused and built afresh. "
             "To use them, pass --verify-key or --trust-engine."
         )
@@ -47,7 +47,7 @@ def adopt_tactics(blueprint: Blueprint, ops: ReferenceOps) -> None:
         built = (
             f"for {target.gpu} by Stoker {engine.manifest.stoker_version}, Triton {target.triton}"
         )
-    log.info(
+    logger.info(
         "The engine was built %s, so it runs on this machine's own tactics and kernels. "
         "`stoker build` makes an engine for this machine from it.",
         built,

@@ -17,7 +17,7 @@ from stoker.core.plan import HostCopy, Plan
 from stoker.ops.staging import upload
 from stoker.worker.memory import describe_bytes, free_bytes
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 STAGING_BYTES = 2**27  # On the device, where a page's layers are put side by side.
 
@@ -28,7 +28,7 @@ def divide_host_memory(
     """Into pages and snapshots. Those of a model with states get half."""
     if size_bytes * num_ranks > 0.9 * (free := free_bytes(torch.device("cpu"))):
         size_bytes = min(size_bytes, free // 2 // num_ranks)
-        log.warning(
+        logger.warning(
             "The host has only %s free, so the KV cache takes %s there for each rank.",
             *map(describe_bytes, (free, size_bytes)),
         )

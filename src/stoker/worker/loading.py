@@ -31,7 +31,7 @@ from stoker.worker.calibration import (
 )
 from stoker.worker.memory import check_weights_fit
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def estimate_weight_bytes(
@@ -120,7 +120,7 @@ def load_decoder(
     """`vocab_size` replaces the model's own."""
     family = blueprint.family
     if not ops.multiplies_fp4 and any(s != without_fp4_inputs(s) for s in blueprint.schemes):
-        log.info("Only Blackwell multiplies in FP4, so here activations are not rounded to it.")
+        logger.info("Only Blackwell multiplies in FP4, so here activations are not rounded to it.")
     embedding = family.embedding(source)
     blocks: list[Block] = []
     for block in load_blocks(blueprint, source, embedding, multiplies_fp4=ops.multiplies_fp4):
@@ -149,7 +149,7 @@ def _quantize(linear: Linear, scheme: Scheme, input_amax: torch.Tensor | None, w
         input_amax = input_amax * HEADROOM[scheme.inputs]
     quantize_linear(linear, scheme, input_amax)
     if warn and not linear.is_quantized:
-        log.warning(
+        logger.warning(
             "Layers of %d inputs stay unquantized: groups of %d do not divide them.",
             linear.num_inputs,
             scheme.group_size,

@@ -43,7 +43,7 @@ class Share:
         return load_drafter(config, blueprint, model, ops)
 
     def make_banks(self, model: Decoder, targets: Sequence[str]) -> Banks:
-        return Banks(model, targets, has_gates=True)
+        return Banks(model, targets)
 
     def await_weights(self) -> None:
         """Returns once no other rank on the device has anything left to load."""

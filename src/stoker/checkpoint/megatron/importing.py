@@ -20,7 +20,7 @@ from stoker.checkpoint.vocabulary import read_vocabulary, vocabulary_file
 from stoker.checkpoint.writing import ShardWriter, copy_text_files, write_json
 from stoker.core.errors import ModelError
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _LATEST = "latest_checkpointed_iteration.txt"
 _NAME = re.compile(r"(?:model\.|module\.)*((?:embedding|decoder|output_layer)\..*)")
@@ -175,6 +175,6 @@ def _copy_tokenizer(root: Path, settings: Settings, target: Path) -> int | None:
         roles = {role: token for role, token in roles.items() if token in vocabulary}
         write_json(target / "tokenizer_config.json", roles)
     elif named.get("library") == "huggingface":
-        log.info("Its tokenizer is %s, which --tokenizer can fetch.", named.get("type"))
+        logger.info("Its tokenizer is %s, which --tokenizer can fetch.", named.get("type"))
     path = vocabulary_file(target)
     return None if path is None else read_vocabulary(path).get_vocab_size()

@@ -22,7 +22,7 @@ from stoker.engine.ranks import hearing, messages
 from stoker.engine.ranks.launchers import layout_of
 from stoker.engine.ranks.messages import BEAT_SECONDS, Beat, End, Start
 
-log = logging.getLogger("stoker.engine.ranks.follower")  # __name__ is "__main__".
+logger = logging.getLogger("stoker.engine.ranks.follower")  # __name__ is "__main__".
 
 _GRACE_SECONDS = 0.5  # If another rank's loss caused an error here, the leader hears of that first.
 
@@ -46,7 +46,7 @@ class _Link:
         for message in hearing.news(socket, self._timeout_seconds):
             if isinstance(message, End):
                 if message is hearing.SILENCE:
-                    log.error("Rank %d ends. %s", self.rank, message.error)
+                    logger.error("Rank %d ends. %s", self.rank, message.error)
                     self._end_leader()
                 os._exit(bool(message.error))
             elif message is not None:
@@ -114,7 +114,7 @@ def _main() -> None:
         link.error = str(error)
     except BaseException as error:
         sleep(_GRACE_SECONDS)
-        log.exception("Rank %s has failed.", rank)
+        logger.exception("Rank %s has failed.", rank)
         link.error = str(error) or type(error).__name__
     threading.Event().wait()
 

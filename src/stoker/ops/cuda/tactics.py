@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 import triton
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _FORMAT_VERSION = 1
 _HERE = Path(__file__).parent
@@ -69,10 +69,12 @@ def read_table(path: Path) -> Sites:
     try:
         table = msgspec.json.decode(path.read_bytes(), type=_Table)
     except (OSError, msgspec.DecodeError) as error:
-        log.warning("Ignoring the tuned table %s (%s). `stoker tune` makes it again.", path, error)
+        logger.warning(
+            "Ignoring the tuned table %s (%s). `stoker tune` makes it again.", path, error
+        )
         return {}
     if table.version != _FORMAT_VERSION:
-        log.warning("Ignoring the tuned table %s, which another release of Stoker wrote.", path)
+        logger.warning("Ignoring the tuned table %s, which another release of Stoker wrote.", path)
         return {}
     return table.sites
 

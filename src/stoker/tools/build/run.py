@@ -32,7 +32,7 @@ from stoker.tools.build.weights import write_weights
 from stoker.worker.blueprint import Blueprint, read_blueprint
 from stoker.worker.device import check_fp8_support, choose_device
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +77,7 @@ def build_engine(config: EngineConfig, output_dir: Path, options: BuildOptions) 
             seal(folder, manifest, None)
             _write_kernels(folder, device)
         else:
-            log.info("With no GPU, the engine holds weights and settings, but no tuned kernels.")
+            logger.info("With no GPU, the engine holds weights and settings, but no tuned kernels.")
         seal(folder, manifest, signer)
     return manifest
 
@@ -128,7 +128,7 @@ def _write_kernels(folder: Path, device: torch.device) -> None:
 
     gc.collect()
     release_cached_memory()
-    log.info("Compiling the engine's kernels.")
+    logger.info("Compiling the engine's kernels.")
     command = [sys.executable, "-m", "stoker.tools.build.first_start", str(folder), str(device)]
     environment = os.environ | {"TRITON_CACHE_DIR": str(folder / KERNELS)}
     if subprocess.run(command, env=environment).returncode:

@@ -26,7 +26,7 @@ from stoker.tools.quantize.quantizer import Piece, Quantizer
 from stoker.tools.quantize.recipe import CalibrationText, Recipe
 from stoker.worker.blueprint import read_blueprint
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @torch.inference_mode()
@@ -93,7 +93,7 @@ def _for_every_layer(wanted: Scheme, family: Llama) -> Scheme:
         scheme = fitted
     if scheme != wanted:
         sizes = (wanted.group_size, scheme.group_size)
-        log.warning("Groups of %d do not divide this model's widths, so it gets %d.", *sizes)
+        logger.warning("Groups of %d do not divide this model's widths, so it gets %d.", *sizes)
     return scheme
 
 

@@ -77,6 +77,15 @@ class Plan(Struct, kw_only=True):
     notes: list[str] = []
 
 
+def fill_in_lengths(
+    model: StoredModel, input_len: int | None, output_len: int | None
+) -> tuple[int, int]:
+    """Those that were not stated shrink to fit a short context."""
+    context = read_shape(model.config).context
+    output_len = output_len or max(min(256, context - input_len if input_len else context // 4), 1)
+    return input_len or max(min(1024, context - output_len), 1), output_len
+
+
 def make_plan(model: StoredModel, wanted: Wanted) -> Plan:
     shape, length = read_shape(model.config), wanted.input_len + wanted.output_len
     if length > shape.context:

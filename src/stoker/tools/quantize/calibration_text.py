@@ -14,7 +14,7 @@ from stoker.tools.documents import Document, DocumentEncoder, document_of, read_
 from stoker.tools.quantize.recipe import CalibrationText
 from stoker.worker.blueprint import Blueprint
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _BUILT_IN = Path(__file__).with_name("calibration.txt")
 _POOL = 4  # Rows are drawn from this many times as many, from the start of the text.
@@ -43,9 +43,9 @@ def calibration_rows(text: CalibrationText, blueprint: Blueprint) -> list[list[i
     rows = random.Random(text.seed).sample(rows, min(text.num_rows, len(rows)))
     source = text.dataset or "the built-in text"
     count = sum(map(len, rows))
-    log.info("Calibrating on %d rows of %s, with %s tokens.", len(rows), source, f"{count:,}")
+    logger.info("Calibrating on %d rows of %s, with %s tokens.", len(rows), source, f"{count:,}")
     if len(rows) < text.num_rows:
-        log.info(
+        logger.info(
             "That is all of it, and fewer than --calib-size. More text of the kind that the model "
             "will see, as --calib-dataset, usually gives a better model."
         )

@@ -25,7 +25,7 @@ from stoker.worker import calibration
 from stoker.worker.blueprint import check_cache_fits, read_blueprint
 from stoker.worker.device import choose_device
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -69,7 +69,9 @@ class Quantizer:
         ):
             self._rows = calibration_rows(text, blueprint)
         elif text != CalibrationText(tokenizer=text.tokenizer):
-            log.info("This format needs no calibration, so the flags for that make no difference.")
+            logger.info(
+                "This format needs no calibration, so the flags for that make no difference."
+            )
         self._misfits: set[int] = set()
 
     @property
@@ -197,7 +199,7 @@ class Quantizer:
             outcome = "stay unquantized" if fitted is None else "get one scale for each row"
             if fitted and fitted.group_size:
                 outcome = f"get groups of {fitted.group_size}"
-            log.warning(
+            logger.warning(
                 "Groups of %d do not divide %d inputs, so those layers %s.",
                 *(wanted.group_size, width, outcome),
             )
