@@ -240,6 +240,20 @@ def test_timing_one_tactic_does_not_spoil_the_check_of_the_next(config, monkeypa
         assert measure_error() < 1e-4
 
 
+@pytest.mark.parametrize("num_pages", [1, 5, 40])
+def test_the_tuner_keeps_within_a_cache_with_fewer_pages_than_slots(config, monkeypatch, num_pages):
+    monkeypatch.setattr(tune, "Graphs", ReplayedCalls)
+    cache = KvCacheConfig(max_tokens=8 * num_pages, tokens_per_block=8)
+    config = replace(config, kv_cache_config=cache, max_batch_size=64, max_num_tokens=64)
+    runner = load_worker(replace(config, max_seq_len=None), kernel_ops).runner
+    contests = tune.Tuner(runner, runner.ops).contests()
+    assert max(c.rows for c in contests if c.site.startswith("decode")) == max(num_pages // 2, 1)
+    with torch.inference_mode():
+        for stage in (stage for contest in contests for stage in contest.workloads):
+            stage()
+            assert 0 <= runner.tables.pages.min() <= runner.tables.pages.max() < num_pages
+
+
 def test_a_users_table_overrides_the_shipped_one_and_a_damaged_one_is_ignored(
     tmp_path, monkeypatch, caplog
 ):

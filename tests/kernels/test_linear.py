@@ -1,7 +1,15 @@
 import pytest
 import torch
 
-from tests.support.kernels import DEVICE, FP8_TOLERANCE, TOLERANCE, randn, random_linear, static_fp8
+from tests.support.kernels import (
+    DEVICE,
+    FP8_TOLERANCE,
+    TOLERANCE,
+    make_ops,
+    randn,
+    random_linear,
+    static_fp8,
+)
 
 # isort: split
 from stoker.ops.cuda.linear import CUBLAS, default_tactic, site_of
@@ -84,3 +92,14 @@ def test_one_row_of_the_largest_fp8_values_does_not_overflow(ops):
     ops.tactics.force(site_of(linear, ops.dtype), Tactic("gemv", 1, 4, 256, 1))
     y = ops.linear(torch.full((1, 8192), 448.0, device=DEVICE, dtype=ops.dtype), linear)
     assert y[0].tolist() == pytest.approx([448 * 448 * 8192 / 2**20] * 8, rel=0.01)
+
+
+def test_float16_parts_may_each_pass_its_range():
+    ops = make_ops(torch.float16)
+    if DEVICE.type == "cuda" and not ops.gpu.hopper:
+        pytest.skip("needs Hopper")
+    linear = random_linear(ops, 16, 4096, "plain", reader="norm")
+    linear.weight[:, :2048], linear.weight[:, 2048:] = 2, -1.9375
+    ops.tactics.force(site_of(linear, ops.dtype), Tactic("tiled", 64, 64, 128, 4, 6, 2))
+    y = ops.linear(torch.full((40, 4096), 32.0, device=DEVICE, dtype=ops.dtype), linear)
+    assert real_values(y).unique().tolist() == [4096]

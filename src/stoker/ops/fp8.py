@@ -39,4 +39,4 @@ def real_values(x: Activations) -> Tensor:
     """In float32, with any parts added up."""
     if isinstance(x, Quantized):
         return widen(x.values) * x.scale
-    return x.sum(0) if x.ndim == 3 else x.float()
+    return x.float().sum(0) if x.ndim == 3 else x.float()

@@ -72,6 +72,9 @@ class Tuner:
         layers = [b.attention for b in self._model.blocks if type(b.attention) is Attention]
         largest = max((layer.cache.shape for layer in layers), default=None)
         self._layers = [layer for layer in layers if layer.cache.shape == largest]
+        self._num_pages = largest[1] if largest else self._capacity.num_pages
+        # The most sequences that a timed step can give two pages each.
+        self._max_rows = max(min(self._capacity.max_batch_size, self._num_pages // 2), 1)
         self._graphs = Graphs()
         self._winners: dict[str, dict[int, Tactic]] = {}
 
@@ -171,7 +174,7 @@ class Tuner:
 
         runs = [partial(apply, ops, linear, residual) for linear in linears]
         workload: Callable[[], Work] = partial(_all_of, runs)
-        is_small = rows <= min(_MAX_WHOLE_STEP_ROWS, self._capacity.max_batch_size)
+        is_small = rows <= min(_MAX_WHOLE_STEP_ROWS, self._max_rows)
         if is_small and first.reader != "sampler":
             workload = partial(self._whole_step, rows, _SHORT_CONTEXT)
         tactics = linear_op_for(first).candidate_tactics(ops.gpu, first, ops.dtype, rows)
@@ -211,7 +214,8 @@ class Tuner:
         longest = min(capacity.max_seq_len, _LONG_CONTEXT) - 1
         rows = [(min(start, longest), 1) for start in (0, 63, 64, 700)]
         rows += [(0, min(150, longest)), (longest // 100, min(40, longest // 2))]
-        small = replace(layer, cache=layer.cache[:, : 2048 // capacity.page_size + 8].clone())
+        shape = (len(layer.cache), 2048 // capacity.page_size + 8, *layer.cache.shape[2:])
+        small = replace(layer, cache=layer.cache.new_zeros(shape))
         trial = AttentionTrial(ops, small, rows, StepSize(256, len(rows), True))
         tolerance = 0.06 if layer.output_format else 0.03
 
@@ -221,7 +225,7 @@ class Tuner:
             return lambda: relative_error(trial.run(), wanted)
 
         checks = (trial.run, prepare_check, tolerance)
-        for count in _up_to(capacity.max_batch_size, _DECODE_ROWS):
+        for count in _up_to(self._max_rows, _DECODE_ROWS):
             stage = self._whole_step if count <= 16 else self._decodes
             workloads = [partial(stage, count, n) for n in (_SHORT_CONTEXT, _LONG_CONTEXT)]
             tactics = attention_op.decode_candidates(ops.gpu, layer, ops.dtype, count)
@@ -238,8 +242,7 @@ class Tuner:
     def _contexts(self, count: int, mean: int) -> list[int]:
         """Lengths spread around `mean`, or around less when the cache cannot hold that much."""
         capacity = self._capacity
-        num_pages = self._layers[0].cache.shape[1] if self._layers else capacity.num_pages
-        room = (num_pages // count - 1) * capacity.page_size
+        room = (self._num_pages // count - 1) * capacity.page_size
         mean = min(mean, room, capacity.max_seq_len * 3 // 4 - 1)
         return [int(mean * (1 + (2 * i + 1 - count) / count / 3)) for i in range(count)]
 

@@ -170,9 +170,10 @@ def adds_in_place(tactic: Tactic, linear: Linear) -> bool:
 
 
 def new_output(x: Tensor, linear: Linear, dtype: torch.dtype, tactic: Tactic) -> Tensor:
-    """Rounding every part errs as much as rounding their sum, and halves what many rows move."""
     parts = tactic.parts
-    is_wide = (parts > 1 and tactic.kernel != "tiled") or linear.reader == "sampler"
+    # That halves what many rows move. In float16, a part could overflow though the sum does not.
+    has_narrow_parts = tactic.kernel == "tiled" and dtype == torch.bfloat16
+    is_wide = (parts > 1 and not has_narrow_parts) or linear.reader == "sampler"
     out_dtype = torch.float32 if is_wide else dtype if linear.output_format is None else FP8
     return x.new_empty(*[parts] * (parts > 1), len(x), linear.output_width, dtype=out_dtype)
 
