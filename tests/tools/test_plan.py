@@ -130,7 +130,7 @@ def test_a_slice_is_within_15_percent_of_the_measured():
     model = Replica(shape, CARDS["h100"], "fp8", 1, layout=Layout(4))
     seconds = {rows: model.decode_seconds(rows, 280) for rows in (1, 32, 128)}
     seconds[2048] = model.first_token_seconds(2048)
-    for rows, measured in {1: 6.77, 32: 9.07, 128: 11.4, 2048: 60.0}.items():
+    for rows, measured in {1: 6.72, 32: 8.39, 128: 9.95, 2048: 64.7}.items():
         expected = 1e3 * (seconds[rows] - model.communication_seconds(rows))
         print("slice", rows, f"{expected / measured - 1:+.1%}")
         assert expected == pytest.approx(measured, rel=0.15)

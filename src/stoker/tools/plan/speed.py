@@ -14,11 +14,11 @@ from stoker.tools.plan.shape import Shape
 
 _SECONDS_PER_LAYER = 12e-6  # One user, in FP8 as are the next two.
 _SHARE_OF_PEAK = 0.94  # 128/128, with a full batch.
-_FIRST_TOKEN_SECONDS = 2.0e-3  # The first token of 128.
+_FIRST_TOKEN_SECONDS = 1.1e-3  # The first token of 128.
 _INT8_SHARE_OF_PEAK = 0.8  # 128/128. Its inputs are rounded by kernels of their own.
 # To widen a 4-bit weight, and more for each of up to so many rows: INT4 for one user and for 16.
-_WIDENING_SECONDS, _WIDENING_ROW_SECONDS, _MOST_WIDENING_ROWS = 0.12e-12, 0.008e-12, 64
-_SLICE_SECONDS_PER_LAYER = 33e-6  # More, for several rows: a quarter of Llama 3.1 70B for 32 users.
+_WIDENING_SECONDS, _WIDENING_ROW_SECONDS, _MOST_WIDENING_ROWS = 0.10e-12, 0.010e-12, 64
+_SLICE_SECONDS_PER_LAYER = 24e-6  # More, for several rows: a quarter of Llama 3.1 70B for 32 users.
 _ROUTING_SECONDS_PER_LAYER = 6e-6  # The gate and the choice: Qwen3-30B-A3B for one user.
 # Not fitted: the tallest tiles that experts' kernels multiply, and those of 4-bit weights.
 _TILE_ROWS, _WIDENED_TILE_ROWS = 128, 256
