@@ -24,8 +24,8 @@ from stoker.worker.graphs import Graphs
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"heads": 16, "context": 4096, "batch": 128}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    for flag, default in {"--heads": 16, "--context": 4096, "--batch": 128}.items():
+        parser.add_argument(flag, type=int, default=default)
     parser.add_argument("--cache", choices=["auto", "fp8", "int8"], default="auto")
     parser.add_argument("--ragged", action="store_true")
     parser.add_argument("--bandwidth", type=float, default=3230, help="The card's, in GB/s.")
