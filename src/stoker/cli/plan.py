@@ -63,22 +63,17 @@ def plan(
     import msgspec
 
     from stoker.checkpoint.model import open_model
-    from stoker.tools.plan.sizing import Wanted, fill_in_lengths, make_plan
+    from stoker.tools.plan.sizing import Wanted, make_plan
     from stoker.tools.plan.speed import CARDS
 
     def positive(flag: str, value: float | None) -> float | None:
         return None if value is None else _check.number(flag, value, 1e-6, 1e9)
 
-    if is_file := Path(model).is_file():
-        stored = open_model(str(Path(model).parent), config_path=Path(model))
-    else:
-        stored = open_model(model, revision)
-    input_len, output_len = fill_in_lengths(stored, input_len, output_len)
     wanted = Wanted(
-        model="MODEL" if is_file else model,
+        model="MODEL" if (is_file := Path(model).is_file()) else model,
         gpu=_check.choice("--gpu", gpu.lower(), list(CARDS)),
-        input_len=input_len,
-        output_len=output_len,
+        input_len=input_len or 0,
+        output_len=output_len or 0,
         quantization=_check.choice("--quantization", quantization, ["auto", "none", *SCHEMES]),
         kv_cache_dtype=_check.choice("--kv-cache-dtype", kv_cache_dtype, KV_CACHE_DTYPES),
         free_gpu_memory_fraction=_check.number(
@@ -91,6 +86,10 @@ def plan(
         min_user_tokens_per_s=positive("--min-user-tokens-per-second", min_user_tokens_per_second),
         gpu_price=positive("--gpu-price", gpu_price),
     )
+    if is_file:
+        stored = open_model(str(Path(model).parent), config_path=Path(model))
+    else:
+        stored = open_model(model, revision)
     result = make_plan(stored, wanted)
     print(msgspec.json.format(msgspec.json.encode(result).decode()) if as_json else _text(result))
 

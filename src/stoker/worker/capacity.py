@@ -34,7 +34,7 @@ def fit_capacity(
         max_num_tokens = max_seq_len
         step_flags = "--max-seq-len, which is a step's size without chunked prefill"
     max_batch_size = min(config.max_batch_size or max_batch_size, max_num_tokens)
-    num_lanes = share.layout.tp_size if share.layout.attention_dp else 1  # Experts meet them all.
+    num_lanes = share.layout.num_lanes  # Experts meet them all.
     workspace = memory.workspace_bytes(model, max_num_tokens * num_lanes, max_batch_size)
     if config.speculative_config or config.lora_config:  # Their own graphs and unfused products.
         workspace += workspace // 2

@@ -171,7 +171,7 @@ def adds_in_place(tactic: Tactic, linear: Linear) -> bool:
 
 def new_output(x: Tensor, linear: Linear, dtype: torch.dtype, tactic: Tactic) -> Tensor:
     parts = tactic.parts
-    # That halves what many rows move. In float16, a part could overflow though the sum does not.
+    # Narrow parts halve what many rows move. In float16, one could overflow though the sum fits.
     has_narrow_parts = tactic.kernel == "tiled" and dtype == torch.bfloat16
     is_wide = (parts > 1 and not has_narrow_parts) or linear.reader == "sampler"
     out_dtype = torch.float32 if is_wide else dtype if linear.output_format is None else FP8

@@ -96,4 +96,5 @@ def read_shape(config: dict[str, Any]) -> Shape:
 
 
 def _top_k(block: Block) -> int:
+    """Not `block.router`'s, since Gemma 4 keeps its own elsewhere."""
     return round(max(block.share_used(x) * x.num_experts for x in block.linears))

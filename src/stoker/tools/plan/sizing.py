@@ -30,7 +30,7 @@ _LEAST_GAIN = 1.25  # In each GPU's rate, for which a replica takes more GPUs th
 class Wanted(Struct, frozen=True, kw_only=True):
     model: str
     gpu: str
-    input_len: int
+    input_len: int  # Either length may be 0, for its default.
     output_len: int
     quantization: str = "auto"  # Or "none".
     kv_cache_dtype: str = "auto"
@@ -77,18 +77,18 @@ class Plan(Struct, kw_only=True):
     notes: list[str] = []
 
 
-def fill_in_lengths(
-    model: StoredModel, input_len: int | None, output_len: int | None
-) -> tuple[int, int]:
+def _with_lengths(wanted: Wanted, context: int) -> Wanted:
     """Those that were not stated shrink to fit a short context."""
-    context = read_shape(model.config).context
-    output_len = output_len or max(min(256, context - input_len if input_len else context // 4), 1)
-    return input_len or max(min(1024, context - output_len), 1), output_len
+    room = context - wanted.input_len if wanted.input_len else context // 4
+    output_len = wanted.output_len or max(min(256, room), 1)
+    input_len = wanted.input_len or max(min(1024, context - output_len), 1)
+    return structs.replace(wanted, input_len=input_len, output_len=output_len)
 
 
 def make_plan(model: StoredModel, wanted: Wanted) -> Plan:
-    shape, length = read_shape(model.config), wanted.input_len + wanted.output_len
-    if length > shape.context:
+    shape = read_shape(model.config)
+    wanted = _with_lengths(wanted, shape.context)
+    if (length := wanted.input_len + wanted.output_len) > shape.context:
         raise ConfigError(
             f"--input-len and --output-len come to {length:,} tokens, but the model's context is "
             f"{shape.context:,}."

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from stoker.core.layout import Layout
 from stoker.core.schemes import SCHEMES
+from stoker.ops.cuda.sizes import MAX_EXPERT_TILE_ROWS
 from stoker.tools.bench.ceilings import KNOWN_CARDS, Ceilings
 from stoker.tools.plan.shape import Shape
 
@@ -20,8 +21,7 @@ _INT8_SHARE_OF_PEAK = 0.8  # 128/128. Its inputs are rounded by kernels of their
 _WIDENING_SECONDS, _WIDENING_ROW_SECONDS, _MOST_WIDENING_ROWS = 0.10e-12, 0.010e-12, 64
 _SLICE_SECONDS_PER_LAYER = 24e-6  # More, for several rows: a quarter of Llama 3.1 70B for 32 users.
 _ROUTING_SECONDS_PER_LAYER = 6e-6  # The gate and the choice: Qwen3-30B-A3B for one user.
-# Not fitted: the tallest tiles that experts' kernels multiply, and those of 4-bit weights.
-_TILE_ROWS, _WIDENED_TILE_ROWS = 128, 256
+_TILE_ROWS = 128  # Not fitted: experts' tallest tiles, but for those of 4-bit weights.
 # Assumed and never measured: an all-reduce's least time, and a link's rate in one direction.
 _ALL_REDUCE_SECONDS, _NVLINK_BYTES_PER_S = 8e-6, 350e9
 
@@ -137,7 +137,7 @@ class Replica:
             num_read * self.bytes_per_weight / bytes_per_s,
         )
         if self.bytes_per_weight < 1:  # Every tile widens its weights before it multiplies.
-            products += num_read * _WIDENING_SECONDS * max(rows / _WIDENED_TILE_ROWS + 0.5, 1)
+            products += num_read * _WIDENING_SECONDS * max(rows / MAX_EXPERT_TILE_ROWS + 0.5, 1)
         # For each of its experts, a token's row is read, written in order, and read as a result.
         moved_bytes = 3 * 2 * shape.hidden_size * num_tokens * sum(shape.top_ks)
         routing = len(shape.top_ks) * _ROUTING_SECONDS_PER_LAYER + moved_bytes / bytes_per_s

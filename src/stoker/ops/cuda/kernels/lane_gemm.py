@@ -26,7 +26,7 @@ from stoker.ops.cuda.kernels.nibbles import (
     fp4_pairs,
     gains,
     int4_pairs,
-    weight_row,
+    load_row_gains,
 )
 from stoker.ops.cuda.kernels.packed_parts import finish, run_of
 
@@ -129,16 +129,10 @@ def lane_gemm(
     thread, part = tl.arange(0, WARPS * 32), tl.program_id(2)
     step = (part * TURNS * WARPS + thread // 32) * DEPTH
     ahead = fetch_weights(codes, scales, zeros, thread, step, N, K, GROUP, BLOCK_N, DEPTH)
-    nothing, sums, row_gains = tl.zeros(thread.shape, tl.float32), [], []
+    nothing, sums = tl.zeros(thread.shape, tl.float32), []
     for _ in tl.static_range(BLOCK_N // 16 * DOWN):
         sums += [[nothing, nothing, nothing, nothing]]
-    for first in tl.static_range(0, BLOCK_N, 8):
-        own = (
-            1.0
-            if row_scales is None
-            else tl.load(row_scales + weight_row(thread, first, N, BLOCK_N))
-        )
-        row_gains += [own]
+    row_gains = load_row_gains(row_scales, thread, N, BLOCK_N)
     await_inputs(HOPPER)
 
     for turn in range(TURNS):

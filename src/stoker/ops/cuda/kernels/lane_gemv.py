@@ -23,9 +23,9 @@ from stoker.ops.cuda.kernels.nibbles import (
     as_float,
     fetch_weights,
     fp4_scale,
+    load_row_gains,
     tiny_pairs,
     tiny_unit,
-    weight_row,
 )
 from stoker.ops.cuda.kernels.packed_parts import finish
 
@@ -104,13 +104,11 @@ def lane_gemv(
     member, quarter, place = thread % 32 // 4, thread % 4, thread % 4 * 32
     step = (part * TURNS * WARPS + thread // 32) * DEPTH
     ahead = fetch_weights(codes, scales, zeros, thread, step, N, K, GROUP, 16, DEPTH)
-    nothing, picks, row_gains = tl.zeros(thread.shape, tl.float32), [], []
+    nothing, picks = tl.zeros(thread.shape, tl.float32), []
     for run in tl.static_range(4):  # Groups of 16 are half a run, and take a column each.
         is_picked = (member // 2 == run) & ((GROUP > 16) | (member % 2 == quarter // 2))
         picks += [pair_of(tl.where(is_picked, LIFT, nothing), OPERAND)]
-    for first in tl.static_range(0, 16, 8):
-        own = 1.0 if row_scales is None else tl.load(row_scales + weight_row(thread, first, N, 16))
-        row_gains += [own]
+    row_gains = load_row_gains(row_scales, thread, N, 16)
     gain = nothing + 1 / (tiny_unit(NUMBER, OPERAND) * LIFT)
     if NUMBER == "int4":
         gain = tl.where(quarter % 2 == 1, gain / 16, gain)

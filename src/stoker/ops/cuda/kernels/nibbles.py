@@ -49,11 +49,25 @@ def load_groups(
 
 
 @triton.jit
-def weight_row(
+def _weight_row(
     thread: Tensor, FIRST: tl.constexpr, N: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> Tensor:
     row = tl.program_id(1) * BLOCK_N + FIRST + thread % 32 // 4
     return tl.minimum(row, N - 1) if N % BLOCK_N else row
+
+
+@triton.jit
+def load_row_gains(
+    row_scales: Pointer, thread: Tensor, N: tl.constexpr, BLOCK_N: tl.constexpr
+) -> Registers:
+    """For every eighth of the program's rows of weights."""
+    found = []
+    for first in tl.static_range(0, BLOCK_N, 8):
+        if row_scales is None:
+            found += [1.0]
+        else:
+            found += [tl.load(row_scales + _weight_row(thread, first, N, BLOCK_N))]
+    return found
 
 
 @triton.jit
@@ -74,7 +88,7 @@ def fetch_weights(
     for index in tl.static_range(DEPTH):
         step, rows = tl.minimum(first_step + index, K // STEP - 1), []
         for first in tl.static_range(0, BLOCK_N, 8):
-            row = weight_row(thread, first, N, BLOCK_N)
+            row = _weight_row(thread, first, N, BLOCK_N)
             at = codes.to(tl.pointer_type(tl.int32)) + row.to(tl.int64) * (K // 8)
             at += step * 32 + thread % 4 * 4
             words = load_words(at, 4, True) + load_words(at + 16, 4, True)
